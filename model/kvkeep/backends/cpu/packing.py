@@ -1,0 +1,27 @@
+"""Weights in the order in which tiles read them: [panels, inputs, PANEL], padded with zeros."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.precision import quantise
+
+
+def in_panel_order(outputs: Tensor, gated: bool) -> Tensor:
+    """Pad [outputs, n] to whole panels. A gated layer's panel gets both the gates and the values of its columns."""
+    parts = outputs.unflatten(0, (2 if gated else 1, -1))
+    width = PANEL // len(parts)
+    return F.pad(parts, (0, 0, 0, -parts.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1).flatten(0, 2)
+
+
+def pack(weight: Tensor, gated: bool, int8: bool) -> Tensor:
+    weight = F.pad(in_panel_order(weight, gated), (0, -weight.shape[1] % PANEL))
+    if not int8:
+        return weight.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    return torch.cat([_int8_panels(part) for part in weight.split(32 * PANEL)])
+
+
+def _int8_panels(weight: Tensor) -> Tensor:
+    values, scales = (part.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2) for part in quantise(weight))
+    return torch.cat([scales.contiguous().view(torch.int8), values], -1)

@@ -1,0 +1,37 @@
+"""What Python tells the kernels. Fields that name a buffer hold its address; strides are in bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from kvkeep.backends.cpu.memory import record_reader
+
+LINEAR, PREPARE, ATTEND, COMMIT = range(4)
+PLAIN, SWIGLU, GELU = range(3)
+
+
+def record(integers: str, floats: str = "") -> np.dtype[Any]:
+    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float32) for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+# One operation of a program. Attention's three share their fields; its `norm` is the queries'.
+OP = record(
+    "code source source_stride target target_stride norm "
+    "weights kind panels panel_bytes inputs depth bias norm_bias activation accumulate "
+    "layer reach key_norm",
+    "eps scale",
+)
+# One run of a program.
+STEP = record(
+    "program ops threads counters scratch scratch_bytes row_count "
+    "rows chunks spans span_count span_rows score_stride rotations pin_rotations queries pin_queries fresh "
+    "layers heads kv_heads head_dim kv_kind row_bytes"
+)
+# One session's part of a step, and one token of it: see `Chunk`.
+CHUNK = record("kv capacity rotations order held first_row pin_start tallies tally_length")
+ROW = record("chunk window_start pin_end slot tally_count")
+# The rows that one task attends for.
+SPAN = record("begin end")
+
+op_at, step_at, chunk_at, row_at, span_at = map(record_reader, (OP, STEP, CHUNK, ROW, SPAN))

@@ -1,0 +1,139 @@
+"""Runs a program on several threads, in one native call that does not hold the GIL.
+
+An operation is a set of tasks. Each thread starts on its own share and then takes from the others', so a thread that
+the system has put aside, for the HTTP server say, holds up the step by one task at most.
+"""
+
+import hashlib
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+
+from kvkeep.backends.cpu.attention import attend_task
+from kvkeep.backends.cpu.entries import commit_task, prepare_task
+from kvkeep.backends.cpu.linear import BAND, linear_task
+from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, set_int, yield_cpu, zero_bytes
+from kvkeep.backends.cpu.records import ATTEND, LINEAR, PREPARE, op_at, step_at
+
+LINE = 64  # each counter has a cache line to itself
+# The board: a count that is odd while a step is open, the helpers inside that step, and its address.
+PHASE, INSIDE, CURRENT = 0, LINE, 2 * LINE
+SPINS = 2000  # looks at a counter before a waiting thread starts to yield its core
+IDLE_YIELDS = 3000  # a millisecond or two: longer than the Python between two steps
+
+
+@kernel
+def task_count(op: Any, step: Any) -> int:
+    if op.code == LINEAR:
+        return op.panels * -(-step.row_count // BAND)
+    return step.span_count * step.kv_heads if op.code == ATTEND else step.row_count
+
+
+@kernel
+def wait_for(counter: int, value: int) -> None:
+    looks = 0
+    while atomic_get(counter) != value:
+        looks += 1
+        if looks > SPINS:
+            yield_cpu()
+
+
+@kernel
+def work(step: Any, thread: int) -> None:
+    threads, scratch = step.threads, step.scratch + thread * step.scratch_bytes
+    for index in range(step.ops):
+        op = op_at(step.program, index)
+        done = step.counters + index * (threads + 1) * LINE
+        total, finished, band = task_count(op, step), 0, -1
+        for neighbour in range(threads):
+            owner = (thread + neighbour) % threads
+            taken, first = done + (owner + 1) * LINE, -(-total * owner // threads)
+            share = -(-total * (owner + 1) // threads) - first
+            while atomic_get(taken) < share:
+                task = first + atomic_add(taken, 1)
+                if task >= first + share:
+                    break
+                if op.code == LINEAR:
+                    band = linear_task(op, step, task, scratch, band)
+                elif op.code == ATTEND:
+                    attend_task(op, step, task, scratch)
+                elif op.code == PREPARE:
+                    prepare_task(op, step, task)
+                else:
+                    commit_task(op, step, task)
+                finished += 1
+        if finished:
+            atomic_add(done, finished)
+        wait_for(done, total)
+
+
+def compile_entry(sources: str) -> Any:
+    """Numba's cache notices changes to this file alone, but its key includes a closure's values."""
+
+    @numba.njit("void(int64, int64, int64)", nogil=True, cache=True)
+    def take_part(board: int, thread: int, address: int) -> None:
+        """Thread 0 runs the step at `address`. The others help with steps until none has come for a while."""
+        if len(sources) == 0:
+            return
+        idle, seen = 0, 0
+        while idle < IDLE_YIELDS:
+            if thread == 0:
+                step = step_at(address, 0)
+                zero_bytes(step.counters, step.ops * (step.threads + 1) * LINE)
+                set_int(board + CURRENT, 0, address)
+                atomic_add(board + PHASE, 1)
+            phase = atomic_get(board + PHASE)
+            if phase % 2 == 0 or phase == seen:
+                idle += 1
+                yield_cpu()
+                continue
+            atomic_add(board + INSIDE, 1)
+            if atomic_get(board + PHASE) == phase:
+                work(step_at(get_int(board + CURRENT, 0), 0), thread)
+            atomic_add(board + INSIDE, -1)
+            idle, seen = 0, phase
+            if thread == 0:
+                atomic_add(board + PHASE, 1)
+                wait_for(board + INSIDE, 0)
+                return
+
+    return take_part
+
+
+SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "precision.py"]
+take_part = compile_entry(hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest())
+
+
+class Team:
+    """The calling thread and `size - 1` helpers, which sleep when there is no work and end with the team."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        board, ended = np.zeros(3 * LINE, np.uint8), threading.Event()
+        self._board, self._address = board, board.ctypes.data
+        self._calls = calls = [threading.Event() for _ in range(1, size)]
+
+        def help_out(thread: int, called: threading.Event) -> None:
+            while called.wait():
+                called.clear()
+                if ended.is_set():
+                    return
+                take_part(board.ctypes.data, thread, 0)
+
+        def end() -> None:
+            for event in (ended, *calls):
+                event.set()
+
+        for thread, called in enumerate(calls, 1):
+            threading.Thread(target=help_out, args=(thread, called), name=f"kvkeep-cpu-{thread}", daemon=True).start()
+        weakref.finalize(self, end)
+
+    def run(self, step: int) -> None:
+        for called in self._calls:
+            if not called.is_set():
+                called.set()
+        take_part(self._address, 0, step)

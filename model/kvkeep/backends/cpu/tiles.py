@@ -1,0 +1,173 @@
+"""The innermost loops: products whose sums stay in registers, and the transposition of keys.
+
+Each sum runs over its terms in order, one fused multiply-add at a time, whatever the tile's shape. That is why a
+result does not depend on the batch.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from kvkeep.backends.cpu.memory import F32, I64, INT, VOID, emit_prefetch, pointer, primitive
+from kvkeep.backends.cpu.vectors import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    ITEM_BYTES,
+    emit_fma,
+    emit_load,
+    emit_rotate,
+    emit_shuffle,
+    emit_splat,
+)
+from kvkeep.backends.precision import WEIGHT_GROUP
+
+PANEL = 64  # columns of every product; a multiple of each CPU's tile widths, so that packing is the same on all
+TILE_ROWS = 6
+GROUP_BYTES = PANEL * (2 + WEIGHT_GROUP)  # an int8 panel is a run of groups: bfloat16 scales, then the weights
+PREFETCH_BYTES = 4096
+
+
+def vector_registers(triple: str, features: str) -> tuple[int, int]:
+    """How many the target has, and the floats in each."""
+    if triple.startswith(("aarch64", "arm64")):
+        return 32, 4
+    return (32, 16) if "+avx512f" in features else (16, 8)
+
+
+TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+REGISTERS, SQUARE = vector_registers(TRIPLE, FEATURES)
+
+
+def tile_width(rows: int) -> int:
+    """The most columns for which the sums, a row of the right side and one broadcast all fit in registers."""
+    live = rows + 1 if rows > 1 else 1
+    return next(width for width in (64, 32, 16) if live * width // SQUARE < REGISTERS)
+
+
+class Tile:
+    """Emits out[rows, width] = left[rows, :] @ right, from one column on. Strides are in bytes."""
+
+    def __init__(self, b: Any, rows: int, column: Any, out: Any, out_stride: Any, left: Any, left_stride: Any) -> None:
+        self.b, self.column, self.width = b, column, tile_width(rows)
+        self.floats = ir.VectorType(F32, self.width)
+        start = b.add(out, b.mul(column, I64(4)))
+        self.outs = [pointer(b, start, self.floats, b.mul(out_stride, I64(row))) for row in range(rows)]
+        self.lefts = [b.add(left, b.mul(left_stride, I64(row))) for row in range(rows)]
+        self.sums = [cgutils.alloca_once(b, self.floats) for _ in range(rows)]
+
+    def load(self, kind: int, line: Any) -> Any:
+        """This tile's columns of a row of the right side."""
+        return emit_load(self.b, kind, line, self.b.mul(self.column, I64(ITEM_BYTES[kind])), self.width)
+
+    def clear(self, targets: list[Any]) -> None:
+        for target in targets:
+            self.b.store(self.floats(None), target, align=4)
+
+    def move(self, sources: list[Any], targets: list[Any]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.b.store(self.b.load(source, align=4), target, align=4)
+
+    def add_term(self, term: Any, right: Any) -> None:
+        b = self.b
+        for left, total in zip(self.lefts, self.sums, strict=True):
+            factor = emit_splat(b, b.load(pointer(b, left, F32, b.mul(term, I64(4)))), self.width)
+            b.store(emit_fma(b, right, factor, b.load(total)), total)
+
+
+def panel_terms(kind: int, streamed: bool, tile: Tile, panel: Any, depth: Any) -> None:
+    b, line_bytes = tile.b, PANEL * ITEM_BYTES[kind]
+    tile.clear(tile.sums)
+    with cgutils.for_range(b, depth) as term:
+        line = b.add(panel, b.mul(term.index, I64(line_bytes)))
+        for offset in range(0, line_bytes if streamed else 0, 64):
+            emit_prefetch(b, line, PREFETCH_BYTES + offset)
+        tile.add_term(term.index, tile.load(kind, line))
+    tile.move(tile.sums, tile.outs)
+
+
+def int8_panel_terms(tile: Tile, panel: Any, depth: Any) -> None:
+    """A group is summed unscaled, so that a weight costs no multiplication of its own."""
+    b = tile.b
+    tile.clear(tile.outs)
+    with cgutils.for_range(b, b.udiv(depth, I64(WEIGHT_GROUP))) as group:
+        start = b.add(panel, b.mul(group.index, I64(GROUP_BYTES)))
+        for offset in (0, 64):
+            emit_prefetch(b, start, PREFETCH_BYTES + offset)
+        tile.clear(tile.sums)
+        with cgutils.for_range(b, I64(WEIGHT_GROUP)) as term:
+            line = b.add(start, b.mul(b.add(term.index, I64(2)), I64(PANEL)))
+            emit_prefetch(b, line, PREFETCH_BYTES)
+            tile.add_term(b.add(b.mul(group.index, I64(WEIGHT_GROUP)), term.index), tile.load(INT8, line))
+        scales = tile.load(BFLOAT16, start)
+        for total, out in zip(tile.sums, tile.outs, strict=True):
+            b.store(emit_fma(b, b.load(total), scales, b.load(out, align=4)), out, align=4)
+
+
+def listed(b: Any, addresses: Any, index: Any) -> Any:
+    return b.load(pointer(b, addresses, I64, b.mul(index, I64(8))))
+
+
+def scaled(b: Any, kind: int, values: Any, row: Any, scale_offset: Any) -> Any:
+    if kind != INT8:
+        return values
+    return b.fmul(values, emit_splat(b, b.load(pointer(b, row, F32, scale_offset), align=1), values.type.count))
+
+
+def value_terms(kind: int, tile: Tile, entries: Any, depth: Any, offset: Any, scale_offset: Any) -> None:
+    """Adds to `out`. The right side's rows lie `offset` bytes after the addresses that `entries` lists."""
+    b = tile.b
+    tile.move(tile.outs, tile.sums)
+    with cgutils.for_range(b, depth) as term:
+        entry = listed(b, entries, term.index)
+        tile.add_term(term.index, scaled(b, kind, tile.load(kind, b.add(entry, offset)), entry, scale_offset))
+    tile.move(tile.sums, tile.outs)
+
+
+def product(terms: Callable[..., None], extra: int) -> Any:
+    """A built-in `(rows, out, out_stride, left, left_stride, *extra)`, for 1 to TILE_ROWS rows of PANEL columns."""
+
+    def multiply_tile(b: Any, count: Any, *arguments: Any) -> None:
+        for rows in range(1, TILE_ROWS + 1):
+            width = tile_width(rows)
+            with b.if_then(b.icmp_signed("==", count, I64(rows))), cgutils.for_range(b, I64(PANEL // width)) as part:
+                terms(Tile(b, rows, b.mul(part.index, I64(width)), *arguments[:4]), *arguments[4:])
+
+    return primitive(VOID, *[INT] * (5 + extra))(multiply_tile)
+
+
+def transposer(kind: int) -> Any:
+    """A built-in that rotates SQUARE channels of SQUARE keys and writes them as columns of a float32 panel."""
+
+    def transpose_keys(b: Any, panel: Any, entries: Any, rotations: Any, channel: Any, scale_offset: Any) -> None:
+        lines = []
+        for index in range(SQUARE):
+            entry, rotation = listed(b, entries, I64(index)), listed(b, rotations, I64(index))
+            key = scaled(
+                b, kind, emit_load(b, kind, entry, b.mul(channel, I64(ITEM_BYTES[kind])), SQUARE), entry, scale_offset
+            )
+            lines.append(emit_rotate(b, key, emit_load(b, FLOAT32, rotation, b.mul(channel, I64(4)), SQUARE)))
+        half = SQUARE // 2
+        zips = [[start + lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)] for start in (0, half)]
+        for _ in range(SQUARE.bit_length() - 1):
+            lines = [emit_shuffle(b, lines[i], lines[i + half], lanes) for i in range(half) for lanes in zips]
+        for index, line in enumerate(lines):
+            b.store(line, pointer(b, panel, line.type, b.mul(b.add(channel, I64(index)), I64(4 * PANEL))), align=4)
+
+    return primitive(VOID, *[INT] * 5)(transpose_keys)
+
+
+times_float32, times_float16, times_bfloat16 = (
+    product(partial(panel_terms, kind, True), 2) for kind in (FLOAT32, FLOAT16, BFLOAT16)
+)
+times_int8 = product(int8_panel_terms, 2)
+times_keys = product(partial(panel_terms, FLOAT32, False), 2)
+add_float32_values, add_float16_values, add_int8_values = (
+    product(partial(value_terms, kind), 4) for kind in (FLOAT32, FLOAT16, INT8)
+)
+transpose_float32, transpose_float16, transpose_int8 = (transposer(kind) for kind in (FLOAT32, FLOAT16, INT8))

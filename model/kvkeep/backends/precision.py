@@ -1,0 +1,53 @@
+"""How weights and K/V are stored. Every backend uses these formats."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvkeep.errors import ModelError
+
+WEIGHT_GROUP = 64  # int8 weights share a scale among this many inputs
+FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: torch.dtype
+    kv: torch.dtype
+
+    @classmethod
+    def choose(cls, checkpoint: torch.dtype, int8_weights: bool, int8_kv: bool) -> Self:
+        if checkpoint not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ModelError(f"its weights are {checkpoint}; float32, float16 and bfloat16 are supported")
+        # Never bfloat16 for K/V: its short mantissa moves logprobs several times as far as float16's.
+        kv = torch.float32 if checkpoint == torch.float32 else torch.float16
+        return cls(torch.int8 if int8_weights else checkpoint, torch.int8 if int8_kv else kv)
+
+    def row_length(self, head_dim: int) -> int:
+        """Elements in one stored key or value. An int8 row ends with the four bytes of its float32 scale."""
+        return head_dim + 4 if self.kv == torch.int8 else head_dim
+
+    def encode(self, values: Tensor) -> Tensor:
+        """[..., head_dim] to stored rows."""
+        if self.kv == torch.float32:
+            return values.float()
+        if self.kv == torch.float16:
+            return values.clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
+        scale = (values.abs().amax(-1, keepdim=True).float() / 127).clamp(min=1e-30)
+        return torch.cat([(values / scale).round().to(torch.int8), scale.view(torch.int8)], -1)
+
+    def decode(self, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.kv != torch.int8:
+            return rows.to(dtype)
+        scale = rows[..., -4:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return (rows[..., :-4] * scale).to(dtype)
+
+
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] to int8 [outputs, groups, WEIGHT_GROUP] and bfloat16 scales [outputs, groups, 1]."""
+    groups = F.pad(weight.float(), (0, -weight.shape[1] % WEIGHT_GROUP)).unflatten(1, (-1, WEIGHT_GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
+    return (groups / scales).round_().clamp_(-127, 127).to(torch.int8), scales

@@ -1,0 +1,123 @@
+"""The plain torch backend: the reference for the tuned kernels, and the way to run on CUDA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
+from kvkeep.backends.precision import Precision, quantise
+from kvkeep.backends.reference.attention import attend
+from kvkeep.backends.reference.batch import Batch
+from kvkeep.backends.reference.graphs import Graphs, capture_on_cuda
+from kvkeep.backends.reference.pool import Pool
+from kvkeep.models.layers import Attention, Linear, Norm
+from kvkeep.models.shape import Shape
+
+
+class ReferenceBackend(Backend):
+    """On a CPU it computes in float64, so that torch's varying order of summation vanishes in the final rounding.
+
+    On CUDA, matrix products run at the weights' width and the rest in float32.
+    """
+
+    def __init__(self, shape: Shape, precision: Precision, device: torch.device, threads: int | None) -> None:
+        super().__init__(shape, precision)
+        self.name, self.device = f"reference-{device.type}", device
+        cuda = device.type == "cuda"
+        self.tally_dtype = self._dtype = torch.float32 if cuda else torch.float64
+        narrow = torch.bfloat16 if precision.weights == torch.int8 else precision.weights
+        self._product_dtype = narrow if cuda else self._dtype
+        self.capture = capture_on_cuda if cuda else None
+        self._pool, self._frequencies = Pool(self), torch.from_numpy(shape.frequencies).to(device)
+        if cuda:
+            self.step_tokens = (1024, 256)
+        if threads:
+            torch.set_num_threads(threads)
+
+    def slab(self, capacity: int) -> Slab:
+        return self._pool.take(capacity)
+
+    def embedding(self, tokens: Tensor, places: Tensor | None) -> Callable[[Any], Any]:
+        table = tokens.to(self.device, copy=True)
+        learned = None if places is None else places.to(self.device, copy=True)
+
+        def embed(batch: Batch) -> Tensor:
+            x = table[batch.tokens[0]].to(self._dtype)
+            return x if learned is None else x + learned[batch.tokens[1]]
+
+        return embed
+
+    def linear(self, linear: Linear) -> LinearLayer:
+        norm, weight, activation = self._norm(linear.norm), self._weight(linear.weight), linear.activation
+        bias = None if linear.bias is None else linear.bias.to(self.device, self._product_dtype, copy=True)
+
+        def apply(x: Tensor, onto: Tensor | None = None) -> Tensor:
+            x = F.linear(norm(x).to(self._product_dtype), weight(), bias).to(self._dtype)
+            if activation == "swiglu":
+                gate, value = x.chunk(2, -1)
+                x = F.silu(gate) * value
+            elif activation == "gelu":
+                x = F.gelu(x, approximate="tanh")
+            return x if onto is None else onto + x
+
+        return apply
+
+    def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
+        shape, query_norm, key_norm = self.shape, self._norm(attention.query_norm), self._norm(attention.key_norm)
+
+        def apply(qkv: Tensor, batch: Batch) -> Tensor:
+            heads = qkv.unflatten(1, (-1, shape.head_dim))
+            queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
+            queries = query_norm(queries).unflatten(1, (shape.kv_heads, -1))
+            fresh = self.precision.encode(torch.stack([key_norm(keys), values], 2))
+            stored = self._pool.rows[attention.layer]
+            parts = [
+                attend(attention, queries, fresh, stored, group, self._frequencies, self.precision)
+                for group in batch.groups
+            ]
+            return torch.cat(parts)[batch.tokens[2]]
+
+        return apply
+
+    def reader(self, forward: Callable[[Any], Any]) -> Callable[[Sequence[Chunk]], Floats]:
+        def run(batch: Batch) -> Tensor:
+            for group in batch.groups:
+                group.shared, group.tallied = {}, []
+            return forward(batch).float()
+
+        graphs = Graphs(run, lambda step: self.capture(step) if self.capture else step)
+
+        def read(chunks: Sequence[Chunk]) -> Floats:
+            count = sum(len(chunk.tokens) for chunk in chunks)
+            if self.capture and count == len(chunks):
+                hidden = graphs.run(Batch.pad(chunks, self.device, in_buckets=True), self._pool.rows)
+            else:
+                hidden = run(batch := Batch.pad(chunks, self.device))
+                for group in batch.groups:
+                    group.add_to_tallies()
+            return hidden[:count].cpu().numpy()
+
+        return read
+
+    def projector(self, head: LinearLayer) -> Callable[[Floats], Floats]:
+        return lambda hidden: head(torch.from_numpy(hidden).to(self.device, self._dtype)).float().cpu().numpy()
+
+    def _weight(self, weight: Tensor) -> Callable[[], Tensor]:
+        dtype, inputs = self._product_dtype, weight.shape[1]
+        if self.precision.weights != torch.int8:
+            held = weight.to(self.device, dtype, copy=True)
+            return lambda: held
+        values, scales = (part.to(self.device) for part in quantise(weight))
+        return lambda: (values * scales.to(dtype)).flatten(1)[:, :inputs]
+
+    def _norm(self, norm: Norm | None) -> Callable[[Tensor], Tensor]:
+        if norm is None:
+            return lambda x: x
+        weight, eps = norm.weight.to(self.device, self._dtype, copy=True), norm.eps
+        if norm.bias is None:
+            return lambda x: F.rms_norm(x, weight.shape, weight, eps)
+        bias = norm.bias.to(self.device, self._dtype, copy=True)
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)

@@ -1,0 +1,1 @@
+"""Model architectures, and loading them from checkpoints."""

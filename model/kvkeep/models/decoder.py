@@ -1,0 +1,64 @@
+"""The forward pass over packed tokens, written once for all architectures and backends."""
+
+from typing import Any
+
+from kvkeep.backends.base import Backend
+from kvkeep.errors import ModelError
+from kvkeep.models.layers import Block, Linear, Weights
+from kvkeep.models.shape import Shape
+
+
+class DecoderBlock:
+    def __init__(self, block: Block, backend: Backend) -> None:
+        _check_sizes(block, backend.shape)
+        self.qkv, self.out = backend.linear(block.qkv), backend.linear(block.out)
+        self.up, self.down = backend.linear(block.up), backend.linear(block.down)
+        self.attend = backend.attention(block.attention)
+
+    def __call__(self, x: Any, batch: Any) -> Any:
+        x = self.out(self.attend(self.qkv(x), batch), onto=x)
+        return self.down(self.up(x), onto=x)
+
+
+class Decoder:
+    """`read(chunks)` gives hidden states [tokens, width]; `logits(hidden)` gives [rows, vocabulary].
+
+    They are separate so that logits are computed only for the rows that need them.
+    """
+
+    def __init__(self, weights: Weights, backend: Backend) -> None:
+        shape = weights.shape
+        _expect("embedding", weights.embedding.shape, (shape.vocabulary, shape.width))
+        _expect("output layer", weights.head.weight.shape, (shape.vocabulary, shape.width))
+        if weights.places is not None:
+            _expect("position table", weights.places.shape, (shape.context, shape.width))
+        self._embed = backend.embedding(weights.embedding, weights.places)
+        self._blocks = [DecoderBlock(block, backend) for block in weights.blocks]
+        self.read = backend.reader(self._forward)
+        self.logits = backend.projector(backend.linear(weights.head))
+
+    def _forward(self, batch: Any) -> Any:
+        x = self._embed(batch)
+        for block in self._blocks:
+            x = block(x, batch)
+        return x
+
+
+def _check_sizes(block: Block, shape: Shape) -> None:
+    """Kernels trust these sizes, so a config that disagrees with its weights must not reach them."""
+    if shape.heads % shape.kv_heads or shape.head_dim % 2:
+        raise ModelError("heads must be a multiple of K/V heads, and the head size must be even")
+    inner = block.down.weight.shape[1]
+    layers: list[tuple[str, Linear, int, int]] = [
+        ("attention input", block.qkv, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, shape.width),
+        ("attention output", block.out, shape.width, shape.heads * shape.head_dim),
+        ("MLP input", block.up, inner * (2 if block.up.activation == "swiglu" else 1), shape.width),
+        ("MLP output", block.down, shape.width, inner),
+    ]
+    for name, linear, outputs, inputs in layers:
+        _expect(name, linear.weight.shape, (outputs, inputs))
+
+
+def _expect(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if tuple(found) != expected:
+        raise ModelError(f"the {name} has shape {list(found)}, but config.json implies {list(expected)}")

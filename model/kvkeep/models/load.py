@@ -1,0 +1,111 @@
+"""From a hub name or a folder to a model that is ready to run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+
+from kvkeep.backends.base import Backend
+from kvkeep.backends.precision import Precision
+from kvkeep.errors import ModelError
+from kvkeep.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Tensors, fetch, read_json
+from kvkeep.models.decoder import Decoder
+from kvkeep.models.gpt2 import read_gpt2
+from kvkeep.models.llama import read_llama
+from kvkeep.models.shape import Shape
+from kvkeep.text.tokenizer import Tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHARACTER_MODEL, CHARACTER_FORMAT = "kvkeep-char", 1
+READERS = {
+    "llama": read_llama,
+    "mistral": read_llama,
+    "qwen2": read_llama,
+    "qwen3": read_llama,
+    "gpt2": read_gpt2,
+    CHARACTER_MODEL: read_gpt2,
+}
+
+Width = Literal["auto", "int8"]
+Device = Literal["auto", "cpu", "cuda"]
+BackendName = Literal["auto", "reference"]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    folder: Path
+    shape: Shape
+    backend: Backend
+    decoder: Decoder
+    tokenizer: Tokenizer
+    end_tokens: frozenset[int]
+    fingerprint: str  # of all that K/V depends on: config, weights, precision and backend
+
+
+def load_model(
+    name: str = DEFAULT_MODEL,
+    *,
+    weights: Width = "auto",
+    kv: Width = "auto",
+    device: Device = "auto",
+    backend: BackendName = "auto",
+    threads: int | None = None,
+) -> Model:
+    try:
+        # The config comes first, so that an unsupported model is refused before its weights are downloaded.
+        config = _read_config(fetch(name, ["config.json"]))
+        folder = fetch(name, SETTINGS_FILES + WEIGHT_FILES)
+        tensors = Tensors(folder)
+        stored = READERS[config["model_type"]](config, tensors)
+        tokenizer = Tokenizer(folder, stored.shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
+        precision = Precision.choose(stored.embedding.dtype, weights == "int8", kv == "int8")
+        chosen = _choose_backend(stored.shape, precision, device, backend, threads)
+        decoder = Decoder(stored, chosen)
+    except KeyError as error:
+        raise ModelError(f"cannot load model {name!r}: config.json lacks {error}", "model") from error
+    except (ModelError, SafetensorError, OSError) as error:
+        raise ModelError(f"cannot load model {name!r}: {error}", "model") from error
+    identity = json.dumps([config, tensors.digest(), str(precision), chosen.name], sort_keys=True)
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+    ends = _end_tokens(config, read_json(folder / "generation_config.json"))
+    return Model(name, folder, stored.shape, chosen, decoder, tokenizer, ends, fingerprint)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if not config:
+        raise ModelError("it has no config.json")
+    if config.get("model_type") not in READERS:
+        raise ModelError(f"its type {config.get('model_type')!r} is not supported; these are: {', '.join(READERS)}")
+    if config.get("quantization_config"):
+        raise ModelError("its weights are already quantised; use the original checkpoint, with --weights int8")
+    if config["model_type"] == CHARACTER_MODEL and config["format_version"] > CHARACTER_FORMAT:
+        raise ModelError(f"it has format {config['format_version']}, from a later kvkeep; upgrade kvkeep")
+    return config
+
+
+def _end_tokens(*configs: dict[str, Any]) -> frozenset[int]:
+    found = [config.get("eos_token_id") for config in configs]
+    return frozenset(
+        token for ends in found if ends is not None for token in (ends if isinstance(ends, list) else [ends])
+    )
+
+
+def _choose_backend(
+    shape: Shape, precision: Precision, device: Device, backend: BackendName, threads: int | None
+) -> Backend:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("torch finds no CUDA device; use --device cpu")
+    cuda = device != "cpu" and torch.cuda.is_available()
+    if cuda or backend == "reference":
+        from kvkeep.backends.reference.backend import ReferenceBackend
+
+        return ReferenceBackend(shape, precision, torch.device("cuda" if cuda else "cpu"), threads)
+    from kvkeep.backends.cpu.backend import CpuBackend
+
+    return CpuBackend(shape, precision, threads)

@@ -1,0 +1,59 @@
+"""Tokens to text as they come: whole characters only, and nothing of a stop string."""
+
+from collections.abc import Sequence
+
+from kvkeep.text.tokenizer import Tokenizer
+
+PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
+LOOK_BACK = 8
+
+
+class Detokenizer:
+    """Decodes each token after the few before it, since its spaces and its bytes' meaning depend on them."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        self._keep(list(before[-LOOK_BACK:]))
+
+    def add(self, token: int) -> str:
+        self._tokens.append(token)
+        text = self._decode(self._tokens)
+        # No character is this long, so the early bytes of such a run will never become one.
+        stuck = len(self._tokens) > 4 * LOOK_BACK
+        whole = text[:-1] if stuck and text.endswith(PARTIAL) else text.rstrip(PARTIAL)
+        new, self._given = whole[self._given :], max(self._given, len(whole))
+        if whole == text:
+            self._keep(self._tokens)
+        elif stuck:
+            self._tokens = self._tokens[-LOOK_BACK:]
+            self._given = len(self._decode(self._tokens)) - 1
+        return new
+
+    def _keep(self, tokens: list[int]) -> None:
+        """Keep the shortest ending that starts with a whole character."""
+        self._tokens, text = [], ""
+        for length in range(1, min(len(tokens), LOOK_BACK) + 1):
+            self._tokens = tokens[-length:]
+            if (text := self._decode(self._tokens))[:1] not in ("", PARTIAL):
+                break
+        self._given = len(text.rstrip(PARTIAL))
+
+
+class StopFilter:
+    """Holds back exactly the text that may yet turn out to start a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self.held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.held, self.stopped = "", True
+            return text[: min(found)]
+        safe = next(at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
+        self.held = text[safe:]
+        return text[:safe]

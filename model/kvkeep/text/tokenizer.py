@@ -1,0 +1,52 @@
+"""A model's tokenizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from kvkeep.errors import InputError, ModelError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, embedding_rows: int, by_character: bool = False) -> None:
+        try:
+            self.inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:
+            raise ModelError(f"cannot read tokenizer.json: {error}") from error
+        self.inner.no_truncation()
+        self.inner.no_padding()
+        vocabulary = self.inner.get_vocab()
+        # Embeddings are often padded with rows that stand for no text.
+        self.size = min(max(vocabulary.values()) + 1, embedding_rows)
+        self._alphabet = frozenset(vocabulary) if by_character else None
+
+    def encode(self, text: str, *, opening: bool = False, param: str = "prompt") -> list[int]:
+        """`opening` adds what the model expects at the start of a stream, such as a BOS token."""
+        self.check(text, param)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self.inner.encode_batch_fast([text], add_special_tokens=opening)[0].ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.inner.decode(list(tokens))
+
+    def check(self, text: str, param: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            problem = f"a lone surrogate at character {error.start}"
+            raise InputError(f"{param} has {problem}; send both halves of the pair, or neither", param) from error
+        if self._alphabet is not None:
+            check_alphabet(text, self._alphabet, param)
+
+
+def check_alphabet(text: str, alphabet: frozenset[str], param: str) -> None:
+    if unknown := set(text) - alphabet:
+        at = min(map(text.index, unknown))
+        line, column = text.count("\n", 0, at) + 1, at - text.rfind("\n", 0, at)
+        others = f", and {len(unknown) - 1} other such characters" if len(unknown) > 1 else ""
+        raise InputError(
+            f"{param} has {text[at]!r} (U+{ord(text[at]):04X}) at line {line}, column {column}{others}: "
+            "the model's vocabulary is printable ASCII, so replace or remove them",
+            param,
+        )
