@@ -1,0 +1,1 @@
+"""K/V storage and compaction."""

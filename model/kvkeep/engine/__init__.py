@@ -1,0 +1,1 @@
+"""Sessions, turns and the loop that advances them."""

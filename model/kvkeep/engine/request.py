@@ -1,0 +1,85 @@
+"""What a turn asks for, and whether its session can do it. Nothing here changes a session."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from kvkeep.backends.base import Floats
+from kvkeep.cache.sizing import allocated_bytes, capacity_for
+from kvkeep.engine.log import Recall, Switch
+from kvkeep.engine.sampling import Sampling
+from kvkeep.engine.session import Session
+from kvkeep.errors import InputError
+from kvkeep.models.load import Model
+from kvkeep.policies.base import DEFAULT_FIRST, Policy
+
+# Is given a position, and the logits [rows, vocabulary] that predict the tokens from it on. They hold only briefly.
+Observer = Callable[[int, Floats], None]
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    prompt: Sequence[int]
+    policy: Policy  # resolved or not
+    first: int = DEFAULT_FIRST  # what `first: auto` is to mean, if this is the session's first turn
+    rebuild: bool = False
+    max_tokens: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+    recall: Recall | None = None  # at a position within the prompt
+    checkpoint_at: int | None = None  # a position within the prompt, at which to keep a copy of the cache
+    observer: Observer | None = None  # for the prompt's tokens after its first `observe_after`
+    observe_after: int = 1
+    background: bool = False  # runs only while no other turn does
+
+
+def resolve_policy(model: Model, session: Session, policy: Policy, first: int = DEFAULT_FIRST) -> Policy:
+    return policy.resolve(model.shape.context, first if session.first is None else session.first)
+
+
+def check(model: Model, session: Session, request: TurnRequest, policy: Policy) -> None:
+    shape, prompt, held = model.shape, request.prompt, len(session.log.tokens)
+    if not prompt and not held:
+        raise InputError("prompt is empty and the session is new; send some text or token ids", "prompt")
+    if prompt and not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
+        at = next(at for at, token in enumerate(prompt) if not 0 <= token < shape.vocabulary)
+        raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
+    used = held if request.rebuild or not session.state else session.state.context_used
+    reading = used + len(prompt) + (len(request.recall.tokens) if request.recall else 0)
+    if reading + request.max_tokens <= shape.context:
+        return
+    if policy.limit is None:
+        fits = reading < shape.context
+        raise InputError(
+            f"{used} entries, {len(prompt)} prompt tokens and max_tokens {request.max_tokens} pass the model's "
+            f"context of {shape.context}; {f'lower max_tokens to {shape.context - reading}, or ' if fits else ''}"
+            "use a policy that evicts, such as sink",
+            "max_tokens" if fits else "prompt",
+        )
+    if shape.learned_positions and 2 * len(policy.pinned) >= shape.context:
+        raise InputError(
+            f"policy {policy} pins half or more of the model's {shape.context} learned positions, "
+            f"so the session cannot pass their end; pin fewer than {shape.context // 2}",
+            "policy",
+        )
+
+
+def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy) -> int:
+    """The most that the session will have allocated during the turn, a replay included."""
+    log, backend, reader = session.log, model.backend, None if request.rebuild else session.reader
+    entries = len(request.prompt) + request.max_tokens + (len(request.recall.tokens) if request.recall else 0)
+    policies = [policy]
+    if request.rebuild:
+        entries += len(log.tokens)
+    else:
+        since = reader.applied if reader else log.last_rebuild() or 0
+        entries += (reader.cache.entries + reader.backlog if reader else len(log.tokens)) + log.recalled_tokens(since)
+        policies += [event.policy for event in log.events[since:] if isinstance(event, Switch)]
+        policies += [reader.cache.policy] if reader else []
+    peak = max(allocated_bytes(backend, each, capacity_for(backend, each, entries)) for each in policies)
+    peak = max(peak, session.reader.allocated_bytes if session.reader else 0)
+    return peak + max(
+        0 if request.checkpoint_at is None else peak, session.checkpoint.contents.nbytes if session.checkpoint else 0
+    )

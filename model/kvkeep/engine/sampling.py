@@ -1,0 +1,101 @@
+"""From one row of logits to a token. The noise is a function of the seed and the position, and of nothing else."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvkeep.backends.base import Floats
+
+GREEDY_BELOW = 1e-5
+BLOCK = 256
+NEGLIGIBLE = -60.0  # weights are floored here, since exp is slow where its result is subnormal
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0  # 0 or less: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+def log_normaliser(logits: Floats) -> float:
+    """A token's logprob is its logit minus this."""
+    peak = logits.max()
+    return float(peak) + float(np.log(np.exp(np.maximum(logits - peak, NEGLIGIBLE)).sum()))
+
+
+def likeliest(logits: Floats, count: int) -> list[int]:
+    """Best first; of equal logits the lower token, as greedy sampling takes."""
+    count = min(count, len(logits))
+    candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return candidates[np.argsort(-logits[candidates], kind="stable")][:count].tolist()
+
+
+class Sampler:
+    """For one turn: the penalties count the tokens that it has sampled."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._settings, self._counts = sampling, Counter[int]()
+        self._penalises = bool(
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        )
+
+    def sample(self, logits: Floats, position: int) -> int:
+        settings = self._settings
+        if self._counts or settings.logit_bias:
+            logits = self._adjusted(logits)
+        token = int(logits.argmax())
+        if settings.temperature >= GREEDY_BELOW:
+            with np.errstate(over="ignore"):
+                weights = (logits - logits[token]) * np.float32(1 / settings.temperature)
+            np.exp(np.maximum(weights, NEGLIGIBLE, out=weights), out=weights)
+            digest = hashlib.blake2b(f"{settings.seed} {position}".encode(), digest_size=6).digest()
+            token = self._draw(logits, weights, int.from_bytes(digest) / 2**48)
+        if self._penalises:
+            self._counts[token] += 1
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        settings, logits = self._settings, logits.copy()
+        logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+        tokens, counts = np.array(list(self._counts), np.int64), np.array(list(self._counts.values()))
+        seen, ratio = logits[tokens], settings.repetition_penalty
+        seen = np.where(seen > 0, seen / ratio, seen * ratio)
+        logits[tokens] = seen - settings.presence_penalty - settings.frequency_penalty * counts
+        return logits
+
+    def _draw(self, logits: Floats, weights: Floats, uniform: float) -> int:
+        """The likeliest token has weight 1. As in vLLM, min_p applies first, then top_k, then top_p."""
+        settings = self._settings
+        if settings.min_p > 0:
+            weights[weights < settings.min_p] = 0
+        if 0 < settings.top_k < len(weights):
+            tokens = np.array(likeliest(logits, settings.top_k))
+            total = weights[tokens].sum()
+        elif settings.top_p < 1:
+            # The tokens below this floor cannot add up to the share that top_p cuts off, so they need no sorting.
+            total = weights.sum()
+            tokens = np.flatnonzero(weights >= min(1, (1 - settings.top_p) * total / len(weights)))
+            tokens = tokens[np.argsort(-weights[tokens])]
+        else:
+            sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+            block = int(sums.searchsorted(uniform * sums[-1], "right"))
+            before = sums[block - 1] if block else 0.0
+            rest = (uniform * sums[-1] - before) / (sums[block] - before)
+            return block * BLOCK + _pick(weights[block * BLOCK :][:BLOCK], rest)
+        enough = weights[tokens].cumsum(dtype=np.float64).searchsorted(settings.top_p * float(total)) + 1
+        return int(tokens[_pick(weights[tokens[:enough]], uniform)])
+
+
+def _pick(weights: Floats, uniform: float) -> int:
+    sums = weights.cumsum(dtype=np.float64)
+    return int(sums.searchsorted(min(uniform, 1 - 1e-12) * sums[-1], "right"))

@@ -1,0 +1,100 @@
+"""Tiny random checkpoints, made by transformers, and short ways to run them."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+from kvkeep.engine.engine import Engine
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.session import Session
+from kvkeep.engine.turn import Turn
+from kvkeep.models.load import load_model
+from kvkeep.policies.registry import Registry
+
+POLICIES = Registry()
+POSITIONAL = ["full", "window:window=7", "sink:first=3,window=9", "block:start=5,size=4,window=6"]
+SCORED_NAMES = ["h2o", "tova", "snapkv", "keydiff", "knorm", "random"]
+SCORED = [f"{name}:budget=20,first=2,window=5,stride=3" for name in SCORED_NAMES]
+BACKENDS = ["auto", "reference"]
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 256 + len(SPECIAL)
+SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+FAMILIES = {
+    "llama": SIZES,
+    "mistral": SIZES | {"sliding_window": 11, "head_dim": 80},
+    "qwen2": SIZES | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    "qwen3": SIZES | {"head_dim": 32, "tie_word_embeddings": True},
+    "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 128},
+}
+_folders = tempfile.TemporaryDirectory(prefix="kvkeep-tests-")
+
+
+def save_byte_tokenizer(folder):
+    """One token for each byte, after the special ones."""
+    alphabet = SPECIAL + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: id for id, text in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.save(str(Path(folder) / "tokenizer.json"))
+
+
+def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", seed=0, **changes):
+    settings = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2} | FAMILIES[family] | changes
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    # The default weights are so small that attention is uniform and norms and biases do nothing.
+    for parameter in model.parameters():
+        parameter.data.add_(0.15 * torch.randn_like(parameter))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    save_byte_tokenizer(folder)
+    return str(folder)
+
+
+@functools.cache
+def checkpoint(family="llama", **changes):
+    return make_checkpoint(tempfile.mkdtemp(dir=_folders.name), family, **changes)
+
+
+@functools.cache
+def tiny(family="llama", backend="auto", weights="auto", kv="auto", **changes):
+    return load_model(checkpoint(family, **changes), backend=backend, weights=weights, kv=kv, device="cpu", threads=2)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(len(SPECIAL), VOCABULARY, count).tolist()
+
+
+def new_turn(model, session, prompt, policy, **options):
+    policy = POLICIES.parse(policy) if isinstance(policy, str) else policy
+    options = {"ignore_eos": True, "logprobs": True} | options
+    return Turn(model, session or Session(), TurnRequest(prompt, policy, **options))
+
+
+def run(model, prompt, policy, session=None, **options):
+    turn = new_turn(model, session, prompt, policy, **options)
+    Engine(model).run([turn])
+    return turn
+
+
+def output(turn):
+    return [(token.id, token.logprob) for token in turn.tokens]
+
+
+def logprobs(model, tokens, policy, session=None):
+    """[tokens - 1, vocabulary]: the distribution after each token but the last."""
+    rows = []
+    run(model, tokens, policy, session, observer=lambda _, logits: rows.append(torch.tensor(logits)))
+    return torch.cat(rows).log_softmax(-1)
