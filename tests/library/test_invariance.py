@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny
 
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.log import Recall
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.models.load import load_model
+from tiny import BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny
 
 EVERY = POSITIONAL + SCORED
 TOKENS = random_tokens(90)

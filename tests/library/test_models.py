@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracles import masked_logprobs, visible
-from tiny import BACKENDS, FAMILIES, VOCABULARY, checkpoint, logprobs, make_checkpoint, random_tokens, run, tiny
 
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import ModelError
 from kvkeep.models.load import load_model
+from oracles import masked_logprobs, visible
+from tiny import BACKENDS, FAMILIES, VOCABULARY, checkpoint, logprobs, make_checkpoint, random_tokens, run, tiny
 
 TOKENS = random_tokens(100)
 SCALINGS = [

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from oracles import BruteForce, masked_logprobs, visible
-from tiny import BACKENDS, checkpoint, logprobs, output, random_tokens, run, tiny
 
 from kvkeep.engine.session import Session
 from kvkeep.errors import InputError
+from oracles import BruteForce, masked_logprobs, visible
+from tiny import BACKENDS, checkpoint, logprobs, output, random_tokens, run, tiny
 
 TOKENS = random_tokens(230)
 both_backends = pytest.mark.parametrize("backend", BACKENDS)

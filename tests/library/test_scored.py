@@ -3,11 +3,11 @@ from typing import Literal
 import numpy as np
 import pytest
 import torch
-from oracles import BruteForce
-from tiny import BACKENDS, POSITIONAL, SCORED, SCORED_NAMES, checkpoint, logprobs, output, random_tokens, run, tiny
 
 from kvkeep import ScoredPolicy
 from kvkeep.engine.session import Session
+from oracles import BruteForce
+from tiny import BACKENDS, POSITIONAL, SCORED, SCORED_NAMES, checkpoint, logprobs, output, random_tokens, run, tiny
 
 # No token repeats: equal tokens have equal first-layer keys, and rounding alone would break such a tie.
 TOKENS = np.random.default_rng(1).permutation(np.arange(3, 259)).tolist()

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
+from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Tensors, fetch, read_json
 from kvkeep.models.decoder import Decoder
@@ -19,7 +20,6 @@ from kvkeep.models.llama import read_llama
 from kvkeep.models.shape import Shape
 from kvkeep.text.tokenizer import Tokenizer
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTER_MODEL, CHARACTER_FORMAT = "kvkeep-char", 1
 READERS = {
     "llama": read_llama,

@@ -1,0 +1,3 @@
+"""Defaults that a command's help shows, kept apart so that it need not import torch."""
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

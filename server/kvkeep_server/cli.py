@@ -1,0 +1,27 @@
+"""The `kvkeep` command."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from kvkeep.errors import KvkeepError
+from kvkeep_server import commands
+
+app = typer.Typer(
+    help="A streaming LLM server with a K/V cache per session and an eviction policy per request.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+for found in pkgutil.iter_modules(commands.__path__):
+    app.command()(getattr(importlib.import_module(f"{commands.__name__}.{found.name}"), found.name))
+
+
+def main() -> None:
+    try:
+        app()
+    except KvkeepError as error:
+        sys.exit(f"kvkeep: {error}")

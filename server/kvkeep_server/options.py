@@ -1,0 +1,14 @@
+"""The flags that several commands share."""
+
+from typing import Annotated, Literal
+
+import typer
+
+ModelName = Annotated[str, typer.Option("--model", metavar="NAME|DIR", help="A hub name or a folder.")]
+Weights = Annotated[Literal["auto", "int8"], typer.Option(help="auto keeps the checkpoint's width.")]
+Kv = Annotated[Literal["auto", "int8"], typer.Option(help="auto is float16 for a 16-bit model, else float32.")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes CUDA if there is one.")]
+Threads = Annotated[int | None, typer.Option(min=1, max=256, help="Default: the physical cores, 16 at most.")]
+Plugins = Annotated[
+    list[str] | None, typer.Option("--plugin", metavar="MODULE|FILE", help="Load more policies. May be repeated.")
+]
