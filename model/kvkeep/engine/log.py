@@ -50,9 +50,6 @@ class Log:
         indexes = reversed(range(since, len(self.events)))
         return next((index for index in indexes if getattr(self.events[index], "rebuild", False)), None)
 
-    def recalled_tokens(self, since: int) -> int:
-        return sum(len(event.tokens) for event in self.events[since:] if isinstance(event, Recall))
-
     @property
     def policy(self) -> Policy | None:
         return next((event.policy for event in reversed(self.events) if isinstance(event, Switch)), None)

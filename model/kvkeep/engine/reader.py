@@ -50,13 +50,18 @@ class Reader:
             self.cache.fill(snapshot.contents)
 
     @property
+    def detour(self) -> int:
+        """The tokens to read before the stream goes on."""
+        return len(self._recalled) + len(self._again)
+
+    @property
     def at_rest(self) -> bool:
-        return not (len(self._recalled) or len(self._again))
+        return not self.detour
 
     @property
     def backlog(self) -> int:
         """Roughly, the tokens known and not yet read."""
-        return len(self.log.tokens) - self.position + len(self._recalled) + len(self._again)
+        return len(self.log.tokens) - self.position + self.detour
 
     @property
     def evicted(self) -> int:
@@ -92,8 +97,8 @@ class Reader:
         while self.at_rest and self.position != pause and self.applied < len(events):
             if events[self.applied].at != self.position:
                 break
-            self._apply(events[self.applied])
             self.applied += 1
+            self._apply(events[self.applied - 1])
         end = events[self.applied].at if self.applied < len(events) else len(self.log.tokens)
         if pause is not None and pause >= self.position:
             end = min(end, pause)
@@ -135,6 +140,7 @@ class Reader:
         earlier = self.cache
         if policy.evicts_like(earlier.policy):
             earlier.policy = policy
+            self.reserve(self._horizon)
             return
         cache = self._new_cache(policy, earlier.entries)
         cache.inherit(earlier.contents(), earlier.policy)
@@ -147,5 +153,10 @@ class Reader:
         return cache
 
     def _ticks_ahead(self) -> int:
-        detours = len(self._recalled) + len(self._again) + self.log.recalled_tokens(self.applied)
-        return max(0, self._horizon - self.position) + detours
+        """What the present cache has yet to read: all up to the next switch."""
+        ticks = self.detour - self.position
+        for index in range(self.applied, len(self.log.events)):
+            if isinstance(event := self.log.events[index], Switch):
+                return ticks + event.at
+            ticks += len(event.tokens)
+        return ticks + max(self._horizon, self.position)

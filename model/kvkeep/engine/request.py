@@ -67,19 +67,23 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
 
 
 def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy) -> int:
-    """The most that the session will have allocated during the turn, a replay included."""
-    log, backend, reader = session.log, model.backend, None if request.rebuild else session.reader
-    entries = len(request.prompt) + request.max_tokens + (len(request.recall.tokens) if request.recall else 0)
-    policies = [policy]
-    if request.rebuild:
-        entries += len(log.tokens)
-    else:
-        since = reader.applied if reader else log.last_rebuild() or 0
-        entries += (reader.cache.entries + reader.backlog if reader else len(log.tokens)) + log.recalled_tokens(since)
-        policies += [event.policy for event in log.events[since:] if isinstance(event, Switch)]
-        policies += [reader.cache.policy] if reader else []
-    peak = max(allocated_bytes(backend, each, capacity_for(backend, each, entries)) for each in policies)
-    peak = max(peak, session.reader.allocated_bytes if session.reader else 0)
-    return peak + max(
-        0 if request.checkpoint_at is None else peak, session.checkpoint.contents.nbytes if session.checkpoint else 0
-    )
+    """The most that the session will have allocated during the turn, a replay and a checkpoint included."""
+    log, backend = session.log, model.backend
+    reader = None if request.rebuild else session.reader
+    since = len(log.events) if request.rebuild else reader.applied if reader else log.last_rebuild() or 0
+    events = [*log.events[since:], Switch(len(log.tokens), policy), *([request.recall] if request.recall else [])]
+    events.append(Switch(len(log.tokens) + len(request.prompt) + request.max_tokens, policy))
+    current = reader.cache.policy if reader else None
+    position, entries = (reader.position, reader.cache.entries + reader.detour) if reader else (0, 0)
+    peak = session.reader.allocated_bytes if session.reader else 0
+    for event in events:
+        position, entries = event.at, entries + event.at - position
+        if isinstance(event, Recall):
+            entries += len(event.tokens)
+            continue
+        if current:
+            peak = max(peak, allocated_bytes(backend, current, capacity_for(backend, current, entries)))
+            entries = min(entries, current.limit or entries)
+        current = event.policy
+    checkpoint = session.checkpoint.contents.nbytes if session.checkpoint else 0
+    return peak + max(checkpoint, 0 if request.checkpoint_at is None else peak)

@@ -29,7 +29,7 @@ class CacheState:
         return cls(cache.policy, position, cache.entries, reader.evicted, size, reader.kept(), used)
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
     """A value that its caller owns, except while one of its turns is in the engine."""
 

@@ -81,7 +81,7 @@ class Turn:
             log.events.append(request.recall)
         log.tokens.extend(request.prompt)
         self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
-        self._detokenizer = Detokenizer(self.model.tokenizer, log.tokens[-LOOK_BACK:])
+        self._detokenizer = Detokenizer(self.model.tokenizer.decode, log.tokens[-LOOK_BACK:])
         session.open(self.model.backend, len(log.tokens) + request.max_tokens)
 
     def demand(self) -> Demand:

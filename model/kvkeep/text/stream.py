@@ -1,8 +1,6 @@
 """Tokens to text as they come: whole characters only, and nothing of a stop string."""
 
-from collections.abc import Sequence
-
-from kvkeep.text.tokenizer import Tokenizer
+from collections.abc import Callable, Sequence
 
 PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
 LOOK_BACK = 8
@@ -11,8 +9,8 @@ LOOK_BACK = 8
 class Detokenizer:
     """Decodes each token after the few before it, since its spaces and its bytes' meaning depend on them."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int]) -> None:
+        self._decode = decode
         self._keep(list(before[-LOOK_BACK:]))
 
     def add(self, token: int) -> str:

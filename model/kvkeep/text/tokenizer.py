@@ -1,11 +1,15 @@
 """A model's tokenizer."""
 
+import hashlib
+import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import tokenizers
 
 from kvkeep.errors import InputError, ModelError
+from kvkeep.text.stream import Detokenizer
 
 
 class Tokenizer:
@@ -29,6 +33,15 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens))
+
+    def pieces(self, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
+        """Each token's text, special tokens included. A character that spans tokens goes to the last of them."""
+        detokenizer = Detokenizer(partial(self.inner.decode, skip_special_tokens=False), before)
+        return [detokenizer.add(token) for token in tokens]
+
+    def digest(self) -> str:
+        """Equal for tokenizers whose ids mean the same."""
+        return hashlib.sha256(json.dumps(sorted(self.inner.get_vocab().items())).encode()).hexdigest()
 
     def check(self, text: str, param: str) -> None:
         try:

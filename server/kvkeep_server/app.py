@@ -1,0 +1,37 @@
+"""The ASGI application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+
+from kvkeep.models.load import Model
+from kvkeep_server.errors import ErrorReply, handle_errors
+from kvkeep_server.gate import Gate
+from kvkeep_server.routes import generate, score, sessions, status, tokenize
+from kvkeep_server.routes.pages import add_pages
+from kvkeep_server.service import Service
+from kvkeep_server.settings import Settings
+
+ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}}
+
+
+def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
+    service = Service(settings, model)
+    app = FastAPI(
+        title="kvkeep",
+        version=version("kvkeep"),
+        lifespan=lambda _: service.running(),
+        redoc_url=None,
+        responses=ERRORS,
+        # The gate checks the key. This only lets /docs ask for one.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
+    )
+    app.state.service = service
+    for module in (generate, score, sessions, tokenize, status):
+        app.include_router(module.router)
+    add_pages(app)
+    handle_errors(app)
+    app.add_middleware(Gate, service=service)
+    return app

@@ -1,0 +1,55 @@
+"""`kvkeep serve`."""
+
+import inspect
+import ipaddress
+import logging
+from typing import Annotated, Any
+
+import typer
+from pydantic import ByteSize
+from pydantic.fields import FieldInfo
+
+from kvkeep_server.settings import Settings, read_settings
+
+logger = logging.getLogger("kvkeep")
+
+
+def serve(**flags: Any) -> None:
+    """Serve a model over HTTP. Every flag is also a variable: --cache-memory is KVKEEP_CACHE_MEMORY."""
+    settings = read_settings({name: value for name, value in flags.items() if value is not None})
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    if not settings.api_key and not _is_loopback(settings.host):
+        logger.warning("listening on %s with no --api-key: whoever reaches it can read every session", settings.host)
+
+    import uvicorn
+
+    from kvkeep_server.app import create_app
+
+    # uvicorn's own access log would hold query strings, and no request ids.
+    uvicorn.run(
+        create_app(settings),
+        host=settings.host,
+        port=settings.port,
+        access_log=False,
+        timeout_graceful_shutdown=settings.drain_seconds,
+        timeout_keep_alive=75,
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Flags are taken as text and left to Settings, so that they are checked exactly as variables are."""
+    default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
+    option = typer.Option(help=field.description, show_default=str(default) if default else False, metavar="VALUE")
+    annotation = Annotated[list[str] | None, option] if default == [] else Annotated[str | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+serve.__dict__["__signature__"] = inspect.Signature([_flag(*item) for item in Settings.model_fields.items()])

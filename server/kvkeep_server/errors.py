@@ -1,0 +1,95 @@
+"""Every error leaves the server in one shape, with a message that names the cause and the remedy."""
+
+import json
+import logging
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from kvkeep.errors import InputError, ModelError, PolicyError
+from kvkeep_server.store.base import ConflictError, StoreError
+
+logger = logging.getLogger("kvkeep")
+TYPES = {401: "authentication_error", 404: "not_found_error", 409: "conflict_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail
+
+
+class ApiError(HTTPException):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None, *, retry: bool = False) -> None:
+        headers = {"Retry-After": "1"} if retry else {"x-should-retry": "false"}
+        super().__init__(status, message, headers | ({"WWW-Authenticate": "Bearer"} if status == 401 else {}))
+        self.code, self.param, self.retry = code, param, retry
+
+    def body(self) -> dict[str, Any]:
+        kind = TYPES.get(self.status_code, "server_error" if self.status_code >= 500 else "invalid_request_error")
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        # Escaped to ASCII, since a message may quote a lone surrogate.
+        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case InputError():
+            return ApiError(400, "invalid_input", str(error), error.param)
+        case RequestValidationError():
+            return _invalid(error)
+        case HTTPException():
+            converted = ApiError(error.status_code, "http_error", f"{error.detail}; /docs describes the routes")
+            converted.headers = error.headers
+            return converted
+        case PolicyError():
+            return ApiError(500, "policy_failed", f"{error}. The session is as it was; use another policy", "policy")
+        case ConflictError():
+            return ApiError(409, "session_changed", str(error), "session_id")
+        case StoreError():
+            return ApiError(503, "store_failed", f"{error}. Earlier turns are safe; try again", retry=True)
+        case ModelError():
+            return ApiError(500, "model_failed", str(error))
+    logger.error("unexpected failure", exc_info=error)
+    return ApiError(500, "internal_error", "an unexpected failure; the server's log has it under this request's id")
+
+
+def _invalid(error: RequestValidationError) -> ApiError:
+    faults = error.errors()
+    # A field that takes several types has a fault for each. The one that got furthest says the most.
+    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
+    fault = max(same_field, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    source, *path = fault["loc"]
+    if not path:
+        return ApiError(422, "invalid_input", f"the {source} must be a JSON object, sent as application/json")
+    param = str(path[0])[:80]
+    where = param + "".join(f"[{step}]" for step in path[1:] if isinstance(step, int))
+    if fault["type"] == "extra_forbidden":
+        message = f"unknown field {str(path[-1])[:80]!r}; remove it, or look up its name at /docs"
+    elif fault["type"] == "string_unicode":
+        message = f"{where} has a lone surrogate; send both halves of the pair, or neither"
+    elif fault["type"].endswith("_type") and len(fault["loc"]) == len(faults[0]["loc"]):
+        message = f"{where}: {' or '.join(dict.fromkeys(each['msg'] for each in same_field))}"
+    else:
+        message = f"{where}: {fault['msg']}"
+    return ApiError(422, "invalid_input", message, param)
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    for kind in (HTTPException, RequestValidationError, InputError, StoreError, Exception):
+        app.add_exception_handler(kind, respond)

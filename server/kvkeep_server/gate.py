@@ -1,0 +1,81 @@
+"""What every request passes first: it gets an id, shows its key, and is logged and counted."""
+
+import contextvars
+import hashlib
+import hmac
+import logging
+import re
+import time
+import uuid
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvkeep_server.errors import ApiError
+from kvkeep_server.service import Service
+
+OPEN_PATHS = re.compile(r"/|/health|/metrics|/docs|/openapi\.json|/playground/.*")
+TURN_PATHS = re.compile(r"/generate|/score|/v1/(chat/)?completions")
+QUIET_PATHS = ("/health", "/metrics")
+request_id = contextvars.ContextVar[str | None]("request_id", default=None)
+logger = logging.getLogger("kvkeep")
+
+
+def _add_request_id(record: logging.LogRecord) -> bool:
+    if current := request_id.get():
+        record.msg = f"[{current}] {record.msg}"
+    return True
+
+
+logger.addFilter(_add_request_id)
+
+
+class Gate:
+    """Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
+
+    It leaves `owner` in the request's state. A stream, whose status is sent early, leaves its true `status` there.
+    """
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._metrics = app, service.metrics
+        self._keys = [_digest(key.get_secret_value().encode()) for key in service.settings.api_key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, state, began = Headers(scope=scope), scope.setdefault("state", {}), time.perf_counter()
+        given = headers.get("x-request-id", "")
+        request_id.set(current := given if re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", given) else uuid.uuid4().hex[:16])
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                state.setdefault("status", message["status"])
+                MutableHeaders(scope=message)["X-Request-ID"] = current
+            await send(message)
+
+        try:
+            state["owner"] = self._owner(headers)
+            if state["owner"] is None and not OPEN_PATHS.fullmatch(path):
+                problem = "the API key is missing or wrong; send it as the header `Authorization: Bearer KEY`"
+                await ApiError(401, "invalid_api_key", problem).response()(scope, receive, send_with_id)
+            else:
+                await self._app(scope, receive, send_with_id)
+        finally:
+            status = state.get("status", 500)
+            if scope["method"] == "POST" and TURN_PATHS.fullmatch(path):
+                self._metrics.count_request(status)
+            if path not in QUIET_PATHS or status != 200:
+                logger.info("%s %.200r %d %.3fs", scope["method"], path, status, time.perf_counter() - began)
+
+    def _owner(self, headers: Headers) -> str | None:
+        if not self._keys:
+            return ""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        digest = _digest(key.strip().encode("latin-1"))
+        known = any(hmac.compare_digest(digest, each) for each in self._keys)
+        return digest if known and scheme.lower() == "bearer" else None
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:32]

@@ -1,0 +1,125 @@
+"""The Prometheus metrics. No label ever holds a session id."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvkeep.engine.turn import Token, Turn
+from kvkeep_server.sessions.admission import Admission
+from kvkeep_server.sessions.memory import Memory
+
+OUTCOMES = ("finished", "aborted", "refused", "overloaded", "failed")
+TOKEN_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
+TURN_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+NATS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 4, 8)
+
+
+class Metrics:
+    def __init__(
+        self, policies: Iterable[str], memory: Memory, admission: Admission, stored: Callable[[], int]
+    ) -> None:
+        disable_created_metrics()
+        self.registry, names = CollectorRegistry(), list(policies)
+        self.registry.register(Gauges(names, memory, admission, stored))
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, meaning: str, label: str = "policy", values: Sequence[str] = names) -> Counter:
+            metric = Counter(f"kvkeep_{name}", meaning, [label], registry=self.registry)
+            for value in values:  # a series that starts above zero would hide its first increase
+                metric.labels(value)
+            return metric
+
+        def histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+            metric = Histogram(f"kvkeep_{name}", meaning, ["policy"], buckets=buckets, registry=self.registry)
+            for value in names:
+                metric.labels(value)
+            return metric
+
+        self.evicted = counter("cache_evicted_entries", "Entries evicted, counted for one layer and K/V head.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.requests = counter("requests", "Requests for a turn, by how they ended.", "outcome", OUTCOMES)
+        self.between_tokens = histogram("inter_token_latency_seconds", "Time between a turn's tokens.", TOKEN_SECONDS)
+        self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", TURN_SECONDS)
+        self.whole_turn = histogram("e2e_request_latency_seconds", "From arrival to a turn's end.", TURN_SECONDS)
+        self.eviction_cost = histogram("eviction_cost_nats", "An audited turn's mean gap in logprob.", NATS)
+        self.queue_time = Histogram(
+            "kvkeep_request_queue_time_seconds",
+            "From arrival to the engine.",
+            buckets=TURN_SECONDS,
+            registry=self.registry,
+        )
+
+    def meter(self, policy: str, arrived_at: float) -> "Meter":
+        return Meter(self, policy, arrived_at)
+
+    def count_request(self, status: int) -> None:
+        outcome = {499: "aborted", 429: "overloaded", 503: "overloaded"}.get(status)
+        self.requests.labels(outcome or ("finished" if status < 400 else "refused" if status < 500 else "failed")).inc()
+
+
+class Meter:
+    """Counts one turn as it goes, so that a long stream shows before it ends."""
+
+    def __init__(self, metrics: Metrics, policy: str, arrived_at: float) -> None:
+        self._metrics, self._policy, self._arrived_at = metrics, policy, arrived_at
+        self._last: Token | None = None
+
+    def token(self, token: Token) -> None:
+        metrics, policy, last = self._metrics, self._policy, self._last
+        if last:
+            metrics.between_tokens.labels(policy).observe(token.time - last.time)
+        else:
+            metrics.first_token.labels(policy).observe(token.time - self._arrived_at)
+        metrics.generation_tokens.labels(policy).inc()
+        self._count_evicted(token.evicted)
+        self._last = token
+
+    def end(self, turn: Turn, prompt_tokens: int) -> None:
+        metrics = self._metrics
+        metrics.prompt_tokens.labels(self._policy).inc(prompt_tokens)
+        metrics.queue_time.observe(turn.began_at - self._arrived_at)
+        self._count_evicted(turn.evicted)
+        if turn.outcome in ("stop", "length"):
+            metrics.whole_turn.labels(self._policy).observe(turn.ended_at - self._arrived_at)
+
+    def _count_evicted(self, so_far: int) -> None:
+        self._metrics.evicted.labels(self._policy).inc(max(0, so_far - (self._last.evicted if self._last else 0)))
+
+
+class Gauges(Collector):
+    """Read from the sessions at each scrape, so that they cannot drift."""
+
+    def __init__(self, policies: list[str], memory: Memory, admission: Admission, stored: Callable[[], int]) -> None:
+        self._policies, self._memory, self._admission, self._stored = policies, memory, admission, stored
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        memory, admission = self._memory, self._admission
+        entries, sizes, sessions = Tally[str](), Tally[str](), Tally[str]()
+        for record in memory.records:
+            if reader := record.session.reader:
+                cache = reader.cache
+                entries[cache.policy.name] += cache.entries
+                sizes[cache.policy.name] += cache.entries * reader.backend.entry_bytes
+                sessions[cache.policy.name] += record.lasting
+        for name, meaning, values in (
+            ("cache_bytes", "Bytes that the entries in memory occupy.", sizes),
+            ("cache_entries", "Entries in memory, counted for one layer and K/V head.", entries),
+            ("sessions", "Sessions in memory.", sessions),
+        ):
+            family = GaugeMetricFamily(f"kvkeep_{name}", meaning, labels=["policy"])
+            for policy in self._policies:
+                family.add_metric([policy], values[policy])
+            yield family
+        for name, meaning, value in (
+            ("cache_allocated_bytes", "Bytes allocated to caches, or reserved for running turns.", memory.allocated),
+            ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
+            ("num_requests_running", "Turns that are running.", len(admission.running)),
+            ("num_requests_waiting", "Turns in the queue.", admission.waiting),
+            ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),
+            ("stored_sessions", "Sessions in the store.", self._stored()),
+        ):
+            yield GaugeMetricFamily(f"kvkeep_{name}", meaning, value)

@@ -1,0 +1,76 @@
+"""Sending a job's result, whole or as server-sent events, and stopping the job if the client leaves."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from kvkeep_server.errors import as_api_error
+from kvkeep_server.sessions.job import Job
+
+
+def follow(request: Request, job: Job) -> None:
+    """Cancel the job when the client leaves. A handler is not told so unless it listens."""
+
+    async def listen() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        job.cancel()
+
+    listener = asyncio.create_task(listen())
+    job.task.add_done_callback(lambda _: listener.cancel())
+
+
+async def whole(request: Request, job: Job) -> None:
+    follow(request, job)
+    try:
+        await job.finished()
+    finally:
+        job.cancel()
+
+
+class EventStream(StreamingResponse):
+    """Each of `events` as data and then [DONE], or an error event if they raise."""
+
+    def __init__(self, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> None:
+        self._job, self._state = job, request.state
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._encode(events), headers=headers, media_type="text/event-stream")
+
+    @classmethod
+    async def start(cls, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> "EventStream":
+        """Waits until the turn is let in, so that a refusal has its own status."""
+        follow(request, job)
+        try:
+            await job.started()
+        except asyncio.CancelledError:
+            job.cancel()
+            raise
+        return cls(request, job, events)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._state.status = 499
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._job.cancel()
+
+    async def _encode(self, events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+        try:
+            async for event in events:
+                yield f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
+        except Exception as error:
+            failure = as_api_error(error)
+            self._state.status = failure.status_code
+            yield f"event: error\ndata: {json.dumps(failure.body())}\n\n"
+        else:
+            self._state.status = 200
+            yield "data: [DONE]\n\n"
+
+
+# JSON leaves these as they are, but many clients split lines at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

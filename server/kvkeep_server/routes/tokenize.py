@@ -1,0 +1,25 @@
+"""POST /tokenize."""
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from kvkeep_server.routes.bodies import Strict
+from kvkeep_server.routes.reading import JsonRoute, PlainCaller
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class TokenizeBody(Strict):
+    prompt: str
+
+
+class TokenizeReply(BaseModel):
+    token_ids: list[int]
+    pieces: list[str] = Field(description="The text of each token.")
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
+    """The tokens that a text has as the first prompt of a session."""
+    tokens = caller.tokens(body.prompt, opening=True)
+    return TokenizeReply(token_ids=tokens, pieces=caller.service.model.tokenizer.pieces(tokens))

@@ -1,0 +1,1 @@
+"""The sessions in memory, and the turns that wait for it or run."""

@@ -1,0 +1,125 @@
+"""Moves named sessions between memory and the store, off the event loop."""
+
+import asyncio
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from kvkeep.engine.session import Session
+from kvkeep.engine.thread import EngineThread
+from kvkeep.errors import InputError
+from kvkeep.models.load import Model
+from kvkeep.policies.registry import Registry
+from kvkeep_server.errors import ApiError
+from kvkeep_server.sessions.record import Record
+from kvkeep_server.store import codec
+from kvkeep_server.store.base import Head, Store, StoreError
+from kvkeep_server.store.sqlite import SqliteStore
+
+T = TypeVar("T")
+SNAPSHOT_TOKENS = 2048
+logger = logging.getLogger("kvkeep")
+
+
+def open_store(location: str) -> Store:
+    if "://" not in location:
+        return SqliteStore(location)
+    try:
+        from kvkeep_server.store.redis import RedisStore
+    except ImportError as error:
+        raise StoreError("a store at a URL needs the extra `redis`: pip install '.[redis]'", "store") from error
+    return RedisStore(location)
+
+
+class Archive:
+    def __init__(self, store: Store, model: Model, engine: EngineThread, policies: Registry) -> None:
+        self.store, self._model, self._engine, self._policies = store, model, engine, policies
+        self._thread = ThreadPoolExecutor(1, "kvkeep-store")
+        self._snapshotting = asyncio.Lock()  # a snapshot is a copy of a cache, so only one is made at a time
+        # A log can be replayed by any model that reads the same tokens and has the same context.
+        self._reads = f"{model.tokenizer.digest()}/{model.shape.context}"
+
+    async def call(self, action: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, action, *arguments)
+
+    async def refresh(self, record: Record) -> None:
+        """Make the record equal the store, which another server may have written."""
+        if await self.call(self.store.head, record.key) != record.head:
+            record.head, record.session = await self.call(self._load, record)
+            record.snapshot_revision = record.snapshot_position = 0
+
+    def _load(self, record: Record) -> tuple[Head | None, Session]:
+        assert record.key
+        if (stored := self.store.load(record.key)) is None:
+            return None, Session()
+        head, turns = stored
+        summary = json.loads(head.summary)
+        if summary["reads"] != self._reads:
+            problem = f"belongs to the model {summary['model']}, whose tokens or context differ; serve that model"
+            raise ApiError(409, "other_model", f"this session {problem}, or use another session_id", "session_id")
+        try:
+            log, state = codec.decode_log(turns, self._policies), codec.decode_state(summary["state"], self._policies)
+        except InputError as error:
+            problem = f"used a policy that this server cannot load ({error}); start it with that --plugin"
+            raise ApiError(409, "missing_policy", f"this session {problem}", "session_id") from error
+        return head, Session(log, summary["first"], state)
+
+    async def commit(
+        self, record: Record, first_token: int, first_event: int, last_turn: dict[str, Any] | None
+    ) -> None:
+        session, before = record.session, record.head
+        assert session.state
+        summary = {"model": self._model.name, "reads": self._reads, "first": session.first, "last_turn": last_turn}
+        summary["state"] = codec.encode_state(session.state)
+        life, revision = (before.life, before.revision + 1) if before else (uuid.uuid4().hex, 1)
+        head = Head(life, revision, json.dumps(summary))
+        await self.call(self.store.append, record.key, head, codec.encode_turn(session.log, first_token, first_event))
+        record.head = head
+        position = len(session.log.tokens)
+        rebuilt = session.log.last_rebuild(max(1, first_event)) is not None
+        if position // SNAPSHOT_TOKENS > (0 if rebuilt else record.snapshot_position // SNAPSHOT_TOKENS):
+            await self.snapshot(record)
+
+    async def snapshot(self, record: Record) -> None:
+        """A failure loses nothing, since the log can be replayed."""
+        session, head = record.session, record.head
+        reader, position = session.reader, len(session.log.tokens)
+        if not head or head.revision == record.snapshot_revision:
+            return
+        if not reader or not reader.at_rest or reader.hidden is None:
+            return
+        try:
+            async with self._snapshotting:
+                snapshot = await asyncio.wrap_future(self._engine.call(reader.snapshot))
+                data = await self.call(codec.encode_snapshot, snapshot, self._identity(head))
+                del snapshot
+                await self.call(self.store.save_snapshot, record.key, head, data)
+            record.snapshot_revision, record.snapshot_position = head.revision, position
+        except StoreError as error:
+            logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
+
+    async def restore(self, record: Record) -> None:
+        """Give a session that has no cache its snapshot, if it has a good one."""
+        session, head = record.session, record.head
+        if not head or session.reader or session.resume:
+            return
+        if (stored := await self.call(self.store.load_snapshot, record.key)) is None:
+            return
+        try:
+            snapshot = await self.call(codec.decode_snapshot, stored, self._identity(head))
+        except ValueError as reason:
+            logger.warning("a snapshot cannot be used, so its session replays its log: %s", reason)
+            return
+        # Another server may have moved on since the log was read.
+        if snapshot.position <= len(session.log.tokens) and snapshot.applied <= len(session.log.events):
+            session.resume, record.snapshot_position = snapshot, snapshot.position + 1
+
+    async def close(self) -> None:
+        await self.call(self.store.close)
+        self._thread.shutdown()
+
+    def _identity(self, head: Head) -> str:
+        return f"{self._model.fingerprint}/{head.life}"

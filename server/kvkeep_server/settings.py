@@ -1,0 +1,64 @@
+"""The server's settings. Each is a flag of `kvkeep serve` and a KVKEEP_* variable."""
+
+from typing import Annotated, Any, Literal
+
+from platformdirs import user_data_path
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.errors import InputError
+
+
+def _split(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Key = Annotated[SecretStr, Field(min_length=1)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="KVKEEP_", env_ignore_empty=True, allow_inf_nan=False)
+
+    model: str = Field(DEFAULT_MODEL, description="A hub name or a folder.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    policy: str = Field("sink", description="The policy of a new session whose request names none.")
+    store: str | None = Field(
+        None, description="A SQLite file or a redis:// URL. Default: kvkeep/sessions.db in your data folder."
+    )
+    weights: Literal["auto", "int8"] = Field("auto", description="auto keeps the checkpoint's width; or int8.")
+    kv: Literal["auto", "int8"] = Field(
+        "auto", description="auto is float16 for a 16-bit model, else float32; or int8."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
+    backend: Literal["auto", "reference"] = Field("auto", description="reference runs plain torch on a CPU too.")
+    threads: int | None = Field(None, ge=1, le=256, description="CPU threads. Default: the physical cores, 16 at most.")
+    cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V.")
+    api_key: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="A key that clients must send. May be repeated."
+    )
+    plugin: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="A module or .py file with more policies. May be repeated."
+    )
+    audit: float = Field(0, ge=0, le=1, description="The share of turns scored again to measure what eviction costs.")
+    max_running: int = Field(32, ge=1, description="Turns that run at once.")
+    max_queue: int = Field(64, ge=1, description="Turns that may wait; further ones get a 429.")
+    max_sessions: int = Field(100_000, ge=1, description="Sessions in the store.")
+    expire_seconds: float = Field(30 * 86400, ge=0, description="Idle sessions are deleted after this; 0: never.")
+    drain_seconds: int = Field(30, ge=0, description="How long running turns may go on after SIGTERM.")
+    stall_seconds: float = Field(60, gt=0, description="A step this long turns /health to 503.")
+
+    @property
+    def store_location(self) -> str:
+        return self.store or str(user_data_path("kvkeep") / "sessions.db")
+
+
+def read_settings(given: dict[str, Any]) -> Settings:
+    """What is not given comes from the environment."""
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        raise InputError(f"--{name.replace('_', '-')} (KVKEEP_{name.upper()}): {fault['msg']}", name) from None

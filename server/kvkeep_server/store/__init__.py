@@ -1,0 +1,1 @@
+"""Where sessions last: their logs, and snapshots of their caches."""
