@@ -1,0 +1,1 @@
+"""Measures what eviction does to a model's output."""

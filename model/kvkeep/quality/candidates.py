@@ -1,0 +1,56 @@
+"""The policies that `compare` tries: specs, crossed with budgets."""
+
+from collections.abc import Sequence
+
+from kvkeep.errors import InputError
+from kvkeep.policies.base import Policy, PositionalPolicy, ScoredPolicy
+from kvkeep.policies.positional import Full
+from kvkeep.policies.registry import BUILT_IN, Registry
+
+DEFAULT_POLICIES = "window", "sink", "h2o", "snapkv"
+SMALLEST_DEFAULT_BUDGET = 16
+MOST_CANDIDATES = 100
+
+
+def parse_policies(registry: Registry, specs: Sequence[str]) -> list[Policy]:
+    """Without specs: a few built-in policies, and every plug-in that needs no parameter."""
+    plugins = [
+        name
+        for name, policy in registry.classes.items()
+        if policy not in BUILT_IN and not any(field.is_required() for field in policy.model_fields.values())
+    ]
+    return [registry.parse(spec) for spec in specs or (*DEFAULT_POLICIES, *plugins)]
+
+
+def default_budgets(length: int) -> list[int]:
+    return sorted({max(SMALLEST_DEFAULT_BUDGET, length // share) for share in (16, 8, 4)})
+
+
+def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int) -> list[Policy]:
+    """Resolved, and without `full`. A policy that states its size keeps it, and any other is given each budget."""
+    found: dict[str, Policy] = {}
+    for policy in policies:
+        if not isinstance(policy, Full):
+            for sized in [policy] if states_size(policy) else [_sized(policy, budget, context) for budget in budgets]:
+                resolved = sized.resolve(context)
+                found[str(resolved)] = resolved
+    if not found:
+        raise InputError("full is what the others are compared with; name a policy that evicts, such as sink", "policy")
+    if len(found) > MOST_CANDIDATES:
+        raise InputError(
+            f"these policies and budgets make {len(found)} caches; {MOST_CANDIDATES} is the most", "policy"
+        )
+    return list(found.values())
+
+
+def states_size(policy: Policy) -> bool:
+    return ("budget" if isinstance(policy, ScoredPolicy) else "window") in policy.model_fields_set
+
+
+def _sized(policy: Policy, budget: int, context: int) -> Policy:
+    if not isinstance(policy, PositionalPolicy):
+        return policy.model_copy(update={"budget": budget})
+    pinned = len(policy.model_copy(update={"window": 1, "recall": 0}).resolve(context).pinned)
+    if budget <= pinned:
+        raise InputError(f"{policy.name} pins {pinned} entries, so a budget of {budget} leaves no window; raise it")
+    return policy.model_copy(update={"window": budget - pinned})

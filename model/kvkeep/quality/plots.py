@@ -1,0 +1,107 @@
+"""The plots of a study and of a comparison."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from kvkeep.quality.compare import Comparison, Result
+from kvkeep.quality.experiment import CONTROL, FIRSTS, SIZE, STARTS, WINDOW
+from kvkeep.quality.intervals import Interval
+from kvkeep.quality.study import LossTable, Study
+
+GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 1, "linestyle": "--"}
+MARKERS = "osD^vP*"
+
+
+def study_plot(study: Study) -> Figure:
+    figure = _figure(f"{study.setup}; bars are 95% intervals", 12, 6.6)
+    (windows, first, blocks), (control, sink, masses) = figure.subplots(2, 3)
+    sizes, against = [row.entries for row in study.windows.rows], f"loss minus that of window {WINDOW}"
+    _differences(windows, sizes, study.windows, title="The window alone", xlabel="window", ylabel="loss minus full's")
+    _doubling(windows, [size for size in sizes if size != WINDOW + SIZE])
+    title = f"Window {WINDOW}, plus the first positions"
+    _differences(first, [0, *FIRSTS], study.first, title=title, xlabel="first", ylabel=against, xticks=[0, *FIRSTS])
+    for axes, table, title in (
+        (blocks, study.blocks, f"Window {WINDOW}, plus a block of {SIZE}"),
+        (control, study.control, f"Control: the same, queries from {CONTROL} on"),
+    ):
+        _differences(axes, STARTS, table, title=title, xlabel="the block's start", ylabel=against)
+    wider = study.rivals.rows[-1].loss - study.first.rows[0].loss
+    blocks.axhline(wider, color="C1", linewidth=1, label=f"window {WINDOW + SIZE}")
+    blocks.legend()
+
+    zero, *kept = study.attention
+    sink.bar(range(len(zero.by_layer)), zero.by_layer)
+    sink.set(title="Attention on position 0, under full", xlabel="layer", ylabel="mass")
+    sink.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _intervals(masses, STARTS, [row.mass for row in kept])
+    masses.set(title="Attention on the kept block", xlabel="the block's start", ylabel="mass")
+    for axes, uniform in ((sink, zero.uniform), (masses, kept[0].uniform)):
+        axes.axhline(uniform, label="uniform", **GUIDE)
+        axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
+        axes.legend(loc="upper right")
+    return figure
+
+
+def compare_plot(comparison: Comparison) -> Figure:
+    setup, tried = comparison.setup, comparison.results[1:]
+    figure = _figure(f"{setup}, scoring from {comparison.start}; bars are 95% intervals", 12, 4.2)
+    gaps, divergence, agreement = figure.subplots(1, 3)
+    families: dict[str, list[Result]] = defaultdict(list)
+    for row in sorted(tried, key=lambda row: row.peak_entries):
+        families[row.policy.partition(":")[0]].append(row)
+    for index, (name, rows) in enumerate(families.items()):
+        # Policies of one size are set slightly apart, so that their bars do not hide each other.
+        sizes = [row.peak_entries * 1.02 ** (index - (len(families) - 1) / 2) for row in rows]
+        line = "-" if len(set(sizes)) == len(sizes) else ""
+        style: dict[str, Any] = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "linestyle": line}
+        _intervals(gaps, sizes, [row.gap for row in rows], label=name, **style)
+        divergence.plot(sizes, [row.kl for row in rows], markersize=4, **style)
+        agreement.plot(sizes, [100 * row.agreement for row in rows], markersize=4, **style)
+    gaps.axhline(comparison.gap_allowed, label="gap allowed", **GUIDE)
+    # One poor policy would flatten all the others on a linear scale.
+    gaps.set_yscale("symlog", linthresh=0.1)
+    low, high = gaps.get_ylim()
+    ticks = [tick for tick in (-1, -0.1, -0.05, 0, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10) if low <= tick <= high]
+    gaps.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    if min(row.kl for row in tried) > 0:
+        divergence.set_yscale("log")
+    titles = "Loss minus full's (nats)", "KL from full (nats)", "Same top token as full (%)"
+    for axes, title in zip((gaps, divergence, agreement), titles, strict=True):
+        axes.set(title=title, xlabel="peak entries")
+        _doubling(axes, sorted({row.peak_entries for row in tried}))
+    figure.legend(loc="outside right center")
+    return figure
+
+
+def _figure(title: str, width: float, height: float) -> Figure:
+    figure = Figure((width, height), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _differences(axes: Axes, places: Sequence[float], table: LossTable, **labels: Any) -> None:
+    _intervals(axes, places, [row.difference for row in table.rows])
+    axes.axhline(0, **GUIDE)
+    axes.set(**labels)
+
+
+def _intervals(axes: Axes, places: Sequence[float], intervals: Sequence[Interval], **style: Any) -> None:
+    means, margins = [each.mean for each in intervals], [each.high - each.mean for each in intervals]
+    style.setdefault("marker", "o")
+    axes.errorbar(places, means, margins, markersize=4, elinewidth=1, capsize=2, **style)
+
+
+def _doubling(axes: Axes, sizes: Sequence[int]) -> None:
+    """A logarithmic axis, labelled at those of the rising `sizes` that leave room for their labels."""
+    axes.set_xscale("log")
+    ticks, room = [sizes[0]], (sizes[-1] / sizes[0]) ** 0.1
+    for size in sizes[1:]:
+        if size >= room * ticks[-1]:
+            ticks.append(size)
+    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+    axes.set_xticks([], minor=True)

@@ -1,0 +1,78 @@
+"""What the reports of `study` and `compare` share: their heading, their tables' look and their files."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from kvkeep.errors import InputError
+from kvkeep.models.load import Model
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    weights: str
+    kv: str
+    text: str
+    sequences: int
+    length: int
+
+    @classmethod
+    def of(cls, model: Model, source: str, sequences: Sequence[Sequence[int]]) -> Self:
+        precision = model.backend.precision
+        weights, kv = (str(dtype).removeprefix("torch.") for dtype in (precision.weights, precision.kv))
+        return cls(model.name, weights, kv, source, len(sequences), len(sequences[0]))
+
+    def __str__(self) -> str:
+        return f"{self.model} on {Path(self.text).name}, {self.sequences} x {self.length} tokens"
+
+
+def format_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """The first `labels` columns are set left. No cell is wrapped or cut, so that a spec can be copied."""
+    columns = (Column(text, justify="left" if at < labels else "right") for at, text in enumerate(headings))
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(width=10_000, markup=False, emoji=False, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    return f"{title}\n{captured.get()}"
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that `write_report` would refuse, before the time is spent on measuring."""
+    with _writing(folder), tempfile.TemporaryFile(dir=folder):
+        pass
+
+
+def write_report(folder: Path, name: str, result: Any, figure: "Figure") -> str:
+    """`result` is a dataclass. Gives a line that says where the files are."""
+    data, image = folder / f"{name}.json", folder / f"{name}.png"
+    with _writing(folder):
+        data.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(result), indent=2) + "\n")
+        figure.savefig(image, dpi=100)
+    return f"Wrote {data} and {image}"
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write in {folder}: {error.strerror}; name another folder with --out", "out"
+        ) from error

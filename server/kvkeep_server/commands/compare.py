@@ -1,0 +1,70 @@
+"""`kvkeep compare`."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.errors import InputError
+from kvkeep_server import options
+from kvkeep_server.progress import progress_bar
+
+Policies = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SPEC", help="May be repeated. Default: window, sink, h2o, snapkv and the plug-ins."),
+]
+Budgets = Annotated[
+    list[int] | None,
+    typer.Option(
+        min=1,
+        metavar="ENTRIES",
+        help="For each spec that states no size. May be repeated. Default: 1/16, 1/8 and 1/4 of --end.",
+    ),
+]
+Start = Annotated[int | None, typer.Option(min=1, help="The first token scored. Default: the largest cache's size.")]
+End = Annotated[
+    int | None, typer.Option(min=1, help="Tokens in a sequence. Default: 2048, or as many as there can be.")
+]
+Sequences = Annotated[
+    int | None, typer.Option(min=1, help="Cut from the text's start. Default: as many as make 2048 tokens.")
+]
+
+
+def compare(
+    text: Annotated[Path, typer.Argument(metavar="TEXT", help="A text file like what the model will read.")],
+    model: options.ModelName = DEFAULT_MODEL,
+    policy: Policies = None,
+    budget: Budgets = None,
+    gap: Annotated[float, typer.Option(min=0, metavar="NATS", help="The loss over full's that you accept.")] = 0.1,
+    start: Start = None,
+    end: End = None,
+    sequences: Sequences = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For compare.json and .png.")] = Path("kvkeep-results"),
+    plugin: options.Plugins = None,
+    weights: options.Weights = "auto",
+    kv: options.Kv = "auto",
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Measure policies and budgets on your text, and name the smallest cache that is good enough."""
+    from kvkeep.models.load import load_model
+    from kvkeep.policies.registry import Registry
+    from kvkeep.quality.candidates import parse_policies
+    from kvkeep.quality.compare import plan_comparison, run_comparison
+    from kvkeep.quality.compare_tables import compare_tables
+    from kvkeep.quality.plots import compare_plot
+    from kvkeep.quality.report import check_writable, write_report
+    from kvkeep.text.files import read_text
+
+    if not math.isfinite(gap):
+        raise InputError(f"--gap is {gap}; give a number of nats, such as 0.1", "gap")
+    content, policies = read_text(text), parse_policies(Registry(plugin or ()), policy or ())
+    loaded = load_model(model, weights=weights, kv=kv, device=device, threads=threads)
+    plan = plan_comparison(loaded, content, str(text), policies, budget or (), start, end, sequences)
+    check_writable(out)
+    with progress_bar("measuring", plan.tokens) as advance:
+        result = run_comparison(loaded, plan, gap, advance)
+    print(compare_tables(result))
+    print(write_report(out, "compare", result, compare_plot(result)))
