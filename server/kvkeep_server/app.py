@@ -10,6 +10,7 @@ from kvkeep.models.load import Model
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
 from kvkeep_server.routes import generate, score, sessions, status, tokenize
+from kvkeep_server.routes.messages import Prompter
 from kvkeep_server.routes.pages import add_pages
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
@@ -29,6 +30,7 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
+    app.state.prompter = Prompter(service.model)
     for module in (generate, score, sessions, tokenize, status):
         app.include_router(module.router)
     add_pages(app)

@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field
 
+from kvkeep.chat.question import find_question
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
 from kvkeep.errors import InputError
+from kvkeep.policies.base import DEFAULT_FIRST
 from kvkeep_server import limits
 from kvkeep_server.errors import ApiError
 from kvkeep_server.routes.bodies import CacheReply, SamplingFields, Spec, Timing, Usage
+from kvkeep_server.routes.messages import Messages, Prompter, opening_policy, read_messages
 from kvkeep_server.routes.reading import SESSION_ID, Caller, JsonRoute, PolicyCaller, Prompt, SessionId
 from kvkeep_server.routes.sending import EventStream, whole
 from kvkeep_server.sessions.job import Job
@@ -22,6 +25,7 @@ router = APIRouter(route_class=JsonRoute)
 
 class GenerateBody(SamplingFields):
     prompt: Prompt = Field("", description="Text or token ids; in a session, only what is new.")
+    messages: Messages | None = Field(None, description="In place of `prompt`: a chat's new messages.")
     session_id: SessionId | None = Field(None, description="Created on first use. Without it nothing is kept.")
     policy: Spec = None
     rebuild: bool = Field(False, description="First read the session's whole stream again under this policy.")
@@ -51,6 +55,8 @@ async def generate(
     """One turn: read a prompt into a session's cache under a policy, and generate."""
     if named and body.session_id and named != body.session_id:
         raise InputError("session_id and the header X-Session-ID differ; send one of them", "session_id")
+    if body.messages is not None and "prompt" in body.model_fields_set:
+        raise InputError("the request has both prompt and messages; send one of them", "messages")
     limits.check_limit("max_tokens", body.max_tokens, limits.MAX_TOKENS, "tokens", "go on in another turn")
     session_id = body.session_id or named
     key = Key(caller.owner, session_id) if session_id else None
@@ -66,16 +72,30 @@ def _prepare(body: GenerateBody, caller: Caller, session: Session) -> TurnReques
     if body.expect_position not in (None, position):
         problem = f"the session holds {position} tokens, not {body.expect_position}"
         raise ApiError(409, "wrong_position", f"{problem}; GET it to see its last turn", "expect_position")
-    return TurnRequest(
-        policy=caller.policy(body.policy, session),
-        stop=body.stops(),
-        prompt=caller.tokens(body.prompt, opening=not position),
+    prompter, stop, first, question = Prompter.of(caller), body.stops(), DEFAULT_FIRST, None
+    if body.messages is None:
+        policy = caller.policy(body.policy, session)
+        prompt = caller.tokens(body.prompt, opening=not position)
+    else:
+        messages = read_messages(body.messages)
+        rendered = prompter.render(messages, session.log.tokens[-1] if position else None)
+        policy = (
+            caller.policy(body.policy, session) if position else opening_policy(caller, body.policy, messages, rendered)
+        )
+        prompt, first = rendered.tokens, rendered.first
+        question = find_question(prompter.vocabulary, messages, rendered, policy)
+    request = TurnRequest(
+        prompt,
+        policy,
+        first=first,
+        stop=stop,
         rebuild=body.rebuild,
         max_tokens=body.max_tokens,
         sampling=body.sampling(),
         ignore_eos=body.ignore_eos,
         logprobs=body.logprobs,
     )
+    return prompter.recaller.add_recall(session, request, question)
 
 
 def _reply(job: Job, logprobs: bool) -> GenerateReply:

@@ -1,0 +1,1 @@
+"""From messages to a stream of tokens, by the model's own chat template."""

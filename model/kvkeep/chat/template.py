@@ -1,0 +1,65 @@
+"""A model's chat template. It is code from a stranger, so it runs in jinja2's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvkeep.errors import InputError
+from kvkeep.models.checkpoint import read_json
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks replies for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(f"the model's chat template refuses these messages: {reason}", "messages")
+
+
+class Template:
+    """Gives a template the settings and names that transformers does, since templates are written against those."""
+
+    def __init__(self, folder: Path) -> None:
+        config, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
+        source = file.read_text("utf-8") if file.is_file() else config.get("chat_template")
+        if isinstance(source, list):
+            source = next((each["template"] for each in source if each["name"] == "default"), None)
+        if not source:
+            remedy = "send a plain prompt to /generate or /v1/completions, or serve a chat model"
+            raise InputError(f"the model has no chat template, so it cannot read messages; {remedy}", "messages")
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        names: dict[str, Any] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        names |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})
+        except jinja2.TemplateError as error:
+            raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
+
+    def render(self, messages: list[dict[str, str]]) -> str:
+        """Ends with the prompt for the assistant's reply."""
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"the model's chat template failed ({error}); repair it", "messages") from error

@@ -1,0 +1,43 @@
+"""Which positions a cache will hold once a turn's prompt has been read."""
+
+from kvkeep.engine.log import Recall, Span
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.session import Session
+from kvkeep.policies.base import ScoredPolicy
+
+
+def held_after(session: Session, request: TurnRequest, recalled: int = 0) -> list[Span]:
+    """Disjoint and rising, if the turn recalls so many tokens. Its policy is resolved, and evicts.
+
+    Exact for a positional policy. For a scored one it is a guess: what is protected, and what all heads hold now.
+    """
+    policy, state = request.policy, None if request.rebuild else session.state
+    end = len(session.log.tokens) + len(request.prompt)
+    # The last sampled token is read only by the next turn.
+    alive = [*state.kept, (state.position - 1, end)] if state else [(0, end)]
+    edge = end + recalled - getattr(policy, "window", 0)
+    for event in () if request.rebuild else reversed(session.log.events):
+        if event.at <= edge or getattr(event, "rebuild", False):
+            break
+        if isinstance(event, Recall):
+            edge = min(event.at, edge + len(event.tokens))
+    safe = [(policy.pinned.start, policy.pinned.stop), (edge, end)]
+    if isinstance(policy, ScoredPolicy):
+        used = state.context_used + end - state.position if state else end
+        safe += [(0, end)] if used + recalled <= policy.budget else state.kept if state else []
+    return _common(merged(alive), merged(safe))
+
+
+def merged(spans: list[Span]) -> list[Span]:
+    """The same positions, as the fewest rising spans."""
+    result: list[Span] = []
+    for start, stop in sorted(spans):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(stop, result[-1][1]))
+        elif start < stop:
+            result.append((start, stop))
+    return result
+
+
+def _common(some: list[Span], others: list[Span]) -> list[Span]:
+    return [(max(a, c), min(b, d)) for a, b in some for c, d in others if c < b and a < d]

@@ -1,0 +1,79 @@
+"""Gives a turn the recall that its policy allows."""
+
+import dataclasses
+import threading
+from array import array
+from weakref import WeakKeyDictionary
+
+from kvkeep.engine.log import Recall
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.session import Session
+from kvkeep.recall.held import held_after
+from kvkeep.recall.index import Index
+from kvkeep.recall.selection import Selector
+from kvkeep.text.vocabulary import Vocabulary
+
+# Of all indexes together. The least recently used go first, and are made again from their logs when needed.
+MOST_INDEXES, MOST_TOKENS = 256, 1 << 23
+OPENING, JOINT, CLOSING = "", "\n", "\n"
+
+
+class Recaller:
+    """For any number of threads, each with a session of its own."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._opening, self._joint, self._closing = (
+            array("I", vocabulary.tokenizer.encode(text)) for text in (OPENING, JOINT, CLOSING)
+        )
+        self._indexes = WeakKeyDictionary[Session, Index]()  # those not in use
+        self._lock = threading.Lock()
+
+    def add_recall(self, session: Session, request: TurnRequest, question: range | None = None) -> TurnRequest:
+        """The request, whose policy is resolved, with the evicted text that matches `question` put before it.
+
+        `question` is a part of the prompt, by default all. What the prompt has before it is searched too.
+        """
+        policy, prompt, tokens = request.policy, request.prompt, session.log.tokens
+        question = range(len(prompt)) if question is None else question
+        at, end = len(tokens) + question.start, len(tokens) + len(prompt)
+        # Text that would leave the window again before the prompt's end is not worth reading.
+        room = min(policy.recall_tokens, getattr(policy, "window", 0) - (end - at))
+        room -= len(self._opening) + len(self._closing)
+        if not question or room <= len(self._joint) or policy.pinned.start < at < policy.pinned.stop:
+            return request
+        # The turn will refuse ids that the model does not have.
+        if not 0 <= min(prompt) <= max(prompt) < self._vocabulary.tokenizer.size:
+            return request
+        if (held := held_after(session, request)) == [(0, end)]:
+            return request
+        with self._lock:
+            index = self._indexes.pop(session, None) or Index(self._vocabulary)
+        index.follow(tokens + array("I", prompt[: question.start]))
+        query = self._vocabulary.tokenizer.decode(prompt[question.start : question.stop])
+        selector = Selector(self._vocabulary, index, query, room, len(self._joint))
+        if spans := selector.select(held):
+            # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
+            others = selector.select(held_after(session, request, selector.cost(spans)))
+            if others == selector.select(held_after(session, request, selector.cost(others))):
+                spans = others
+        read = self._opening[:]
+        for start, stop in spans:
+            read += index.tokens[start:stop] + self._joint
+        self._put_back(session, index)
+        return dataclasses.replace(request, recall=Recall(at, tuple(spans), read + self._closing)) if spans else request
+
+    def hand_over(self, source: Session, branch: Session) -> None:
+        """Give one session's index to another that has most of its stream, and is likelier to go on."""
+        with self._lock:
+            if index := self._indexes.pop(source, None):
+                self._indexes[branch] = index
+
+    def _put_back(self, session: Session, index: Index) -> None:
+        with self._lock:
+            tokens = len(index.tokens)
+            for rank, (other, kept) in enumerate(reversed(list(self._indexes.items())), 2):
+                tokens += len(kept.tokens)
+                if rank > MOST_INDEXES or tokens > MOST_TOKENS:
+                    del self._indexes[other]
+            self._indexes[session] = index

@@ -1,0 +1,78 @@
+"""From matches to the spans that are read again, within a number of tokens."""
+
+from bisect import bisect_left
+from itertools import accumulate
+
+from kvkeep.engine.log import Span
+from kvkeep.recall.held import merged
+from kvkeep.recall.index import Index, Match
+from kvkeep.recall.terms import terms
+from kvkeep.text.vocabulary import Vocabulary
+
+NEAR_BEST = 0.6  # a small model is misled by text that is only alike, so weaker matches are left out
+MOST_MATCHES = 3
+NEIGHBOUR_GAP = 1  # tokens: more means a new paragraph or message
+NEIGHBOURS = (1, -1)
+
+
+class Selector:
+    def __init__(self, vocabulary: Vocabulary, index: Index, query: str, room: int, joint: int) -> None:
+        """Each span costs its own tokens and `joint` more."""
+        self._vocabulary, self._index, self._query = vocabulary, index, query
+        self._room, self._joint = room, joint
+        self._matches = index.search(query)
+
+    def select(self, held: list[Span]) -> list[Span]:
+        """In stream order, so that a correction comes after what it corrects."""
+        matches = [match for match in self._matches if not _within(self._span(match.passage), held)]
+        # A match that is still held sets the standard too: if the cache has the answer, little else is wanted.
+        matches = [match for match in matches if match.score >= NEAR_BEST * self._matches[0].score][:MOST_MATCHES]
+        if not matches:
+            return []
+        spans = [self._trimmed(self._span(matches[0].passage))]
+        for match in matches[1:]:
+            spans = self._adding(spans, self._span(match.passage))
+        for step in NEIGHBOURS:
+            for match in matches:
+                if self._span(match.passage) in spans and (wider := self._with_neighbour(match, step, held)):
+                    spans = self._adding(spans, wider)
+        return merged(spans)
+
+    def cost(self, spans: list[Span]) -> int:
+        return sum(stop - start + self._joint for start, stop in merged(spans))
+
+    def _span(self, passage: int) -> Span:
+        return self._index.starts[passage], self._index.stops[passage]
+
+    def _adding(self, spans: list[Span], span: Span) -> list[Span]:
+        return [*spans, span] if self.cost([*spans, span]) <= self._room else spans
+
+    def _with_neighbour(self, match: Match, step: int, held: list[Span]) -> Span | None:
+        """A fact often runs on into the next sentence, which shares no word with the question."""
+        other = match.passage + step
+        if not 0 <= other < len(self._index.starts) or _within(self._span(other), held):
+            return None
+        (start, gap_start), (gap_stop, stop) = sorted([self._span(match.passage), self._span(other)])
+        gap = self._index.tokens[gap_start:gap_stop]
+        return (start, stop) if len(gap) <= NEIGHBOUR_GAP and self._vocabulary.special.isdisjoint(gap) else None
+
+    def _trimmed(self, span: Span) -> Span:
+        """Of a passage that is too long, the part with the most of the query's words, and what follows them."""
+        (start, stop), size = span, self._room - self._joint
+        if stop - start <= size:
+            return span
+        pieces = self._vocabulary.pieces(self._index.tokens[start:stop])
+        text, offsets = "".join(pieces).lower(), [0, *accumulate(map(len, pieces))]
+        found = [at for term in set(terms(self._query)) if (at := text.find(term[:5])) >= 0]
+        # A character that spans tokens is the text of the last of them.
+        edges = [at for at in range(len(offsets)) if at == 0 or pieces[at - 1]]
+        firsts = edges[: bisect_left(edges, len(pieces) - size) + 1]
+        first = max(
+            reversed(firsts),
+            key=lambda at: sum(offsets[at] <= each < offsets[min(at + size, len(pieces))] for each in found),
+        )
+        return start + first, start + max(edge for edge in edges if edge <= first + size)
+
+
+def _within(span: Span, held: list[Span]) -> bool:
+    return any(start <= span[0] and span[1] <= stop for start, stop in held)
