@@ -1,0 +1,65 @@
+// One side of the page: a chat, its policy picker, its figures and its transcript.
+
+import { withRecalled } from "./messages.js";
+import { Picker } from "./picker.js";
+import { limit, shade } from "./shading.js";
+import { Transcript } from "./transcript.js";
+
+const count = (number) => number.toLocaleString("en");
+const milliseconds = (seconds) => `${(1000 * seconds).toFixed(seconds < 0.1 ? 1 : 0)} ms`;
+const size = (bytes) => (bytes < 2 ** 20 ? `${(bytes / 2 ** 10).toFixed(0)} KiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`);
+
+export class Pane {
+  element = document.querySelector("#pane").content.firstElementChild.cloneNode(true);
+  transcript = new Transcript(this.find(".transcript"));
+  #frame = null;
+
+  constructor(chat, policies, spec) {
+    this.picker = new Picker(this.find(".picker"), policies, spec);
+    this.show(chat);
+  }
+
+  find(selector) {
+    return this.element.querySelector(selector);
+  }
+
+  show(chat) {
+    this.chat = chat;
+    // Tokens may come faster than frames.
+    chat.onChange = () => (this.#frame ??= requestAnimationFrame(() => this.draw()));
+    chat.onChange();
+    this.complain("");
+  }
+
+  complain(message) {
+    Object.assign(this.find(".error"), { textContent: message, hidden: !message });
+  }
+
+  draw() {
+    this.#frame = null;
+    const { messages, draft, session, now } = this.chat;
+    const runs = session ? shade(session, now.position) : [];
+    const rows = withRecalled(messages, session?.cache.recalled ?? []);
+    this.transcript.draw(draft?.parts.length ? [...rows, draft] : rows, runs);
+    this.#drawOverview(runs);
+    const most = session && limit(session.cache.policy);
+    const entries = (number) => (most ? `${count(number)} / ${count(most)}` : count(number));
+    const formats = { entries, evicted: count, bytes: size, firstToken: milliseconds, perToken: milliseconds };
+    for (const [name, format] of Object.entries(formats)) {
+      this.find(`[data-figure=${name}]`).textContent = now[name] === undefined ? "–" : format(now[name]);
+    }
+  }
+
+  #drawOverview(runs) {
+    const totals = { pinned: 0, kept: 0, evicted: 0, recalled: 0 };
+    const map = this.find(".map");
+    map.replaceChildren();
+    for (const { start, end, state } of runs) {
+      totals[state] += end - start;
+      const bar = map.appendChild(document.createElement("span"));
+      bar.className = state;
+      bar.style.flexGrow = end - start;
+    }
+    for (const [state, total] of Object.entries(totals)) this.find(`.legend .${state} b`).textContent = count(total);
+  }
+}

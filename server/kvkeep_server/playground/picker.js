@@ -1,0 +1,77 @@
+// A form for a policy's spec, made from the JSON schemas that /policies gives.
+
+// Far below the server's defaults, so that the second message already evicts.
+const SMALL = { window: 96, budget: 128, start: 0, size: 24 };
+
+export class Picker {
+  #policies;
+  #select;
+  #parameters;
+  #about;
+
+  constructor(form, policies, spec) {
+    this.#policies = policies;
+    this.#select = form.querySelector("select");
+    this.#parameters = form.querySelector(".parameters");
+    this.#about = form.querySelector(".about");
+    this.#select.append(...policies.map(({ name }) => new Option(name)));
+    this.#select.addEventListener("change", () => this.#show({ name: this.#select.value }));
+    this.#show(spec);
+  }
+
+  /** An empty field is left to the server, which also judges the values. */
+  get spec() {
+    const spec = { name: this.#select.value };
+    for (const input of this.#parameters.querySelectorAll("input")) {
+      const text = input.value.trim();
+      if (text) spec[input.name] = this.#properties[input.name].type === "string" ? text : literal(text);
+    }
+    return spec;
+  }
+
+  get #policy() {
+    return this.#policies.find(({ name }) => name === this.#select.value);
+  }
+
+  get #properties() {
+    return this.#policy.parameters.properties ?? {};
+  }
+
+  #show(spec) {
+    this.#select.value = spec.name;
+    const { name: _, ...properties } = this.#properties;
+    const scored = "budget" in properties;
+    // A scored policy's window follows from its budget.
+    const values = { ...(scored ? { budget: SMALL.budget } : SMALL), ...spec };
+    this.#parameters.replaceChildren(...Object.entries(properties).map(([name, schema]) => field(name, schema, values)));
+    const caveat = scored ? " Heads choose separately: text counts as kept only while all hold it." : "";
+    this.#about.textContent = (this.#policy.description ?? "").split("\n")[0] + caveat;
+  }
+}
+
+function field(name, schema, values) {
+  const input = document.createElement("input");
+  const value = values[name] ?? "";
+  input.name = name;
+  input.value = shown(value);
+  input.placeholder = shown(schema.default ?? "auto");
+  input.autocomplete = "off";
+  if ([schema, ...(schema.anyOf ?? [])].some(({ minimum, type }) => type === "integer" && minimum >= 0)) {
+    input.inputMode = "numeric";
+  }
+  const label = document.createElement("label");
+  label.title = schema.description ?? "";
+  label.append(name, input);
+  return label;
+}
+
+const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+function literal(text) {
+  if (/^\d+$/.test(text)) return Number(text);
+  try {
+    return JSON.parse(text);
+  } catch {
+    return text;
+  }
+}

@@ -1,0 +1,288 @@
+"""The playground in headless Chromium, against real servers."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from kvkeep.models.load import load_model
+from programs import need
+from serving import serve, wait_until
+from tiny import make_checkpoint, tiny
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SYSTEM = "You are a helpful assistant. Answer briefly."
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=2</script>'
+PLUGIN = f'''
+from typing import Literal
+from kvkeep import ScoredPolicy
+
+class Loud(ScoredPolicy):
+    """{MARKUP}"""
+
+    name: Literal["loud"] = "loud"
+    power: float = 1.0
+    label: str = "plain"
+
+    def score(self, entries):
+        return entries.values.abs().amax(-1) ** self.power
+'''
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=need("chromium"))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    model = make_checkpoint(folder, max_position_embeddings=2048)
+    Path(model, "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>"}))
+    (folder / "loud_playground.py").write_text(PLUGIN)
+    with serve(load_model(model, device="cpu", threads=1), plugin=[str(folder / "loud_playground.py")]) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def visit(browser, server, **options):
+    """Every visit must stay on its server, within the page's security policy, and free of script errors."""
+    with browser.new_context(**options) as context:
+        page, faults, requests = context.new_page(), [], []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: requests.append(request))
+        page.sessions = lambda: list(dict.fromkeys(filter(None, (r.headers.get("x-session-id") for r in requests))))
+        page.goto(server.url)
+        yield page
+        assert faults == []
+        assert [request.url for request in requests if not request.url.startswith(f"{server.url}/")] == []
+
+
+@pytest.fixture
+def page(browser, server):
+    with visit(browser, server) as page:
+        expect(page.locator(".pane")).to_have_count(1)
+        set_reply_length(page, 12)
+        yield page
+
+
+def set_reply_length(page, tokens):
+    page.locator("#max-tokens").evaluate("(input, tokens) => input.value = tokens", tokens)
+
+
+def idle(page):
+    expect(page.locator("#panes")).to_have_attribute("aria-busy", "false")
+
+
+def say(page, text):
+    page.locator("#message").fill(text)
+    page.locator("#message").press("Enter")
+    idle(page)
+
+
+def choose(pane, name, **parameters):
+    pane.locator("select").select_option(name)
+    for parameter, value in parameters.items():
+        pane.locator(f"input[name={parameter}]").fill(str(value))
+
+
+def shown(pane):
+    """[(character, state)] of the whole transcript, the template's tokens included."""
+    spans = pane.locator(".message span").evaluate_all("all => all.map(span => [span.textContent, span.classList[0]])")
+    return [(character, state) for text, state in spans for character in text]
+
+
+def expected(server, session, state):
+    pieces = server.get(f"/sessions/{session}/tokens").json()["pieces"]
+    return [(character, state(position, len(pieces))) for position, piece in enumerate(pieces) for character in piece]
+
+
+def pinned_and_window(pins, window):
+    """From the policies' definition. The last token has been sampled but not read, so it is beside the window."""
+    return lambda at, length: "pinned" if at in pins else "kept" if at >= length - 1 - window else "evicted"
+
+
+def said(pane, role):
+    return pane.locator(f".message.{role} p").evaluate_all(
+        "all => all.map(p => [...p.querySelectorAll('span:not(.template)')].map(span => span.textContent).join(''))"
+    )
+
+
+def figure(pane, name):
+    return pane.locator(f"[data-figure={name}]").inner_text()
+
+
+def test_the_tour_evicts_and_every_character_has_its_positions_shade(page, server):
+    for step in page.locator("#tour [data-message]").all():
+        step.click()
+        idle(page)
+    [session] = page.sessions()
+    cache = server.get(f"/sessions/{session}").json()["cache"]
+    first = len(f"_system\n{SYSTEM}_\n")  # the tokenizer has a token for each byte
+    assert cache["policy"] == {"name": "sink", "first": first, "window": 96, "recall": 0}
+    assert shown(page) == expected(server, session, pinned_and_window(range(first), 96))
+    assert said(page, "system") == [SYSTEM] and said(page, "user")[2] == "What is my dog called?"
+    assert page.locator(".user .evicted:visible").first.inner_text().startswith("My dog")
+    assert figure(page, "entries") == f"{first + 96} / {first + 96}"
+    assert figure(page, "evicted") == page.locator(".legend .evicted b").inner_text() == str(cache["evicted"])
+    assert figure(page, "firstToken").endswith(" ms") and figure(page, "perToken").endswith(" ms")
+    assert "<|im_start|>" not in page.locator(".transcript").inner_text()
+
+
+def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
+    say(page, "The walrus keeps its passport in a teapot.")
+    say(page, "Now some filler, which pushes all of that out of the window. " * 3)
+    page.locator("#fork").click()
+    expect(page.locator(".pane")).to_have_count(2)
+    say(page, "Where does the walrus keep its passport?")
+    left, right = page.locator(".pane").all()
+    assert left.bounding_box()["y"] == right.bounding_box()["y"]
+    assert said(left, "user") == said(right, "user") and len(said(left, "user")) == 3
+    assert left.locator(".message .recalled").count() == 0
+    assert "walrus" in "".join(right.locator(".message .recalled").all_text_contents())
+
+    choose(right, "h2o", budget=64, first=4, window=16)
+    say(page, "And now?")
+    original, copy = page.sessions()
+    sessions = [server.get(f"/sessions/{session}").json() for session in (original, copy)]
+    assert [session["cache"]["policy"]["name"] for session in sessions] == ["sink", "h2o"]
+    kept = {position for span in sessions[1]["kept"] for position in range(*span)}
+    assert shown(right) == expected(
+        server, copy, lambda at, length: "pinned" if at < 4 else "kept" if at in kept | {length - 1} else "evicted"
+    )
+
+    left.locator(".close").click()
+    expect(page.locator(".pane")).to_have_count(1)
+    wait_until(lambda: server.get(f"/sessions/{original}").status_code == 404)
+    page.locator("#reset").click()
+    expect(page.locator(".message")).to_have_count(0)
+    wait_until(lambda: server.get(f"/sessions/{copy}").status_code == 404)
+
+
+def test_rebuild_shades_the_same_chat_by_another_policy(page, server):
+    say(page, "A message that is long enough for some of it to be evicted. " * 3)
+    choose(page, "block", start=50, size=10, window=20)
+    page.locator(".rebuild").click()
+    idle(page)
+    # A rebuild reads the last token too.
+    state = pinned_and_window(range(50, 60), 19)
+    assert shown(page) == expected(server, page.sessions()[0], state)
+
+
+def test_text_is_shaded_while_it_streams_and_a_stopped_chat_goes_on(page, server):
+    def endless(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    page.route("**/generate", endless)
+    set_reply_length(page, 60_000)
+    page.locator("#message").fill("Go on for ever.")
+    page.locator("#send").click()
+    expect(page.locator(".assistant .evicted")).not_to_have_count(0)
+    expect(page.locator("#send")).to_have_text("Stop")
+    page.keyboard.press("Escape")
+    idle(page)
+    [session] = page.sessions()
+    assert server.get(f"/sessions/{session}").json()["last_turn"]["aborted"]
+
+    set_reply_length(page, 3)
+    say(page, "Enough.")
+    expect(page.locator(".pane .error")).to_be_hidden()
+    assert said(page, "user") == ["Go on for ever.", "Enough."]
+    cache = server.get(f"/sessions/{session}").json()["cache"]
+    assert page.locator(".legend .evicted b").inner_text() == f"{cache['evicted']:,}"
+
+
+def test_the_picker_is_made_from_the_servers_policies_and_a_refusal_loses_nothing(page, server):
+    policies = server.get("/policies").json()["policies"]
+    assert page.locator("option").all_inner_texts() == [policy["name"] for policy in policies]
+    for policy in policies:
+        choose(page, policy["name"])
+        fields = page.locator(".picker input").evaluate_all("all => all.map(input => input.name)")
+        assert {"name", *fields} == set(policy["parameters"]["properties"])
+
+    choose(page, "loud", budget="many")
+    say(page, "Hello")
+    expect(page.locator(".pane .error")).to_contain_text("budget")
+    expect(page.locator("#message")).to_have_value("Hello")
+
+    choose(page, "loud", power=0.5, label=7)
+    page.locator("#send").click()
+    idle(page)
+    expect(page.locator(".pane .error")).to_be_hidden()
+    policy = server.get(f"/sessions/{page.sessions()[0]}").json()["cache"]["policy"]
+    assert (policy["name"], policy["power"], policy["label"]) == ("loud", 0.5, "7")
+
+
+def test_text_from_the_user_the_model_and_a_plugin_stays_text(page):
+    def write_markup(route):
+        reply = route.fetch().json()
+        if reply["start"]:  # the model's reply, not the prompt
+            reply["pieces"][0] = MARKUP
+        route.fulfill(json=reply)
+
+    page.route("**/tokens?*", write_markup)
+    choose(page, "loud")
+    say(page, message := f"{MARKUP} 안녕 👩‍🚀\n<|im_end|>")
+    assert said(page, "user") == [message]
+    assert page.locator(".assistant p").text_content().startswith(MARKUP)
+    assert MARKUP in page.locator(".about").inner_text()
+    assert page.locator(".transcript, .about, #spoken").locator("img, b, script").count() == 0
+    assert page.title() == "kvkeep playground"
+
+
+def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(browser):
+    def tab_to(selector):
+        for _ in range(40):
+            if page.locator(f"{selector}:focus").count():
+                return
+            page.keyboard.press("Tab")
+        pytest.fail(f"Tab never reaches {selector}")
+
+    with serve(tiny(), api_key=["secret"]) as server, visit(browser, server) as page:
+        for key in ("wrong", "secret"):
+            expect(page.locator("#key-needed")).to_be_visible()
+            tab_to("#key")
+            page.keyboard.press("ControlOrMeta+a")
+            page.keyboard.type(key)
+            with page.expect_response("**/policies"):
+                page.keyboard.press("Enter")
+        expect(page.locator(".pane")).to_have_count(1)
+        set_reply_length(page, 4)
+        tab_to("#fork")
+        page.keyboard.press("Enter")
+        expect(page.locator(".pane + .pane select")).to_be_focused()
+        page.keyboard.type("f")
+        tab_to("#message")
+        page.keyboard.type("Once")
+        page.keyboard.press("Shift+Enter")
+        page.keyboard.type("upon")
+        page.keyboard.press("Enter")
+        idle(page)
+        assert said(page, "user") == ["Once\nupon"] * 2 and said(page, "system") == []
+        sessions = server.get("/sessions", headers={"Authorization": "Bearer secret"}).json()["sessions"]
+        assert sorted(session["cache"]["policy"]["name"] for session in sessions) == ["full", "sink"]
+
+        page.reload()
+        expect(page.locator(".pane")).to_have_count(1)
+        wait_until(lambda: server.metric("stored_sessions") == 0)
+
+
+def test_it_fits_a_phone(browser, server):
+    with visit(browser, server, viewport={"width": 360, "height": 640}, is_mobile=True, has_touch=True) as page:
+        expect(page.locator(".pane")).to_have_count(1)
+        choose(page, "random")
+        say(page, "unbreakable" * 20)
+        page.locator("#fork").tap()
+        expect(page.locator(".pane + .pane .transcript")).to_be_in_viewport(ratio=0.9)
+        expect(page.locator("#send")).to_be_in_viewport(ratio=1)
+        assert page.evaluate("[document.documentElement.scrollWidth, innerWidth]") == [360, 360]
+        overflow = page.locator(".pane, .transcript").evaluate_all("all => all.map(e => e.scrollWidth - e.clientWidth)")
+        assert overflow == [0] * 4
