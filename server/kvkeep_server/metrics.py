@@ -1,14 +1,15 @@
 """The Prometheus metrics. No label ever holds a session id."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvkeep.engine.turn import Token, Turn
 from kvkeep_server.sessions.admission import Admission
+from kvkeep_server.sessions.directory import Directory
 from kvkeep_server.sessions.memory import Memory
 
 OUTCOMES = ("finished", "aborted", "refused", "overloaded", "failed")
@@ -18,12 +19,10 @@ NATS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 4, 8)
 
 
 class Metrics:
-    def __init__(
-        self, policies: Iterable[str], memory: Memory, admission: Admission, stored: Callable[[], int]
-    ) -> None:
+    def __init__(self, policies: Iterable[str], memory: Memory, admission: Admission, directory: Directory) -> None:
         disable_created_metrics()
         self.registry, names = CollectorRegistry(), list(policies)
-        self.registry.register(Gauges(names, memory, admission, stored))
+        self.registry.register(Gauges(names, memory, admission, directory))
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str, label: str = "policy", values: Sequence[str] = names) -> Counter:
@@ -93,13 +92,13 @@ class Meter:
 class Gauges(Collector):
     """Read from the sessions at each scrape, so that they cannot drift."""
 
-    def __init__(self, policies: list[str], memory: Memory, admission: Admission, stored: Callable[[], int]) -> None:
-        self._policies, self._memory, self._admission, self._stored = policies, memory, admission, stored
+    def __init__(self, policies: list[str], memory: Memory, admission: Admission, directory: Directory) -> None:
+        self._policies, self._memory, self._admission, self._directory = policies, memory, admission, directory
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         memory, admission = self._memory, self._admission
         entries, sizes, sessions = Tally[str](), Tally[str](), Tally[str]()
-        for record in memory.records:
+        for record in list(memory.records):
             if reader := record.session.reader:
                 cache = reader.cache
                 entries[cache.policy.name] += cache.entries
@@ -120,6 +119,8 @@ class Gauges(Collector):
             ("num_requests_running", "Turns that are running.", len(admission.running)),
             ("num_requests_waiting", "Turns in the queue.", admission.waiting),
             ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),
-            ("stored_sessions", "Sessions in the store.", self._stored()),
+            ("stored_sessions", "Sessions in the store.", self._directory.stored),
         ):
             yield GaugeMetricFamily(f"kvkeep_{name}", meaning, value)
+        meaning = "Sessions read from the store, because they were not in memory or another server had moved them on."
+        yield CounterMetricFamily("kvkeep_session_loads", meaning, self._directory.loads)

@@ -45,7 +45,7 @@ class Service:
         self.memory = memory = Memory(int(settings.cache_memory), self.archive)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
         self.directory = Directory(settings, model, engine, self.archive, memory, admission)
-        self.metrics = Metrics(self.policies.classes, memory, admission, lambda: self.directory.stored)
+        self.metrics = Metrics(self.policies.classes, memory, admission, self.directory)
         self.auditor = Auditor(settings.audit, model, engine, memory, admission, self.metrics)
         self._jobs: set[Job] = set()
 
@@ -74,9 +74,13 @@ class Service:
             await asyncio.to_thread(self.engine.stop)
             await self.archive.close()
 
-    async def _wind_down(self) -> None:
+    def interrupt(self) -> None:
         for job in self._jobs:
-            job.cancel(ApiError(503, "shutting_down", "the server is shutting down; try again", retry=True))
+            problem = "the server is shutting down; GET the session to see how far the turn got"
+            job.cancel(ApiError(503, "shutting_down", problem, retry=True))
+
+    async def _wind_down(self) -> None:
+        self.interrupt()
         if self._jobs:
             await asyncio.wait([job.task for job in self._jobs])
         for record in reversed(list(self.memory.records)):

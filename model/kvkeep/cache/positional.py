@@ -67,9 +67,9 @@ class PositionalCache(Cache):
         self.slab.write(contents.rows, self._ordinals)
 
     def inherit(self, contents: Contents, earlier: Policy) -> None:
-        ticks = common_ticks(contents.ticks)
-        pinned = (self.pinned.start <= ticks) & (ticks < self.pinned.stop)
-        ticks = torch.from_numpy(ticks[pinned | (ticks >= contents.ticks_read - self._window)])
+        common = common_ticks(contents.ticks)
+        pinned = (self.pinned.start <= common) & (common < self.pinned.stop)
+        ticks = torch.from_numpy(common[pinned | (common >= contents.ticks_read - self._window)])
         kept = contents.only(torch.isin(contents.ticks, ticks))
         self.fill(Contents(kept.rows, ticks, kept.ordinals, kept.tallies, kept.ticks_read, kept.place))
 

@@ -40,8 +40,9 @@ class Engine:
     def step(self) -> None:
         plan = self._plan()
         try:
-            self._read([(turn, count) for turn, count in plan if count])
-            self._sample([turn for turn, _ in plan if not turn.outcome and turn.caught_up()])
+            with self.model.decoder.in_use:
+                self._read([(turn, count) for turn, count in plan if count])
+                self._sample([turn for turn, _ in plan if not turn.outcome and turn.caught_up()])
         except Exception as error:
             for turn, _ in plan:
                 if not turn.outcome:

@@ -39,7 +39,7 @@ class Turn:
         self.policy = resolve_policy(model, session, request.policy, request.first)
         check(model, session, request, self.policy)
         self.on_token: Callable[[Token], None] | None = None
-        self.on_end: Callable[[], None] | None = None
+        self.on_end: Callable[[], object] | None = None
         self.tokens: list[Token] = []
         self.outcome: Outcome | None = None
         self.error: Exception | None = None

@@ -1,5 +1,6 @@
 """The forward pass over packed tokens, written once for all architectures and backends."""
 
+import threading
 from typing import Any
 
 from kvkeep.backends.base import Backend
@@ -14,6 +15,7 @@ class DecoderBlock:
         self.qkv, self.out = backend.linear(block.qkv), backend.linear(block.out)
         self.up, self.down = backend.linear(block.up), backend.linear(block.down)
         self.attend = backend.attention(block.attention)
+        self.products = sum(linear.weight.numel() for linear in (block.qkv, block.out, block.up, block.down))
 
     def __call__(self, x: Any, batch: Any) -> Any:
         x = self.out(self.attend(self.qkv(x), batch), onto=x)
@@ -34,6 +36,8 @@ class Decoder:
             _expect("position table", weights.places.shape, (shape.context, shape.width))
         self._embed = backend.embedding(weights.embedding, weights.places)
         self._blocks = [DecoderBlock(block, backend) for block in weights.blocks]
+        self.block_products = sum(block.products for block in self._blocks)  # multiplications by weights, a token
+        self.in_use = threading.Lock()  # a backend has one set of buffers, whoever calls it
         self.read = backend.reader(self._forward)
         self.logits = backend.projector(backend.linear(weights.head))
 

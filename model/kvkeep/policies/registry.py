@@ -13,7 +13,7 @@ from kvkeep.policies.plugins import find_plugins
 from kvkeep.policies.positional import Block, Full, Sink, Window
 from kvkeep.policies.scored import HeavyHitters, KeyDiff, KeyNorm, Random, SnapKV, Tova
 
-BUILT_IN = (Full, Window, Sink, Block, HeavyHitters, Tova, SnapKV, KeyDiff, KeyNorm, Random)
+BUILT_IN: tuple[type[Policy], ...] = (Full, Window, Sink, Block, HeavyHitters, Tova, SnapKV, KeyDiff, KeyNorm, Random)
 Spec = str | dict[str, Any]
 
 

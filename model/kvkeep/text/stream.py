@@ -11,7 +11,15 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int]) -> None:
         self._decode = decode
-        self._keep(list(before[-LOOK_BACK:]))
+        self._tokens: list[int] = []
+        self._given = 0  # characters of their text
+        # Start after the last whole character: some decoders spoil a whole run of bytes while its end is missing.
+        recent = list(before[-LOOK_BACK:])
+        ends = range(len(recent), max(-1, len(recent) - 4), -1)
+        end = next((end for end in ends if self._keep(recent[:end])), len(recent))
+        self._keep(recent[:end])
+        for token in recent[end:]:
+            self.add(token)
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
@@ -27,14 +35,15 @@ class Detokenizer:
             self._given = len(self._decode(self._tokens)) - 1
         return new
 
-    def _keep(self, tokens: list[int]) -> None:
-        """Keep the shortest ending that starts with a whole character."""
+    def _keep(self, tokens: list[int]) -> bool:
+        """Keep the shortest ending that starts with a whole character. True if it ends with one too."""
         self._tokens, text = [], ""
         for length in range(1, min(len(tokens), LOOK_BACK) + 1):
             self._tokens = tokens[-length:]
             if (text := self._decode(self._tokens))[:1] not in ("", PARTIAL):
                 break
         self._given = len(text.rstrip(PARTIAL))
+        return self._given == len(text)
 
 
 class StopFilter:

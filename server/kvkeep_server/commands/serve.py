@@ -17,24 +17,15 @@ logger = logging.getLogger("kvkeep")
 def serve(**flags: Any) -> None:
     """Serve a model over HTTP. Every flag is also a variable: --cache-memory is KVKEEP_CACHE_MEMORY."""
     settings = read_settings({name: value for name, value in flags.items() if value is not None})
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.setLevel(logging.INFO)
     if not settings.api_key and not _is_loopback(settings.host):
         logger.warning("listening on %s with no --api-key: whoever reaches it can read every session", settings.host)
 
-    import uvicorn
+    from kvkeep_server.listener import Listener
 
-    from kvkeep_server.app import create_app
-
-    # uvicorn's own access log would hold query strings, and no request ids.
-    uvicorn.run(
-        create_app(settings),
-        host=settings.host,
-        port=settings.port,
-        access_log=False,
-        timeout_graceful_shutdown=settings.drain_seconds,
-        timeout_keep_alive=75,
-    )
+    Listener(settings).run()
 
 
 def _is_loopback(host: str) -> bool:

@@ -45,11 +45,13 @@ class Archive:
     async def call(self, action: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, action, *arguments)
 
-    async def refresh(self, record: Record) -> None:
-        """Make the record equal the store, which another server may have written."""
-        if await self.call(self.store.head, record.key) != record.head:
-            record.head, record.session = await self.call(self._load, record)
-            record.snapshot_revision = record.snapshot_position = 0
+    async def refresh(self, record: Record) -> bool:
+        """Make the record equal the store, which another server may have written. True if a session was read."""
+        if await self.call(self.store.head, record.key) == record.head:
+            return False
+        record.head, record.session = await self.call(self._load, record)
+        record.snapshot_revision = record.snapshot_position = 0
+        return record.head is not None
 
     def _load(self, record: Record) -> tuple[Head | None, Session]:
         assert record.key

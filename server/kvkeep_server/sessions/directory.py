@@ -39,6 +39,7 @@ class Directory:
         self._settings, self._model, self._engine = settings, model, engine
         self._archive, self._memory, self._admission = archive, memory, admission
         self.stored = archive.store.count()
+        self.loads = 0
 
     async def settled(self, key: Key) -> Record | None:
         """Wait out what is about to end. Gives the record if a turn still has it."""
@@ -67,7 +68,8 @@ class Directory:
         record.free.clear()
         try:
             if record.key and refresh:
-                await self._archive.refresh(record)
+                loaded = await self._archive.refresh(record)
+                self.loads += loaded
                 self._memory.settle(record)
             yield record
         finally:
@@ -104,7 +106,8 @@ class Directory:
             409, "session_exists", f"session {target.session_id!r} exists; choose another id", "session_id"
         )
         # Checked before it is held, so that two forks in opposite directions cannot wait for each other.
-        if source == target or await self._archive.call(self._archive.store.head, target):
+        existing = await self._archive.call(self._archive.store.head, target)
+        if existing or source == target:
             raise taken
         async with self.hold(source) as origin:
             if not origin.head:

@@ -50,7 +50,8 @@ def encode_state(state: CacheState) -> dict[str, Any]:
 
 
 def decode_state(fields: dict[str, Any], policies: Registry) -> CacheState:
-    return CacheState(**fields | {"policy": policies.parse(fields["policy"]), "kept": list(map(tuple, fields["kept"]))})
+    decoded: dict[str, Any] = {"policy": policies.parse(fields["policy"]), "kept": list(map(tuple, fields["kept"]))}
+    return CacheState(**fields | decoded)
 
 
 def encode_snapshot(snapshot: Snapshot, identity: str) -> bytes:

@@ -80,7 +80,7 @@ class Program:
             own[:, 0], own[:, 1], own[:, 2], own[:, 3] = index, chunk.window_starts, chunk.pin_ends, chunk.slots
             ordinals[0, first:end], ordinals[1, first:end] = chunk.ordinals[held:], chunk.pin_ordinals
             tallies, rows_a_task = (0, 0), span_rows
-            if chunk.tallies is not None:
+            if chunk.tallies is not None and chunk.tally_counts is not None:
                 # A tally is summed in stream order, so one thread must take all its tokens.
                 own[:, 4], rows_a_task = chunk.tally_counts, count
                 tallies = chunk.tallies.data_ptr(), chunk.tallies.shape[-1]

@@ -1,0 +1,3 @@
+from kvkeep_server.cli import main
+
+main()
