@@ -82,10 +82,9 @@ def watched(tmp_path_factory):
     """Two replicas on one store, each of which has been under `kvkeep load` and then holds one session."""
     folder = tmp_path_factory.mktemp("monitoring")
     settings = {"store": str(folder / "sessions.db"), "audit": 1}
-    # A model each, since an engine's thread owns its model's buffers.
     with (
         serve(tiny(), **settings) as one,
-        serve(tiny("qwen3"), **settings) as two,
+        serve(tiny(), **settings) as two,
         prometheus(folder, [one, two]) as client,
     ):
         flags = ["--duration=1", "--concurrency=2", "--policy=sink:window=20", "--policy=h2o:budget=24"]
