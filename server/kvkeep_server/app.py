@@ -9,6 +9,8 @@ from fastapi.security import HTTPBearer
 from kvkeep.models.load import Model
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
+from kvkeep_server.openai import chat, completions, models
+from kvkeep_server.openai.chats import Chats
 from kvkeep_server.routes import generate, score, sessions, status, tokenize
 from kvkeep_server.routes.messages import Prompter
 from kvkeep_server.routes.pages import add_pages
@@ -30,8 +32,9 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
+    app.state.chats = Chats(service.memory)
     app.state.prompter = Prompter(service.model)
-    for module in (generate, score, sessions, tokenize, status):
+    for module in (generate, score, sessions, tokenize, chat, completions, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

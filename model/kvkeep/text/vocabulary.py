@@ -41,7 +41,7 @@ class Vocabulary(dict[int, str]):
 
     def utf8(self, token: int) -> bytes:
         if PARTIAL in self[token]:
-            name = self.tokenizer.inner.id_to_token(token)
+            name = self.tokenizer.inner.id_to_token(token) or ""
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
             if set(name) <= _BYTES.keys():
