@@ -65,7 +65,7 @@ def compare_plot(comparison: Comparison) -> Figure:
     gaps.axhline(comparison.gap_allowed, label="gap allowed", **GUIDE)
     # One poor policy would flatten all the others on a linear scale.
     gaps.set_yscale("symlog", linthresh=0.1)
-    low, high = gaps.get_ylim()
+    low, high = gaps.set_ylim(bottom=min(0, *(row.gap.low for row in tried)) - 0.005)
     ticks = [tick for tick in (-1, -0.1, -0.05, 0, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10) if low <= tick <= high]
     gaps.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     if min(row.kl for row in tried) > 0:
