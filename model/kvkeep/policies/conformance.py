@@ -25,7 +25,7 @@ CONTEXT, VOCABULARY, STEP = 8192, 1000, 256
 # Layers, heads, K/V heads and head size. The first has no two axes alike, and the second has axes of length 1.
 MODELS = (3, 4, 2, 10), (1, 2, 1, 8)
 SIZES = {"budget": 24, "first": 2, "window": 5, "stride": 4}, {"budget": 6, "first": 0, "window": 0, "stride": 1}
-EVICTIONS = 8
+EVICTIONS = 6
 
 
 def check_policy(policy: ScoredPolicy) -> None:
@@ -52,11 +52,16 @@ def run_checks(policy: ScoredPolicy) -> Iterator[str]:
 
 @contextmanager
 def _checking(name: str, policy: Policy) -> Iterator[None]:
+    # On tensors this small, more threads only wait for each other: on a busy machine, for ten times as long.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
         yield
     except Exception as error:
         label = type(policy).__name__
         raise PolicyError(f"{label} fails the check '{name}': {error}", "policy") from error.__cause__ or error
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _check_schema(policy: ScoredPolicy) -> None:

@@ -1,0 +1,143 @@
+import json
+import shlex
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from commands import kvkeep
+from kvkeep.errors import InputError
+from kvkeep.quality import compare
+from kvkeep.quality.compare import plan_comparison, run_comparison
+from kvkeep.quality.compare_tables import compare_tables
+from oracles import BruteForce, masked_logprobs, visible
+from tiny import POLICIES, checkpoint, logprobs, tiny
+
+TEXT = "".join(np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz \n"), 700))
+EXAMPLE = Path(__file__).parents[2] / "examples" / "weighted_values.py"
+
+
+def plan(specs, text=TEXT, model=None, **options):
+    return plan_comparison(model or tiny(), text, "text", list(map(POLICIES.parse, specs)), **options)
+
+
+def measure(specs, gap=0.1, model=None, **options):
+    return run_comparison(model or tiny(), plan(specs, model=model, **options), gap, lambda count: None)
+
+
+def test_the_figures_equal_those_of_masks_and_brute_force():
+    specs = ["window:window=12", "h2o:budget=24,first=2,window=5,stride=4"]
+    found = measure(specs, start=33, end=100, sequences=2)
+    sequences, expected = torch.tensor(tiny().tokenizer.encode(TEXT[:200])).view(2, 100), [[], [], []]
+    for tokens in sequences.tolist():
+        oracle = BruteForce(checkpoint())
+        expected[0] += masked_logprobs(checkpoint(), tokens)[32:]
+        expected[1] += masked_logprobs(checkpoint(), tokens, visible(100, 12))[32:]
+        expected[2] += [oracle.read_scored(token, "h2o", 24, 2, 5, 4) for token in tokens][32:-1]
+    full, targets = torch.stack(expected[0]), sequences[:, 33:].flatten()
+    for result, rows in zip(found.results, map(torch.stack, expected), strict=True):
+        loss, kl = F.nll_loss(rows, targets), F.kl_div(rows, full, reduction="batchmean", log_target=True)
+        figures = loss, loss - F.nll_loss(full, targets), kl, (rows.argmax(1) == full.argmax(1)).float().mean()
+        assert (result.loss, result.gap.mean, result.kl, result.agreement) == pytest.approx(
+            list(map(float, figures)), abs=1e-4
+        )
+    assert [result.bytes for result in found.results] == [entries * 2 * 2 * 2 * 12 * 4 for entries in (100, 12, 24)]
+    sawtooth = np.mean([21 + position % 4 for position in range(32, 99)])
+    assert [result.mean_entries for result in found.results] == pytest.approx([66, 12, sawtooth])
+
+
+def test_the_loss_is_what_the_engine_serves():
+    tokens = tiny().tokenizer.encode(TEXT[:300])
+    for result in measure(
+        ["sink", "snapkv", "block:start=50,size=6"], budgets=[40], start=1, end=300, sequences=1
+    ).results:
+        served = F.nll_loss(logprobs(tiny(), tokens, result.policy), torch.tensor(tokens[1:]))
+        assert result.loss == pytest.approx(served.item(), abs=1e-5)
+
+
+def test_budgets_go_to_the_specs_that_state_no_size():
+    made = plan(
+        ["full", "window", "sink:first=8", "block:start=3,size=2", "tova:window=4", "sink:window=9"], budgets=[32, 32]
+    )
+    assert list(map(str, made.policies)) == [
+        "full",
+        "window:window=32",
+        "sink:first=8,window=24",
+        "block:start=3,size=2,window=30",
+        "tova:budget=32,first=4,stride=4,window=4",
+        "sink:first=4,window=9",
+    ]
+    assert made.start == 32
+
+
+def test_defaults_shrink_to_the_context_and_the_text():
+    assert np.shape(plan(["sink"], model=tiny("gpt2")).sequences) == (5, 128)
+    short = plan(["sink"], TEXT[:200])
+    assert np.shape(short.sequences) == (1, 200) and [policy.limit for policy in short.policies] == [None, 16, 25, 50]
+
+
+def test_it_names_the_smallest_cache_within_the_gap_or_says_that_none_is():
+    options = {"specs": ["window", "knorm"], "budgets": [16, 64, 150], "end": 160, "sequences": 1}
+    tried = measure(**options).results[1:]
+    for gap in sorted(result.gap.mean for result in tried):
+        found = measure(**options, gap=gap)
+        (best,) = [result for result in tried if result.policy == found.smallest]
+        assert best.gap.mean <= gap
+        assert all(other.gap.mean > gap for other in tried if (other.bytes, other.loss) < (best.bytes, best.loss))
+    none = measure(**options, gap=-99)
+    assert none.smallest is None and "No cache tried" in compare_tables(none)
+
+
+def test_memory_does_not_grow_with_policies_or_sequences(monkeypatch):
+    tables, alive = [], []
+
+    class Watched(compare.Reading):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            tables.append(weakref.ref(self.hidden))
+            alive.append(sum(table() is not None for table in tables))
+
+    monkeypatch.setattr(compare, "Reading", Watched)
+    measure(["window", "sink"], budgets=[16, 20, 24], end=64, sequences=4)
+    assert len(alive) > 28 and max(alive) <= 3
+
+
+@pytest.mark.parametrize(
+    ("specs", "options", "message"),
+    [
+        (["sink"], {"text": "too short"}, "9 tokens, too few"),
+        (["sink"], {"end": 400, "sequences": 2}, "700 tokens, too few for 2 x 400"),
+        (["sink"], {"end": 513}, "context of 512"),
+        (["sink"], {"sequences": 9999}, "lower --sequences"),
+        (["sink"], {"start": 500}, "lower --start"),
+        (["sink"], {"budgets": [4]}, "leaves no window"),
+        (["h2o"], {"budgets": [4]}, "more than the budget"),
+        (["sink"], {"budgets": range(8, 200)}, "192 caches"),
+        (["sink"], {"budgets": [300], "end": 200}, "would evict nothing"),
+        (["sink:window=8"], {"budgets": [16]}, "--budget would do nothing"),
+        (["sink:recall=4"], {}, "recall"),
+        (["full"], {}, "a policy that evicts"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused(specs, options, message):
+    with pytest.raises(InputError, match=message):
+        plan(specs, **options)
+
+
+def test_the_command_tries_plug_ins_and_gives_a_spec_to_paste(tmp_path):
+    def run(name, data, *flags):
+        (path := tmp_path / f"$x^$ [red]{name}").write_bytes(data)
+        common = "--model", checkpoint(), "--plugin", EXAMPLE, "--out", tmp_path / name, "--gap", 99, "--threads", 1
+        printed = kvkeep("compare", path, *common, "--start", 32, *flags)
+        assert path.name in printed and (tmp_path / name / "compare.png").read_bytes().startswith(b"\x89PNG")
+        results = json.loads((tmp_path / name / "compare.json").read_text())["results"]
+        return printed, {result["policy"]: result["loss"] for result in results}
+
+    printed, losses = run("clean", TEXT[:200].encode(), "--budget", 32)
+    assert [spec.partition(":")[0] for spec in losses] == ["full", "window", "sink", "h2o", "snapkv", "weighted-values"]
+    (pasted,) = [shlex.split(line) for line in printed.splitlines() if line.startswith("  --policy")]
+    _, again = run("windows", TEXT[:200].replace("\n", "\r\n").encode("utf-8-sig"), *pasted)
+    assert again == {spec: losses[spec] for spec in ("full", pasted[1])}
