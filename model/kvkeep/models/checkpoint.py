@@ -5,25 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 from safetensors import safe_open
 from torch import Tensor
 
 from kvkeep.errors import ModelError
 
-SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-
-
-def fetch(name: str, patterns: list[str]) -> Path:
-    """The folder `name`, or else the hub's model of that name with the matching files downloaded."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"no such folder, and the hub did not give it ({reason}); check the name") from error
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,12 +21,15 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ModelError(f"{path.name} is not valid JSON: {error}") from error
 
 
+def weight_files(folder: Path) -> list[str]:
+    return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())) or [WEIGHTS]
+
+
 class Tensors:
     """The tensors of one safetensors file, or of the shards that an index lists."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        paths = [folder / name for name in sorted(set(index.values())) or ["model.safetensors"]]
+        paths = [folder / name for name in weight_files(folder)]
         for path in paths:
             if not path.exists():
                 raise ModelError(f"{path.name} is missing; only safetensors weights can be loaded")

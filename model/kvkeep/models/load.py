@@ -13,9 +13,10 @@ from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Tensors, fetch, read_json
+from kvkeep.models.checkpoint import Tensors, read_json
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.gpt2 import read_gpt2
+from kvkeep.models.hub import fetch_config, fetch_rest
 from kvkeep.models.llama import read_llama
 from kvkeep.models.shape import Shape
 from kvkeep.text.tokenizer import Tokenizer
@@ -58,8 +59,8 @@ def load_model(
 ) -> Model:
     try:
         # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-        config = _read_config(fetch(name, ["config.json"]))
-        folder = fetch(name, SETTINGS_FILES + WEIGHT_FILES)
+        config = _read_config(folder := fetch_config(name))
+        fetch_rest(name, folder)
         tensors = Tensors(folder)
         stored = READERS[config["model_type"]](config, tensors)
         tokenizer = Tokenizer(folder, stored.shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)

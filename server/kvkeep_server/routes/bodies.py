@@ -37,7 +37,8 @@ class SamplingFields(Strict):
 
     def sampling(self) -> Sampling:
         fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
-        return Sampling(**fields | {"seed": secrets.randbits(63) if self.seed is None else self.seed})
+        fields["seed"] = secrets.randbits(63) if self.seed is None else self.seed
+        return Sampling(**fields)
 
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
