@@ -16,7 +16,9 @@ MOST_TERMS = 32  # of a query, its last
 MOST_HITS = 2000  # of a term, its newest: the bound on a look-up's work, however long the stream
 MOST_MATCHES = 64
 # A good match has this share of the query's weight, which counts as that of so many unseen words at most.
-GOOD_SHARE, MOST_WEIGHT = 0.4, 3.5
+GOOD_SHARE, MOST_WEIGHT = 0.4, 4
+# Less will do if it shares a word that is rare in the language too, which is seldom by chance.
+TELLING_SHARE, COMMON_TOKENS = 0.22, 12_000
 QUESTION_WEIGHT = 0.7  # an earlier question shares more words with this one than its answer does
 
 
@@ -73,16 +75,26 @@ class Index:
         FTS5's own BM25 would visit every passage with a common word, and gives no scale on which to call a match good.
         """
         count = len(self.starts)
-        scores, total = np.zeros(count), 0.0
+        scores, shares, total = np.zeros(count), np.full(count, GOOD_SHARE), 0.0
         for term in list(dict.fromkeys(reversed(terms(query))))[:MOST_TERMS]:
             hits = self._hits(term)
             having = len(hits) * count / (count - hits[-1]) if len(hits) == MOST_HITS else len(hits)
             scores[hits] += (weight := _rarity(having, count))
             total += weight
-        enough = GOOD_SHARE * min(total, MOST_WEIGHT * _rarity(0, count))
+            if hits and self._is_telling(term):
+                shares[hits] = TELLING_SHARE
+        enough = shares * min(total, MOST_WEIGHT * _rarity(0, count))
         good = np.flatnonzero((scores >= enough) & (scores > 0))[::-1]
         ranks = scores[good] * np.where(np.frombuffer(self._asks, np.uint8)[good], QUESTION_WEIGHT, 1)
         return [Match(int(good[at]), float(ranks[at])) for at in np.argsort(-ranks, kind="stable")[:MOST_MATCHES]]
+
+    def _is_telling(self, term: str) -> bool:
+        """A tokenizer learns the commonest words first, so its ids rank them. A small one knows no words."""
+        tokenizer = self._vocabulary.tokenizer
+        if tokenizer.size <= COMMON_TOKENS or not term.isascii():
+            return False
+        token, *more = tokenizer.encode(f" {term}")
+        return bool(more) or token >= COMMON_TOKENS
 
     def _hits(self, term: str) -> list[int]:
         # A term has no quotes, and between quotes nothing is FTS5's syntax.

@@ -1,18 +1,18 @@
 """From matches to the spans that are read again, within a number of tokens."""
 
+import re
 from bisect import bisect_left
 from itertools import accumulate
 
 from kvkeep.engine.log import Span
 from kvkeep.recall.held import merged
-from kvkeep.recall.index import Index, Match
+from kvkeep.recall.index import Index
 from kvkeep.recall.terms import terms
 from kvkeep.text.vocabulary import Vocabulary
 
 NEAR_BEST = 0.6  # a small model is misled by text that is only alike, so weaker matches are left out
 MOST_MATCHES = 3
-NEIGHBOUR_GAP = 1  # tokens: more means a new paragraph or message
-NEIGHBOURS = (1, -1)
+LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|No|Actually|Sorry)\b")
 
 
 class Selector:
@@ -32,10 +32,12 @@ class Selector:
         spans = [self._trimmed(self._span(matches[0].passage))]
         for match in matches[1:]:
             spans = self._adding(spans, self._span(match.passage))
-        for step in NEIGHBOURS:
-            for match in matches:
-                if self._span(match.passage) in spans and (wider := self._with_neighbour(match, step, held)):
-                    spans = self._adding(spans, wider)
+        for passage in [match.passage for match in matches if self._span(match.passage) in spans]:
+            # A fact often runs over two sentences, of which only one shares words with the question.
+            if self._leans(passage + 1) or set(terms(self._text(passage))) <= set(terms(self._query)):
+                spans = self._adding_pair(spans, passage, held)
+            if self._leans(passage):
+                spans = self._adding_pair(spans, passage - 1, held)
         return merged(spans)
 
     def cost(self, spans: list[Span]) -> int:
@@ -47,14 +49,28 @@ class Selector:
     def _adding(self, spans: list[Span], span: Span) -> list[Span]:
         return [*spans, span] if self.cost([*spans, span]) <= self._room else spans
 
-    def _with_neighbour(self, match: Match, step: int, held: list[Span]) -> Span | None:
-        """A fact often runs on into the next sentence, which shares no word with the question."""
-        other = match.passage + step
-        if not 0 <= other < len(self._index.starts) or _within(self._span(other), held):
-            return None
-        (start, gap_start), (gap_stop, stop) = sorted([self._span(match.passage), self._span(other)])
-        gap = self._index.tokens[gap_start:gap_stop]
-        return (start, stop) if len(gap) <= NEIGHBOUR_GAP and self._vocabulary.special.isdisjoint(gap) else None
+    def _text(self, passage: int) -> str:
+        return self._vocabulary.tokenizer.decode(self._index.tokens[slice(*self._span(passage))]).strip()
+
+    def _leans(self, passage: int) -> bool:
+        """Whether it may need the passage before it. In a script without capitals any may."""
+        text = self._text(passage) if passage < len(self._index.starts) else ""
+        return bool(text) and (not text[0].isupper() or LEANING.match(text) is not None)
+
+    def _adding_pair(self, spans: list[Span], passage: int, held: list[Span]) -> list[Span]:
+        """With this passage and the next, if they are of one paragraph."""
+        if not 0 <= passage < len(self._index.starts) - 1:
+            return spans
+        first, second = self._span(passage), self._span(passage + 1)
+        gap = self._index.tokens[first[1] : second[0]]
+        if (
+            len(gap) > 1
+            or not self._vocabulary.special.isdisjoint(gap)
+            or _within(first, held)
+            or _within(second, held)
+        ):
+            return spans
+        return self._adding(spans, (first[0], second[1]))
 
     def _trimmed(self, span: Span) -> Span:
         """Of a passage that is too long, the part with the most of the query's words, and what follows them."""

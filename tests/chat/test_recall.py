@@ -1,0 +1,178 @@
+"""Recall's index, its choice of spans, and what a session does with them."""
+
+import random
+from array import array
+
+import pytest
+
+from kvkeep.engine.log import Recall
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.session import Session
+from kvkeep.recall import index as indexing
+from kvkeep.recall import recaller as recalling
+from kvkeep.recall.held import held_after
+from kvkeep.recall.index import Index
+from kvkeep.recall.recaller import Recaller
+from kvkeep.text.vocabulary import Vocabulary
+from serving import serve
+from tiny import POLICIES, random_tokens, run, tiny
+
+POLICY = "sink:window=200,recall=100"
+FACT = "The locker code is 48213."
+
+
+def filler(count, seed=0):
+    chance = random.Random(seed)
+    words = ["river", "stone", "walks", "green", "under", "house", "quiet", "winter"]
+    return "".join(f" {' '.join(chance.choices(words, k=6)).capitalize()}." for _ in range(count))
+
+
+def recalled(text, question, policy=POLICY):
+    """What is recalled from a log that has the text, and then enough to push it out of the window."""
+    model, session = tiny(), Session()
+    session.log.tokens.extend(model.tokenizer.encode(f"{filler(20)} {text}\n\n{filler(20, 1)}"))
+    request = TurnRequest(model.tokenizer.encode(question), POLICIES.parse(policy).resolve(512))
+    recall = Recaller(Vocabulary(model.tokenizer)).add_recall(session, request).recall
+    if recall is None:
+        return []
+    assert len(recall.tokens) <= request.policy.recall_tokens
+    return [model.tokenizer.decode(session.log.tokens[start:stop]) for start, stop in recall.spans]
+
+
+@pytest.mark.parametrize(
+    ("fact", "question"),
+    [
+        (FACT, "What is the locker code?"),
+        (FACT, "LOCKERS' CODES"),
+        ("Mrs. Ito pays 3.5 euros at the café.", "cafe"),
+        ("I bought a bicycle. It is orange.", "What colour is my bicycle?"),
+        ("我的储物柜密码是48213。", "储物柜密码是多少"),
+        ("ロッカーの番号は48213です。", "ロッカーの番号は何ですか"),
+        ("รหัสตู้คือ48213", "รหัสตู้อะไร"),
+        ("사물함 비밀번호는 48213이다.", "비밀번호가 뭐야"),
+        ("मेरा ताला नीला है।", "ताला"),
+        ("Код шкафчика 48213.", "какой код"),
+    ],
+)
+def test_a_fact_is_found_whole(fact, question):
+    (text,) = recalled(fact, question)
+    assert fact in text and "\ufffd" not in text
+
+
+@pytest.mark.parametrize("question", ["Explain photosynthesis.", "What is it?", "?!", "river of France, Spain or Peru"])
+def test_no_good_match_recalls_nothing(question):
+    assert recalled(FACT, question) == []
+
+
+@pytest.mark.parametrize(
+    "question",
+    ['"locker" NOT code', "terms:locker AND (code", "NEAR(locker code*", "^locker -code \0 \"'", "locker code \u0301"],
+)
+def test_a_question_is_never_query_syntax(question):
+    assert [text.strip() for text in recalled(FACT, question)] == [FACT]
+
+
+def test_a_correction_comes_last_and_wins_where_only_one_fits():
+    text = f"{FACT}{filler(5)} The locker code is now 777."
+    assert [each.strip() for each in recalled(text, "locker code")] == [FACT, "The locker code is now 777."]
+    assert recalled(text, "locker code", "sink:window=200,recall=56") == ["The locker code is now 777."]
+
+
+def test_an_answer_ranks_above_an_earlier_question():
+    text = f"{FACT}{filler(5)} What is the locker code?"
+    assert recalled(text, "What is the locker code?", "sink:window=200,recall=56") == [FACT]
+
+
+def test_a_passage_longer_than_the_allowance_is_trimmed_to_the_match():
+    (text,) = recalled(f"So {'long ' * 20}the locker code is 48213 {'and on ' * 12}.", "locker code")
+    assert "locker code is 48213" in text
+
+
+def test_an_index_that_follows_a_changing_stream_equals_a_new_one():
+    tokenizer, chance = tiny().tokenizer, random.Random(0)
+    vocabulary, tokens = Vocabulary(tokenizer), array("I")
+    index = Index(vocabulary)
+    parts = [FACT, "\n\n", "<|im_end|>\n<|im_start|>user\n", "密码。", "word " * 70, "x" * 300, filler(3), "Mr", ". "]
+    for _ in range(150):
+        tokens = tokens[: chance.randrange(len(tokens) + 1)] if chance.random() < 0.2 else tokens[:]
+        tokens.extend(tokenizer.encode(chance.choice(parts)) if chance.random() < 0.9 else random_tokens(9))
+        index.follow(tokens)
+        fresh = Index(vocabulary)
+        fresh.follow(tokens)
+        assert (index.starts, index.stops) == (fresh.starts, fresh.stops)
+        assert index.search("locker word 密码") == fresh.search("locker word 密码")
+        assert all(min(tokens[start:stop]) > 2 for start, stop in zip(index.starts, index.stops, strict=True))
+
+
+def test_a_rare_word_is_found_behind_any_number_of_common_ones(monkeypatch):
+    monkeypatch.setattr(indexing, "MOST_HITS", 3)
+    assert recalled(f"The river locker is 7.{filler(50)}", "river locker") == ["The river locker is 7."]
+
+
+@pytest.mark.parametrize("spec", ["window:window=24", "sink:first=3,window=24", "block:start=2,size=3,window=24"])
+def test_what_will_be_held_is_foreseen_exactly(spec):
+    model, session, chance = tiny(), Session(), random.Random(0)
+    policy = POLICIES.parse(spec).resolve(512)
+    run(model, random_tokens(8), policy, session)
+    for _ in range(40):
+        prompt, extra = random_tokens(chance.randint(1, 12)), chance.choice([0, 0, 5, 12])
+        foreseen = held_after(session, TurnRequest(prompt, policy), extra)
+        recall = Recall(len(session.log.tokens), (), array("I", random_tokens(extra))) if extra else None
+        run(model, prompt, policy, session, recall=recall, max_tokens=chance.randint(0, 1))
+        assert foreseen == session.state.kept
+
+
+def test_indexes_are_bounded(monkeypatch):
+    monkeypatch.setattr(recalling, "MOST_INDEXES", 2)
+    tokenizer, sessions = tiny().tokenizer, [Session() for _ in range(4)]
+    recaller = Recaller(Vocabulary(tokenizer))
+    request = TurnRequest(tokenizer.encode("locker code"), POLICIES.parse(POLICY).resolve(512))
+    for session in sessions * 2:
+        session.log.tokens.extend(tokenizer.encode(FACT + filler(20)))
+        assert recaller.add_recall(session, request).recall
+    assert set(recaller._indexes) == set(sessions[2:])
+
+
+@pytest.mark.parametrize("policy", [POLICY, "h2o:budget=260,window=200,recall=100"])
+def test_generate_recalls_within_the_budget_and_replays_from_the_store(model, tmp_path, policy):
+    def ask(server, session_id="s"):
+        return server.generate(" What is the locker code?", session_id=session_id)
+
+    store, text = str(tmp_path / "store.db"), f"{filler(10)} {FACT}{filler(20)}"
+    with serve(model, store=store) as server:
+        read = server.generate(text, session_id="s", policy=policy, max_tokens=0)
+        reply = ask(server)
+        span = [text.index(FACT), text.index(FACT) + len(FACT)]
+        assert (read["cache"]["recalled"], reply["cache"]["recalled"]) == ([], [span])
+        assert reply["cache"]["entries"] <= (204 if policy == POLICY else 260)
+        assert reply["cache"]["position"] == len(text) + reply["usage"]["total_tokens"] == len(text) + 25 + 8
+        assert server.generate(f" Well.{filler(20, 2)}", session_id="s")["cache"]["recalled"] == []
+        server.ok("/sessions/s/fork", session_id="copy")
+        later = ask(server, "copy")
+        # The fact was read twice, and is still in the index once. The other span is the first question.
+        assert later["cache"]["recalled"][0] == span and all(a >= len(text) for a, _ in later["cache"]["recalled"][1:])
+    with serve(model, store=store) as server:
+        again = ask(server)
+    assert (again["logprobs"], again["cache"]) == (later["logprobs"], later["cache"])
+
+
+def test_recalled_text_is_read_before_the_prompt(server):
+    text = f"{filler(10)} {FACT}{filler(20)}"
+    server.generate(text, session_id="before", policy=POLICY, max_tokens=0)
+    reply = server.generate("locker code", session_id="before")
+    framed = f"{recalling.OPENING}{FACT}{recalling.JOINT}{recalling.CLOSING}"
+    assert reply["logprobs"] == server.generate(f"{text}{framed}locker code", policy="sink:window=200")["logprobs"]
+
+
+def test_nothing_is_recalled_while_it_is_held_or_for_an_empty_prompt(server):
+    server.generate(FACT, session_id="held", policy=POLICY, max_tokens=0)
+    for prompt in (" locker code", filler(20), ""):
+        assert server.generate(prompt, session_id="held")["cache"]["recalled"] == []
+    assert server.post("/generate", json={"prompt": [-1], "session_id": "held"}).status_code == 400
+
+
+def test_a_long_message_recalls_before_its_last_line(server):
+    content = f"{filler(5)} {FACT}{filler(20)}\nWhat is the locker code?"
+    reply = server.ok("/generate", messages=[{"role": "user", "content": content}], policy=POLICY, max_tokens=0)
+    start = len("_user\n") + content.index(FACT)
+    assert reply["cache"]["recalled"] == [[start, start + len(FACT)]]
