@@ -1,0 +1,81 @@
+"""A session on a server, for as long as a terminal chat lasts."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Generator, Iterator
+from typing import Any, Self
+
+import httpx
+
+from kvkeep.errors import InputError
+
+
+class RefusedError(InputError):
+    """The server is there, and said no."""
+
+
+class RemoteSession:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url, self._id, self.begun = url, f"chat-{secrets.token_hex(8)}", False
+        # The server's variable may list several keys.
+        headers = {b"Authorization": f"Bearer {api_key.split(',')[0].strip()}".encode()} if api_key else {}
+        with self._reaching():
+            self._http = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with contextlib.closing(self._http), contextlib.suppress(InputError):
+            self.forget()
+
+    def model(self) -> str:
+        with self._reaching():
+            return _checked(self._http.get("/v1/models", timeout=10)).json()["data"][0]["id"]
+
+    def turn(self, **body: Any) -> Generator[dict[str, Any], None, None]:
+        """The events of /generate. Closing them stops the turn."""
+        self.begun = True
+        # As ASCII, since a terminal can give text that is not valid UTF-8, and the server names that fault well.
+        content = json.dumps({"session_id": self._id, "stream": True} | body)
+        with self._reaching(), self._http.stream("POST", "/generate", content=content) as response:
+            for line in _checked(response).iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line.startswith("data: "):
+                    if "error" in (event := json.loads(line.removeprefix("data: "))):
+                        raise RefusedError(event["error"]["message"])
+                    yield event
+        raise RefusedError("the reply broke off; try again")
+
+    def cache(self) -> dict[str, Any] | None:
+        """None until a turn has left something."""
+        with self._reaching():
+            response = self._http.get(f"/sessions/{self._id}")
+            return None if response.status_code == 404 else _checked(response).json()["cache"]
+
+    def resolve(self, policy: str | None) -> dict[str, Any]:
+        """Has the server check a policy, in a turn that nobody keeps."""
+        with self._reaching():
+            body = json.dumps({"prompt": "a", "max_tokens": 0, "policy": policy})
+            return _checked(self._http.post("/generate", content=body)).json()["cache"]["policy"]
+
+    def forget(self) -> None:
+        if self.begun:
+            with self._reaching():
+                self._http.delete(f"/sessions/{self._id}", timeout=10)
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError, KeyError) as error:
+            problem = f"no kvkeep server answers at {self.url} ({error or type(error).__name__})"
+            raise InputError(f"{problem}; start `kvkeep serve`, or give --url", "url") from error
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    raise RefusedError(json.loads(response.read())["error"]["message"])
