@@ -1,0 +1,71 @@
+"""The same app on Ray Serve: `serve run kvkeep_server.ray:build store=redis://HOST replicas=2`."""
+
+import contextlib
+import logging
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import start_http_server
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from kvkeep.errors import InputError
+from kvkeep_server.settings import Settings, read_settings
+
+ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+
+
+class _Arguments(BaseModel):
+    """Any others are the server's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    replicas: int = Field(2, ge=1)
+    gpus: float = Field(0, ge=0)
+    metrics_port: int | None = Field(None, ge=1, le=65535)
+
+
+def build(args: dict[str, Any]) -> Any:
+    arguments = _Arguments(**args)
+    settings = read_settings(arguments.model_extra or {})
+    if "://" not in settings.store_location:
+        raise InputError("replicas need a store that they share: pass store=redis://HOST", "store")
+    settings = settings.model_copy(update={"threads": settings.threads or 2})
+    ports = range(arguments.metrics_port, arguments.metrics_port + arguments.replicas) if arguments.metrics_port else ()
+
+    def make_app() -> FastAPI:
+        return _replica_app(settings, list(ports))
+
+    @serve.ingress(make_app)
+    class Replica:
+        def check_health(self) -> None:
+            """Ray replaces a replica whose engine has stalled."""
+            if self.app.state.service.engine.stalled_seconds() > settings.stall_seconds:  # type: ignore[attr-defined]
+                raise RuntimeError("the engine has stalled")
+
+    return serve.deployment(
+        Replica,
+        name="kvkeep",
+        num_replicas=arguments.replicas,
+        ray_actor_options={"num_cpus": settings.threads, "num_gpus": arguments.gpus},
+        # Ray's defaults would move a busy session away from its cache. Our own queue does the refusing instead.
+        max_ongoing_requests=4 * (settings.max_running + settings.max_queue),
+        request_router_config=RequestRouterConfig(
+            request_router_class=ROUTER, request_router_kwargs={"num_fallback_replicas": 0}
+        ),
+        graceful_shutdown_timeout_s=settings.drain_seconds + 15,
+    ).bind()
+
+
+def _replica_app(settings: Settings, metrics_ports: list[int]) -> FastAPI:
+    from kvkeep_server.app import create_app
+
+    app = create_app(settings)
+    logging.getLogger("kvkeep").setLevel(logging.INFO)
+    # Through Ray's proxy, /metrics would reach a different replica each time.
+    for port in metrics_ports:
+        with contextlib.suppress(OSError):  # another replica on this machine has it
+            start_http_server(port, settings.host, app.state.service.metrics.registry)
+            break
+    return app
