@@ -8,12 +8,7 @@ import pytest
 
 from kvkeep.models.load import load_model
 from serving import serve
-from tiny import make_checkpoint
-
-CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+from tiny import CHATML, make_checkpoint
 
 
 @pytest.fixture(scope="session")

@@ -75,12 +75,12 @@ def test_a_question_is_never_query_syntax(question):
 def test_a_correction_comes_last_and_wins_where_only_one_fits():
     text = f"{FACT}{filler(5)} The locker code is now 777."
     assert [each.strip() for each in recalled(text, "locker code")] == [FACT, "The locker code is now 777."]
-    assert recalled(text, "locker code", "sink:window=200,recall=56") == ["The locker code is now 777."]
+    assert recalled(text, "locker code", "sink:window=200,recall=36") == ["The locker code is now 777."]
 
 
 def test_an_answer_ranks_above_an_earlier_question():
     text = f"{FACT}{filler(5)} What is the locker code?"
-    assert recalled(text, "What is the locker code?", "sink:window=200,recall=56") == [FACT]
+    assert recalled(text, "What is the locker code?", "sink:window=200,recall=36") == [FACT]
 
 
 def test_a_passage_longer_than_the_allowance_is_trimmed_to_the_match():

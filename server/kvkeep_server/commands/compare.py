@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,19 +13,26 @@ from kvkeep_server.progress import progress_bar
 
 Policies = Annotated[
     list[str] | None,
-    typer.Option(metavar="SPEC", help="May be repeated. Default: window, sink, h2o, snapkv and the plug-ins."),
+    typer.Option(
+        metavar="SPEC", help="May be repeated. Default: window, sink, h2o, snapkv and the plug-ins (recall: sink)."
+    ),
 ]
 Budgets = Annotated[
     list[int] | None,
     typer.Option(
         min=1,
         metavar="ENTRIES",
-        help="For each spec that states no size. May be repeated. Default: 1/16, 1/8 and 1/4 of --end.",
+        help="For each spec that states no size. May be repeated. Default: 1/16, 1/8 and 1/4 of --end (recall: 256).",
     ),
 ]
+Gap = Annotated[float | None, typer.Option(min=0, metavar="NATS", help="The loss over full's to accept. Default: 0.1.")]
 Start = Annotated[int | None, typer.Option(min=1, help="The first token scored. Default: the largest cache's size.")]
 End = Annotated[
-    int | None, typer.Option(min=1, help="Tokens in a sequence. Default: 2048, or as many as there can be.")
+    int | None,
+    typer.Option(min=1, help="Tokens in a sequence. Default: 2048 (recall: 4096), or as many as there can be."),
+]
+Task = Annotated[
+    Literal["loss", "recall"], typer.Option(help="recall plants facts in the text, and then asks for them.")
 ]
 Sequences = Annotated[
     int | None, typer.Option(min=1, help="Cut from the text's start. Default: as many as make 2048 tokens.")
@@ -35,13 +42,15 @@ Sequences = Annotated[
 def compare(
     text: Annotated[Path, typer.Argument(metavar="TEXT", help="A text file like what the model will read.")],
     model: options.ModelName = DEFAULT_MODEL,
+    task: Task = "loss",
     policy: Policies = None,
     budget: Budgets = None,
-    gap: Annotated[float, typer.Option(min=0, metavar="NATS", help="The loss over full's that you accept.")] = 0.1,
+    gap: Gap = None,
     start: Start = None,
     end: End = None,
     sequences: Sequences = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For compare.json and .png.")] = Path("kvkeep-results"),
+    seed: Annotated[int | None, typer.Option(help="Of the recall task's facts. Default: 0.")] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For the JSON file and the plot.")] = Path("kvkeep-results"),
     plugin: options.Plugins = None,
     weights: options.Weights = "auto",
     kv: options.Kv = "auto",
@@ -55,13 +64,26 @@ def compare(
     from kvkeep.quality.compare import plan_comparison, run_comparison
     from kvkeep.quality.compare_tables import compare_tables
     from kvkeep.quality.plots import compare_plot
+    from kvkeep.quality.recall_report import recall_plot, recall_table
+    from kvkeep.quality.recall_task import plan_recall, run_recall
     from kvkeep.quality.report import check_writable, write_report
     from kvkeep.text.files import read_text
 
-    if not math.isfinite(gap):
+    others = {"gap": gap, "start": start, "sequences": sequences} if task == "recall" else {"seed": seed}
+    if name := next((name for name, value in others.items() if value is not None), None):
+        raise InputError(f"--{name} means nothing to --task {task}; leave it out", name)
+    if not math.isfinite(gap := 0.1 if gap is None else gap):
         raise InputError(f"--gap is {gap}; give a number of nats, such as 0.1", "gap")
     content, policies = read_text(text), parse_policies(Registry(plugin or ()), policy or ())
     loaded = load_model(model, weights=weights, kv=kv, device=device, threads=threads)
+    if task == "recall":
+        asking = plan_recall(loaded, content, str(text), policies if policy else (), budget or (), end, seed or 0)
+        check_writable(out)
+        with progress_bar("asking", asking.steps) as advance:
+            answers = run_recall(loaded, asking, advance)
+        print(recall_table(answers))
+        print(write_report(out, "recall", answers, recall_plot(answers)))
+        return
     plan = plan_comparison(loaded, content, str(text), policies, budget or (), start, end, sequences)
     check_writable(out)
     with progress_bar("measuring", plan.tokens) as advance:

@@ -1,0 +1,105 @@
+"""Invented facts of several kinds, with a question for each, and a text with them planted in it."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    statement: str
+    question: str
+    reworded: str  # shares one word with the statement: the noun that ends its subject
+    subjects: str
+    values: str = ""  # without any, a number of five digits
+
+
+KINDS = [
+    Kind(
+        "The code for the {subject} is {value}.",
+        "What is the code for the {subject}?",
+        "Which digits unlock the {noun}?",
+        "old boathouse,north cellar,blue locker,garden shed,steel safe,back gate,wine vault,upper attic",
+    ),
+    Kind(
+        "The {subject} is named {value}.",
+        "What is the {subject} named?",
+        "What do people call the {noun}?",
+        "miller's parrot,baker's spaniel,grey donkey,vicar's tortoise,tame ferret,prize goat,harbour cat,lame pony",
+        "Biscuit,Marzipan,Ziggy,Waffles,Pickle,Nutmeg,Juniper,Pepper,Mango,Gizmo,Cosmo,Pretzel,Rocket,Bingo,Taco,Yoda",
+    ),
+    Kind(
+        "The {subject} was born in {value}.",
+        "Where was the {subject} born?",
+        "Which city does the {noun} come from?",
+        "new organist,ship's surgeon,head gardener,shy chemist,night porter,town clockmaker,royal poet,tall tailor",
+        "Lisbon,Krakow,Nairobi,Osaka,Quito,Bergen,Tunis,Havana,Riga,Manila,Dakar,Zagreb,Perth,Lima,Hanoi,Tallinn",
+    ),
+    Kind(
+        "The {subject} is made of {value}.",
+        "What is the {subject} made of?",
+        "Which material was used to build the {noun}?",
+        "chapel sundial,fine chessboard,little flute,great telescope,hall lantern,tiny compass,racing canoe,toy drum",
+        "bamboo,pewter,walnut,copper,granite,porcelain,ebony,bronze,cedar,titanium,jade,cork,nickel,quartz,teak,zinc",
+    ),
+    Kind(
+        "The {subject} keeps a {value} under the bed.",
+        "What does the {subject} keep under the bed?",
+        "Which object is hidden where the {noun} sleeps?",
+        "deaf blacksmith,retired admiral,mild librarian,village dentist,jolly butcher,thin postman,rich banker,old nun",
+        "trombone,cactus,harpoon,xylophone,melon,saddle,banjo,anvil,kettle,helmet,ladder,globe,shovel,kite,tuba,sledge",
+    ),
+]
+MOST_FACTS = sum(len(kind.subjects.split(",")) for kind in KINDS)
+
+
+@dataclass(frozen=True)
+class Fact:
+    statement: str
+    question: str
+    reworded: str
+    answer: str
+    correction: str  # a later statement, which makes the answer `corrected`
+    corrected: str
+
+
+def invent(count: int, seed: int) -> list[Fact]:
+    """The kinds take turns. No two facts have a subject or a value in common."""
+    chance, groups = random.Random(seed), []
+    for kind in KINDS:
+        subjects = chance.sample(kind.subjects.split(","), k=kind.subjects.count(",") + 1)
+        pool: Sequence[object] = kind.values.split(",") if kind.values else range(10_000, 100_000)
+        values = list(map(str, chance.sample(pool, k=2 * len(subjects))))
+        groups.append(list(map(_fact, [kind] * len(subjects), subjects, values[::2], values[1::2])))
+    facts = [fact for row in zip(*groups, strict=True) for fact in row][:count]
+    return chance.sample(facts, k=len(facts))
+
+
+def _fact(kind: Kind, subject: str, value: str, later: str) -> Fact:
+    restated = kind.statement.format(subject=subject, value=later)
+    return Fact(
+        kind.statement.format(subject=subject, value=value),
+        kind.question.format(subject=subject),
+        kind.reworded.format(noun=subject.split()[-1]),
+        value,
+        f"Correction: t{restated[1:]}",
+        later,
+    )
+
+
+def plant(text: str, statements: Sequence[str], until: int) -> str:
+    """The statements, evenly spread over the first `until` characters, each between two sentences if any end near."""
+    parts, done, step = [], 0, until / (len(statements) + 1)
+    for rank, statement in enumerate(statements, 1):
+        at = int(rank * step)
+        near = text[at : int(at + step)]
+        gap = re.search(r"(?<=[a-z]{4}[.!?])\s", near) or re.search(r"\s", near)
+        at += gap.start() if gap else 0
+        parts += [text[done:at], " ", statement, "" if gap else " "]
+        done = at
+    return "".join([*parts, text[done:]])
+
+
+def says(reply: str, value: str) -> bool:
+    return re.search(rf"\b{value}\b", reply, re.IGNORECASE) is not None

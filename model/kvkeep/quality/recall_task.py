@@ -1,0 +1,132 @@
+"""`kvkeep compare --task recall`: how many facts planted in a user's text each cache gives back.
+
+A `RecallComparison` is also the layout of its JSON file.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kvkeep.engine.session import Session
+from kvkeep.errors import InputError
+from kvkeep.models.load import Model
+from kvkeep.policies.base import DEFAULT_FIRST, Policy
+from kvkeep.policies.positional import Full, Sink
+from kvkeep.quality.asking import REPLY_TOKENS, Asker
+from kvkeep.quality.candidates import candidates
+from kvkeep.quality.facts import Fact, invent, plant, says
+from kvkeep.quality.report import Setup
+from kvkeep.quality.sequences import first_tokens
+
+FACTS, CORRECTED = 20, 10
+DEFAULT_TOKENS, FEWEST_TOKENS, MOST_TOKENS = 4096, 512, 1 << 18
+DEFAULT_BUDGET = 256
+RECALL_SHARE = 0.4  # of the window, where a spec names no recall
+QUESTION_TOKENS = 96  # left free in the context, for a question and its frame
+PLANTED_SHARE = 0.9  # the text's end has no facts, so that a small window holds none
+
+
+@dataclass(frozen=True)
+class Question:
+    kind: str  # direct, reworded or corrected
+    text: str
+    answer: str
+    statement: str  # that holds the answer
+
+
+@dataclass(frozen=True)
+class RecallPlan:
+    source: str
+    seed: int
+    prompt: list[int]
+    questions: list[Question]
+    policies: list[Policy]
+    full_reach: int  # `full` reads only so much of the prompt
+
+    @property
+    def steps(self) -> int:
+        return len(self.policies) * len(self.questions)
+
+
+@dataclass(frozen=True)
+class Answer:
+    kind: str
+    question: str
+    expected: str
+    reply: str
+    right: bool  # the reply has the expected value
+    recalled: bool  # the recalled text has it
+
+
+@dataclass(frozen=True)
+class RecallResult:
+    policy: str
+    tokens_read: int
+    answers: list[Answer]
+
+
+@dataclass(frozen=True)
+class RecallComparison:
+    setup: Setup
+    seed: int
+    results: list[RecallResult]
+
+
+def plan_recall(
+    model: Model, text: str, source: str, policies: Sequence[Policy], budgets: Sequence[int], end: int | None, seed: int
+) -> RecallPlan:
+    """Each policy is tried with recall and without. Refuses what cannot be measured before any time is spent."""
+    if not FEWEST_TOKENS <= (length := end or DEFAULT_TOKENS) <= MOST_TOKENS:
+        raise InputError(f"--end must be from {FEWEST_TOKENS} to {MOST_TOKENS:,} for the recall task", "end")
+    tokens = first_tokens(model.tokenizer, text, source, length)[:length]
+    if len(tokens) < (end or FEWEST_TOKENS):
+        remedy = "give a longer text" + (", or lower --end" if end else "")
+        raise InputError(f"{source} has {len(tokens):,} tokens, fewer than {end or FEWEST_TOKENS:,}; {remedy}", "text")
+    facts, text = invent(FACTS + CORRECTED, seed), model.tokenizer.decode(tokens)
+    plain, changed = facts[:FACTS], facts[FACTS:]
+    prompt = Asker(model).prompt(plant(text, list(_statements(plain, changed)), int(PLANTED_SHARE * len(text))))
+    questions = [Question("direct", fact.question, fact.answer, fact.statement) for fact in plain]
+    questions += [Question("reworded", fact.reworded, fact.answer, fact.statement) for fact in plain]
+    questions += [Question("corrected", fact.question, fact.corrected, fact.correction) for fact in changed]
+    context = model.shape.context
+    evicting = [policy for policy in policies if not isinstance(policy, Full)]
+    sized = candidates(evicting or [Sink()], budgets or [min(DEFAULT_BUDGET, context // 2)], context)
+    tried = {str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}
+    reach = min(len(prompt), context - QUESTION_TOKENS - REPLY_TOKENS)
+    return RecallPlan(source, seed, prompt, questions, [Full()] * (reach > 0) + list(tried.values()), reach)
+
+
+def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]:
+    """The plain facts run through the whole text. Each correction comes several statements after its fact."""
+    others = [fact.statement for fact in changed], [fact.correction for fact in changed]
+    half = len(changed) // 2
+    between = [*others[0][:half], *others[1][:half], *others[0][half:], *others[1][half:]]
+    for fact, other in zip(plain, between, strict=True):
+        yield from (fact.statement, other)
+
+
+def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
+    most = policy.recall_tokens or int(RECALL_SHARE * getattr(policy, "window", 0))
+    return [policy.model_copy(update={"recall": each}).resolve(context, DEFAULT_FIRST) for each in (0, most)]
+
+
+def run_recall(model: Model, plan: RecallPlan, advance: Callable[[int], None]) -> RecallComparison:
+    """`full` is asked only about the facts that it reaches."""
+    asker, results, session = Asker(model), [], Session()
+    for policy in plan.policies:
+        prompt = plan.prompt[: plan.full_reach] if policy.limit is None else plan.prompt
+        if not (session.state and session.state.policy.evicts_like(policy)):
+            session.unload()
+            session = asker.read(prompt, policy)
+        seen = model.tokenizer.decode(prompt)
+        questions = [question for question in plan.questions if question.statement in seen]
+        answers = []
+        for question, turn in zip(
+            questions, asker.ask(session, [each.text for each in questions], policy), strict=True
+        ):
+            recalled = model.tokenizer.decode(turn.request.recall.tokens) if turn.request.recall else ""
+            verdicts = says(turn.text, question.answer), says(recalled, question.answer)
+            answers.append(Answer(question.kind, question.text, question.answer, turn.text, *verdicts))
+            advance(1)
+        advance(len(plan.questions) - len(questions))
+        results.append(RecallResult(str(policy), len(prompt), answers))
+    return RecallComparison(Setup.of(model, plan.source, [plan.prompt]), plan.seed, results)
