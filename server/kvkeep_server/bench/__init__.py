@@ -1,0 +1,1 @@
+"""`kvkeep bench`: kvkeep and its peers, on the same weights, interleaved in one run."""
