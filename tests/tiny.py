@@ -23,6 +23,10 @@ SCORED = [f"{name}:budget=20,first=2,window=5,stride=3" for name in SCORED_NAMES
 BACKENDS = ["auto", "reference"]
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL)
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 SIZES = {
     "hidden_size": 48,
     "intermediate_size": 80,

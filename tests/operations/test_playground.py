@@ -10,12 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from kvkeep.models.load import load_model
 from programs import need
 from serving import serve, wait_until
-from tiny import make_checkpoint, tiny
+from tiny import CHATML, make_checkpoint, tiny
 
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 SYSTEM = "You are a helpful assistant. Answer briefly."
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=2</script>'
 PLUGIN = f'''
@@ -45,7 +41,7 @@ def browser():
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     model = make_checkpoint(folder, max_position_embeddings=2048)
-    Path(model, "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>"}))
+    Path(model, "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML, "eos_token": "<|im_end|>"}))
     (folder / "loud_playground.py").write_text(PLUGIN)
     with serve(load_model(model, device="cpu", threads=1), plugin=[str(folder / "loud_playground.py")]) as client:
         yield client
@@ -213,7 +209,7 @@ def test_the_picker_is_made_from_the_servers_policies_and_a_refusal_loses_nothin
     expect(page.locator(".pane .error")).to_contain_text("budget")
     expect(page.locator("#message")).to_have_value("Hello")
 
-    choose(page, "loud", power=0.5, label=7)
+    choose(page, "loud", budget=256, power=0.5, label=7)
     page.locator("#send").click()
     idle(page)
     expect(page.locator(".pane .error")).to_be_hidden()
@@ -229,7 +225,7 @@ def test_text_from_the_user_the_model_and_a_plugin_stays_text(page):
         route.fulfill(json=reply)
 
     page.route("**/tokens?*", write_markup)
-    choose(page, "loud")
+    choose(page, "loud", budget=256)
     say(page, message := f"{MARKUP} 안녕 👩‍🚀\n<|im_end|>")
     assert said(page, "user") == [message]
     assert page.locator(".assistant p").text_content().startswith(MARKUP)
@@ -278,7 +274,7 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
 def test_it_fits_a_phone(browser, server):
     with visit(browser, server, viewport={"width": 360, "height": 640}, is_mobile=True, has_touch=True) as page:
         expect(page.locator(".pane")).to_have_count(1)
-        choose(page, "random")
+        choose(page, "random", budget=256)
         say(page, "unbreakable" * 20)
         page.locator("#fork").tap()
         expect(page.locator(".pane + .pane .transcript")).to_be_in_viewport(ratio=0.9)

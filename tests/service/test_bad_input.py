@@ -141,7 +141,8 @@ def test_schemathesis_finds_no_server_error():
         assert len(operations) > 10
         for operation in operations:
             for mode in schemathesis.GenerationMode:
-                if operation.body or operation.path_parameters or mode.is_positive:
+                # The other routes have no input that could be invalid.
+                if operation.body or "/sessions/" in operation.path or mode.is_positive:
                     fuzz(client, operation.as_strategy(generation_mode=mode))
 
 
