@@ -1,5 +1,6 @@
 """The two limits of the CPU: how fast its threads can read memory, and multiply and add in float32."""
 
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,20 +16,22 @@ from kvkeep.backends.cpu.tiles import SQUARE
 from kvkeep.backends.cpu.vectors import emit_fma, emit_splat, lane_sum, load, splat
 from kvkeep_server.bench.contestant import Trial
 
-CHAINS = 12 * SQUARE  # independent sums, enough to hide the latency of an addition
+CHAINS = 12  # independent sums, enough to hide the latency of an addition
 BYTES = 1 << 30  # far more than any cache holds
+STREAMS = 4  # for each thread: one alone does not reach the limit
 ROUNDS = 30_000_000
 
 
 @primitive(FLOAT, INT, FLOAT)
 def _chains(b: Any, rounds: Any, value: Any) -> Any:
-    factor = emit_splat(b, value, CHAINS)
-    sums = cgutils.alloca_once_value(b, ir.VectorType(F32, CHAINS)([float(lane) for lane in range(CHAINS)]))
+    factor, result = emit_splat(b, value, SQUARE), F32(0)
+    starts = np.arange(CHAINS * SQUARE, dtype=float).reshape(CHAINS, SQUARE).tolist()
+    sums = [cgutils.alloca_once_value(b, ir.VectorType(F32, SQUARE)(start)) for start in starts]
     with cgutils.for_range(b, rounds):
-        b.store(emit_fma(b, b.load(sums), factor, factor), sums)
-    total, result = b.load(sums), F32(0)
-    for lane in range(CHAINS):
-        result = b.fadd(result, b.extract_element(total, ir.IntType(32)(lane)))
+        for total in sums:
+            b.store(emit_fma(b, b.load(total), factor, factor), total)
+    for total, lane in itertools.product(sums, range(SQUARE)):
+        result = b.fadd(result, b.extract_element(b.load(total), ir.IntType(32)(lane)))
     return result
 
 
@@ -40,9 +43,11 @@ def _multiply(rounds: int, value: float) -> float:
 @numba.njit("float32(int64, int64)", nogil=True)
 def _read(address: int, size: int) -> float:
     total = splat(0.0)
-    for line in range(address, address + size, 64):
-        prefetch(line + 4096)
-        total = total + load(line, 0)
+    for first in range(address, address + size // STREAMS, 64):
+        for stream in range(STREAMS):
+            line = first + stream * (size // STREAMS)
+            prefetch(line + 1024)
+            total = total + load(line, 0)
     return lane_sum(total)
 
 
@@ -58,10 +63,10 @@ def _rate(threads: int, work: Callable[[int], float], each: float) -> Trial:
 
 def bandwidth(threads: int) -> Trial:
     """GB a second."""
-    data = np.ones((threads, BYTES // threads // 64 * 16), np.float32)
+    data = np.ones((threads, (BYTES // threads // 4096 * 64 + STREAMS) * 16), np.float32)
     return _rate(threads, lambda thread: _read(data[thread].ctypes.data, data[thread].nbytes), data[0].nbytes)
 
 
 def arithmetic(threads: int) -> Trial:
     """GFLOP a second."""
-    return _rate(threads, lambda _: _multiply(ROUNDS, 0.5), 2 * CHAINS * ROUNDS)
+    return _rate(threads, lambda _: _multiply(ROUNDS, 0.5), 2 * CHAINS * SQUARE * ROUNDS)

@@ -74,17 +74,17 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, normalised_band: in
                     store(normalised, at, splat(0.0))
                 normalise(normalised, source + row * stride, op.inputs, op.norm, op.norm_bias, op.eps)
         source = scratch + SUMS_BYTES
-    weights = op.weights + panel * op.panel_bytes
+    weights, apart = op.weights + panel * op.strip_bytes, op.panels * op.strip_bytes
     for first in range(0, rows, TILE_ROWS):
         count, left = min(TILE_ROWS, rows - first), source + first * stride
         if op.kind == INT8:
-            times_int8(count, scratch, SUMS_STRIDE, left, stride, weights, op.depth)
+            times_int8(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
         elif op.kind == BFLOAT16:
-            times_bfloat16(count, scratch, SUMS_STRIDE, left, stride, weights, op.depth)
+            times_bfloat16(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
         elif op.kind == FLOAT16:
-            times_float16(count, scratch, SUMS_STRIDE, left, stride, weights, op.depth)
+            times_float16(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
         else:
-            times_float32(count, scratch, SUMS_STRIDE, left, stride, weights, op.depth)
+            times_float32(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
         for row in range(count):
             target = op.target + (band * BAND + first + row) * op.target_stride
             finish_row(op, target, scratch + row * SUMS_STRIDE, panel)

@@ -1,10 +1,10 @@
-"""Weights in the order in which tiles read them: [panels, inputs, PANEL], padded with zeros."""
+"""Weights in the order in which tiles read them: [strips of a panel, panels, inputs, STRIP], padded with zeros."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.cpu.tiles import PANEL, STRIP
 from kvkeep.backends.precision import quantise
 
 
@@ -17,11 +17,13 @@ def in_panel_order(outputs: Tensor, gated: bool) -> Tensor:
 
 def pack(weight: Tensor, gated: bool, int8: bool) -> Tensor:
     weight = F.pad(in_panel_order(weight, gated), (0, -weight.shape[1] % PANEL))
-    if not int8:
-        return weight.unflatten(0, (-1, PANEL)).transpose(1, 2)
-    return torch.cat([_int8_panels(part) for part in weight.split(32 * PANEL)])
+    if int8:
+        strips = torch.cat([_int8_strips(part) for part in weight.split(32 * PANEL)])
+    else:
+        strips = weight.unflatten(0, (-1, STRIP)).transpose(1, 2)
+    return strips.unflatten(0, (-1, PANEL // STRIP)).transpose(0, 1)
 
 
-def _int8_panels(weight: Tensor) -> Tensor:
-    values, scales = (part.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2) for part in quantise(weight))
+def _int8_strips(weight: Tensor) -> Tensor:
+    values, scales = (part.unflatten(0, (-1, STRIP)).permute(0, 2, 3, 1).flatten(2) for part in quantise(weight))
     return torch.cat([scales.contiguous().view(torch.int8), values], -1)

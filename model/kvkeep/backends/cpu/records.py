@@ -18,7 +18,7 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
 # One operation of a program. Attention's three share their fields; its `norm` is the queries'.
 OP = record(
     "code source source_stride target target_stride norm "
-    "weights kind panels panel_bytes inputs depth bias norm_bias activation accumulate "
+    "weights kind panels strip_bytes inputs depth bias norm_bias activation accumulate "
     "layer reach key_norm",
     "eps scale",
 )

@@ -4,6 +4,7 @@ Each sum runs over its terms in order, one fused multiply-add at a time, whateve
 result does not depend on the batch.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,8 +30,10 @@ from kvkeep.backends.precision import WEIGHT_GROUP
 
 PANEL = 64  # columns of every product; a multiple of each CPU's tile widths, so that packing is the same on all
 TILE_ROWS = 6
-GROUP_BYTES = PANEL * (2 + WEIGHT_GROUP)  # an int8 panel is a run of groups: bfloat16 scales, then the weights
-PREFETCH_BYTES = 4096
+# A panel's weights lie in strips far apart, since a core reads several streams from memory faster than one.
+STRIP = 16
+GROUP_BYTES = STRIP * (2 + WEIGHT_GROUP)  # an int8 strip is a run of groups: bfloat16 scales, then the weights
+PREFETCH_BYTES = 1024
 
 
 def vector_registers(triple: str, features: str) -> tuple[int, int]:
@@ -51,19 +54,24 @@ def tile_width(rows: int) -> int:
 
 
 class Tile:
-    """Emits out[rows, width] = left[rows, :] @ right, from one column on. Strides are in bytes."""
+    """Emits out[rows, width] = left[rows, :] @ right, from one column on, a strip to a vector. Strides are in bytes."""
 
     def __init__(self, b: Any, rows: int, column: Any, out: Any, out_stride: Any, left: Any, left_stride: Any) -> None:
-        self.b, self.column, self.width = b, column, tile_width(rows)
-        self.floats = ir.VectorType(F32, self.width)
-        start = b.add(out, b.mul(column, I64(4)))
-        self.outs = [pointer(b, start, self.floats, b.mul(out_stride, I64(row))) for row in range(rows)]
+        self.b, self.floats = b, ir.VectorType(F32, STRIP)
+        self.columns = [b.add(column, I64(first)) for first in range(0, tile_width(rows), STRIP)]
         self.lefts = [b.add(left, b.mul(left_stride, I64(row))) for row in range(rows)]
-        self.sums = [cgutils.alloca_once(b, self.floats) for _ in range(rows)]
+        lines = [b.add(out, b.mul(out_stride, I64(row))) for row in range(rows)]
+        self.outs = [pointer(b, line, self.floats, b.mul(at, I64(4))) for line in lines for at in self.columns]
+        self.sums = [cgutils.alloca_once(b, self.floats) for _ in self.outs]
 
-    def load(self, kind: int, line: Any) -> Any:
+    def load(self, kind: int, line: Any) -> list[Any]:
         """This tile's columns of a row of the right side."""
-        return emit_load(self.b, kind, line, self.b.mul(self.column, I64(ITEM_BYTES[kind])), self.width)
+        return [emit_load(self.b, kind, line, self.b.mul(at, I64(ITEM_BYTES[kind])), STRIP) for at in self.columns]
+
+    def strips(self, panel: Any, strip_stride: Any) -> list[Any]:
+        """Where this tile's columns of a panel of weights begin."""
+        b = self.b
+        return [b.add(panel, b.mul(b.udiv(at, I64(STRIP)), strip_stride)) for at in self.columns]
 
     def clear(self, targets: list[Any]) -> None:
         for target in targets:
@@ -73,40 +81,53 @@ class Tile:
         for source, target in zip(sources, targets, strict=True):
             self.b.store(self.b.load(source, align=4), target, align=4)
 
-    def add_term(self, term: Any, right: Any) -> None:
-        b = self.b
-        for left, total in zip(self.lefts, self.sums, strict=True):
-            factor = emit_splat(b, b.load(pointer(b, left, F32, b.mul(term, I64(4)))), self.width)
-            b.store(emit_fma(b, right, factor, b.load(total)), total)
+    def add_term(self, term: Any, right: list[Any]) -> None:
+        b, totals = self.b, iter(self.sums)
+        for left in self.lefts:
+            factor = emit_splat(b, b.load(pointer(b, left, F32, b.mul(term, I64(4)))), STRIP)
+            for part, total in zip(right, totals, strict=False):
+                b.store(emit_fma(b, part, factor, b.load(total)), total)
+
+    def add_weight_terms(self, kind: int, strips: list[Any], first: Any, count: Any) -> None:
+        """Terms from `first` on, whose weights begin at `strips`: a cache line of each strip at a time."""
+        b, size = self.b, STRIP * ITEM_BYTES[kind]
+        with cgutils.for_range(b, b.udiv(count, I64(64 // size))) as line:
+            lines = [b.add(strip, b.mul(line.index, I64(64))) for strip in strips]
+            for each in lines:
+                emit_prefetch(b, each, PREFETCH_BYTES)
+            for step in range(64 // size):
+                term = b.add(b.add(first, b.mul(line.index, I64(64 // size))), I64(step))
+                self.add_term(term, [emit_load(b, kind, each, step * size, STRIP) for each in lines])
 
 
-def panel_terms(kind: int, streamed: bool, tile: Tile, panel: Any, depth: Any) -> None:
-    b, line_bytes = tile.b, PANEL * ITEM_BYTES[kind]
+def key_terms(tile: Tile, panel: Any, depth: Any) -> None:
+    b = tile.b
     tile.clear(tile.sums)
     with cgutils.for_range(b, depth) as term:
-        line = b.add(panel, b.mul(term.index, I64(line_bytes)))
-        for offset in range(0, line_bytes if streamed else 0, 64):
-            emit_prefetch(b, line, PREFETCH_BYTES + offset)
-        tile.add_term(term.index, tile.load(kind, line))
+        tile.add_term(term.index, tile.load(FLOAT32, b.add(panel, b.mul(term.index, I64(4 * PANEL)))))
     tile.move(tile.sums, tile.outs)
 
 
-def int8_panel_terms(tile: Tile, panel: Any, depth: Any) -> None:
+def weight_terms(kind: int, tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
+    tile.clear(tile.sums)
+    tile.add_weight_terms(kind, tile.strips(panel, strip_stride), I64(0), depth)
+    tile.move(tile.sums, tile.outs)
+
+
+def int8_weight_terms(tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
     """A group is summed unscaled, so that a weight costs no multiplication of its own."""
     b = tile.b
     tile.clear(tile.outs)
     with cgutils.for_range(b, b.udiv(depth, I64(WEIGHT_GROUP))) as group:
-        start = b.add(panel, b.mul(group.index, I64(GROUP_BYTES)))
-        for offset in (0, 64):
-            emit_prefetch(b, start, PREFETCH_BYTES + offset)
+        starts = tile.strips(b.add(panel, b.mul(group.index, I64(GROUP_BYTES))), strip_stride)
+        for start in starts:
+            emit_prefetch(b, start, PREFETCH_BYTES)
         tile.clear(tile.sums)
-        with cgutils.for_range(b, I64(WEIGHT_GROUP)) as term:
-            line = b.add(start, b.mul(b.add(term.index, I64(2)), I64(PANEL)))
-            emit_prefetch(b, line, PREFETCH_BYTES)
-            tile.add_term(b.add(b.mul(group.index, I64(WEIGHT_GROUP)), term.index), tile.load(INT8, line))
-        scales = tile.load(BFLOAT16, start)
-        for total, out in zip(tile.sums, tile.outs, strict=True):
-            b.store(emit_fma(b, b.load(total), scales, b.load(out, align=4)), out, align=4)
+        weights = [b.add(start, I64(2 * STRIP)) for start in starts]
+        tile.add_weight_terms(INT8, weights, b.mul(group.index, I64(WEIGHT_GROUP)), I64(WEIGHT_GROUP))
+        scales = [emit_load(b, BFLOAT16, start, 0, STRIP) for start in starts]
+        for total, out, scale in zip(tile.sums, tile.outs, itertools.cycle(scales)):
+            b.store(emit_fma(b, b.load(total), scale, b.load(out, align=4)), out, align=4)
 
 
 def listed(b: Any, addresses: Any, index: Any) -> Any:
@@ -125,7 +146,8 @@ def value_terms(kind: int, tile: Tile, entries: Any, depth: Any, offset: Any, sc
     tile.move(tile.outs, tile.sums)
     with cgutils.for_range(b, depth) as term:
         entry = listed(b, entries, term.index)
-        tile.add_term(term.index, scaled(b, kind, tile.load(kind, b.add(entry, offset)), entry, scale_offset))
+        values = tile.load(kind, b.add(entry, offset))
+        tile.add_term(term.index, [scaled(b, kind, part, entry, scale_offset) for part in values])
     tile.move(tile.sums, tile.outs)
 
 
@@ -163,10 +185,10 @@ def transposer(kind: int) -> Any:
 
 
 times_float32, times_float16, times_bfloat16 = (
-    product(partial(panel_terms, kind, True), 2) for kind in (FLOAT32, FLOAT16, BFLOAT16)
+    product(partial(weight_terms, kind), 3) for kind in (FLOAT32, FLOAT16, BFLOAT16)
 )
-times_int8 = product(int8_panel_terms, 2)
-times_keys = product(partial(panel_terms, FLOAT32, False), 2)
+times_int8 = product(int8_weight_terms, 3)
+times_keys = product(key_terms, 2)
 add_float32_values, add_float16_values, add_int8_values = (
     product(partial(value_terms, kind), 4) for kind in (FLOAT32, FLOAT16, INT8)
 )
