@@ -44,7 +44,9 @@ class CpuBackend(Backend):
 
     def embedding(self, tokens: Tensor, places: Tensor | None) -> Callable[[Any], Any]:
         # Copies, so that replacing the checkpoint's files cannot change a running model.
-        self._tokens, self._places = tokens.clone(), None if places is None else places.float().numpy().copy()
+        self._places = None if places is None else places.float().numpy().copy()
+        # numpy has no bfloat16, and a look-up through torch takes several times as long.
+        self._tokens = (tokens.view(torch.uint16) if tokens.dtype == torch.bfloat16 else tokens).numpy().copy()
         return lambda program: program.rows("input", self.shape.width)
 
     def linear(self, linear: Linear) -> LinearLayer:
@@ -95,7 +97,8 @@ class CpuBackend(Backend):
             tokens = [token for chunk in chunks for token in chunk.tokens]
             program.fit(len(tokens))
             x = source.values[: len(tokens), :width]
-            x[:] = self._tokens.index_select(0, torch.from_numpy(np.array(tokens))).float().numpy()
+            found = self._tokens[tokens]
+            x[:] = (found.astype(np.uint32) << 16).view(np.float32) if found.dtype == np.uint16 else found
             if self._places is not None:
                 x += np.concatenate([self._places[chunk.place :][: len(chunk.tokens)] for chunk in chunks])
             program.describe(chunks, len(tokens))

@@ -16,13 +16,15 @@ import numpy as np
 from kvkeep.backends.cpu.attention import attend_task
 from kvkeep.backends.cpu.entries import commit_task, prepare_task
 from kvkeep.backends.cpu.linear import BAND, linear_task
-from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, set_int, yield_cpu, zero_bytes
+from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
 from kvkeep.backends.cpu.records import ATTEND, LINEAR, PREPARE, op_at, step_at
+from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
 # The board: a count that is odd while a step is open, the helpers inside that step, and its address.
 PHASE, INSIDE, CURRENT = 0, LINE, 2 * LINE
 SPINS = 2000  # looks at a counter before a waiting thread starts to yield its core
+AHEAD_BYTES = 64 << 10  # of each strip: all four must fit in the L2 cache
 IDLE_YIELDS = 3000  # a millisecond or two: longer than the Python between two steps
 
 
@@ -43,8 +45,29 @@ def wait_for(counter: int, value: int) -> None:
 
 
 @kernel
+def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetched: int) -> int:
+    """Until `done` reaches `total`, fetch this thread's share of the next weights, so that memory is never idle.
+
+    `fetched` counts the bytes of each strip that have been, and is given back.
+    """
+    following = index + 1
+    while following < step.ops and op_at(step.program, following).code != LINEAR:
+        following += 1
+    if following == step.ops or step.row_count > BAND:
+        return 0
+    op = op_at(step.program, following)
+    first = op.weights + -(-op.panels * thread // step.threads) * op.strip_bytes
+    while fetched < min(op.panels // step.threads * op.strip_bytes, AHEAD_BYTES) and atomic_get(done) != total:
+        for strip in range(PANEL // STRIP):
+            prefetch(first + strip * op.panels * op.strip_bytes + fetched)
+        fetched += LINE
+    return 0 if following == index + 1 else fetched
+
+
+@kernel
 def work(step: Any, thread: int) -> None:
     threads, scratch = step.threads, step.scratch + thread * step.scratch_bytes
+    fetched = 0
     for index in range(step.ops):
         op = op_at(step.program, index)
         done = step.counters + index * (threads + 1) * LINE
@@ -68,6 +91,7 @@ def work(step: Any, thread: int) -> None:
                 finished += 1
         if finished:
             atomic_add(done, finished)
+        fetched = fetch_ahead(step, index, thread, done, total, fetched)
         wait_for(done, total)
 
 
