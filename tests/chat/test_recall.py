@@ -83,6 +83,22 @@ def test_an_answer_ranks_above_an_earlier_question():
     assert recalled(text, "What is the locker code?", "sink:window=200,recall=36") == [FACT]
 
 
+@pytest.mark.parametrize(
+    ("message", "allowance", "read"),
+    [
+        ("Locker code?", 100, f"Context:{FACT}\n\nQuestion: "),
+        ("Locker code?", 60, f"{FACT}\n\n"),
+        ("Locker code.", 100, f"{FACT}\n\n"),
+    ],
+)
+def test_only_a_chats_question_is_framed_and_only_if_there_is_room(message, allowance, read):
+    tokenizer, session = tiny().tokenizer, Session()
+    session.log.tokens.extend(tokenizer.encode(f"{filler(20)} {FACT}\n\n{filler(20, 1)}"))
+    request = TurnRequest(tokenizer.encode(message), POLICIES.parse(f"sink:window=200,recall={allowance}").resolve(512))
+    recall = Recaller(Vocabulary(tokenizer)).add_recall(session, request, range(len(message))).recall
+    assert tokenizer.decode(recall.tokens) == read
+
+
 def test_a_passage_longer_than_the_allowance_is_trimmed_to_the_match():
     (text,) = recalled(f"So {'long ' * 20}the locker code is 48213 {'and on ' * 12}.", "locker code")
     assert "locker code is 48213" in text
@@ -160,7 +176,7 @@ def test_recalled_text_is_read_before_the_prompt(server):
     text = f"{filler(10)} {FACT}{filler(20)}"
     server.generate(text, session_id="before", policy=POLICY, max_tokens=0)
     reply = server.generate("locker code", session_id="before")
-    framed = f"{recalling.OPENING}{FACT}{recalling.JOINT}{recalling.CLOSING}"
+    framed = f"{FACT}\n\n"
     assert reply["logprobs"] == server.generate(f"{text}{framed}locker code", policy="sink:window=200")["logprobs"]
 
 

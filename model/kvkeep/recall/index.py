@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvkeep.recall.passages import Passage, cut
-from kvkeep.recall.terms import terms
+from kvkeep.recall.terms import asks, terms
 from kvkeep.text.vocabulary import Vocabulary
 
 MOST_TERMS = 32  # of a query, its last
@@ -66,7 +66,7 @@ class Index:
     def _add(self, passage: Passage) -> tuple[int, str]:
         self.starts.append(passage.start)
         self.stops.append(passage.stop)
-        self._asks.append(passage.text.rstrip().endswith(("?", "\uff1f", "\u061f")))
+        self._asks.append(asks(passage.text))
         return len(self.starts) - 1, " ".join(terms(passage.text))
 
     def search(self, query: str) -> list[Match]:

@@ -29,3 +29,7 @@ def terms(text: str) -> list[str]:
         elif word not in FUNCTION_WORDS:
             found.append(word[:LONGEST])
     return found
+
+
+def asks(text: str) -> bool:
+    return text.rstrip().endswith(("?", "\uff1f", "\u061f"))
