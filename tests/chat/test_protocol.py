@@ -136,6 +136,8 @@ def test_the_default_length_fits_the_context(server):
         ({"tools": [{"type": "function"}]}, "tools", "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format", "response_format"),
         ({"session_id": "a"}, "session_id", "/generate"),
+        ({"max_new_tokens": 5}, "max_new_tokens", "cannot honour"),
+        ({"dry_multiplier": 0.8}, "dry_multiplier", "cannot honour"),
         ({"polcy": "full"}, "policy", "did you mean"),
         ({"temperature": -1}, "temperature", "temperature"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -196,3 +198,9 @@ def test_messages_on_generate_continue_the_stream(server):
     fresh = server.generate(stream["token_ids"], policy="sink:first=19,window=32")
     assert server.generate("", session_id="talk")["logprobs"] == fresh["logprobs"]
     assert server.post("/generate", json={"prompt": "a", "messages": HELLO}).status_code == 400
+
+
+def test_top_p_0_is_greedy(server):
+    body = {"prompt": "hello", "seed": 0}
+    narrow, greedy = (server.ok("/v1/completions", **body, **more) for more in ({"top_p": 0}, {"temperature": 0}))
+    assert narrow["choices"] == greedy["choices"]

@@ -44,6 +44,8 @@ def recalled(text, question, policy=POLICY):
     [
         (FACT, "What is the locker code?"),
         (FACT, "LOCKERS' CODES"),
+        ("I live in Lisbon.", "Where do I live? Answer briefly."),
+        ("My dog is called Rex.", "I forgot, what's my dog's name? I need it for a form."),
         ("Mrs. Ito pays 3.5 euros at the café.", "cafe"),
         ("I bought a bicycle. It is orange.", "What colour is my bicycle?"),
         ("我的储物柜密码是48213。", "储物柜密码是多少"),

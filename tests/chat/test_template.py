@@ -145,3 +145,23 @@ def test_tokens_have_their_own_text_and_bytes(tmp_path, spaces):
     vocabulary, tokens = Vocabulary(tokenizer), tokenizer.encode(text)
     assert "".join(vocabulary.pieces(tokens)).lstrip() == text
     assert b"".join(map(vocabulary.utf8, tokens)).lstrip() == text.encode()
+
+
+def test_a_system_message_that_the_template_moves_stays_where_a_held_chat_has_it(tmp_path):
+    template = (
+        "{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}<|open|> "
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}. {% endif %}"
+        "{{ m.content }}<|close|>{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
+    )
+    model, _ = save(tmp_path, template)
+    chat = [Message("system", "Be kind"), Message("user", "what"), Message("assistant", "the "), Message("user", "and")]
+    renderer = Renderer(model)
+    cold = renderer.render(chat)
+    assert (
+        model.tokenizer.inner.decode(cold.tokens, False)
+        == "<s><|open|> Be kind. what<|close|> the</s><|open|> and<|close|>"
+    )
+    assert cold.first == renderer.render(chat[:2]).first
+    assert [
+        model.tokenizer.decode(cold.tokens[each.content.start : each.content.stop]).strip() for each in cold.places
+    ] == [message.content.strip() for message in chat]

@@ -44,3 +44,9 @@ def test_a_key_is_sent_and_ctrl_c_stops_only_the_reply(chat_model):
             process.send_signal(signal.SIGINT)
             output, _ = process.communicate("/policy\n", timeout=60)
     assert process.returncode == 0 and re.search(r"\[stopped\]\n\[sink:.* entries\]", output)
+
+
+def test_a_clients_base_url_and_a_byte_that_is_no_text(server):
+    strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    done = chat(f"{server.url}/v1/", "caf\udce9\nhello\n", env=strict, errors="surrogateescape")
+    assert done.returncode == 0 and "surrogate" in done.stderr and "entries" in done.stdout

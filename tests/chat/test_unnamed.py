@@ -98,6 +98,22 @@ def test_a_cold_history_a_regenerated_reply_and_edits_equal_fresh_sessions(chat_
             assert read(reply) == framed("and on") + 3
 
 
+@pytest.mark.parametrize("earlier", ["yes\n", "yes  ", " ", ""])
+def test_space_at_the_end_of_an_earlier_reply_survives_regenerating(server, earlier):
+    chat = Chat(server, f"Space {earlier!r}.")
+    history = [*chat.messages, {"role": "user", "content": "well?"}, {"role": "assistant", "content": earlier}]
+    for _ in range(2):
+        chat.messages = history
+        chat.assert_fresh(reply := chat.say("the last"))
+    assert read(reply) == framed("the last")
+
+
+def test_an_idle_chat_expires(model):
+    with serve(model, expire_seconds=0.2) as server:
+        assert Chat(server).say("hello")["cache"]["bytes"]
+        wait_until(lambda: server.metric("cache_allocated_bytes") == 0)
+
+
 def test_a_reply_whose_text_gives_other_tokens_is_continued_as_sampled(server):
     chat = Chat(server, "Halves.")
     chat.bias = {chat.tokenizer.encode("\u4f60")[0]: 100} | {chat.tokenizer.encode("a")[0]: 100}

@@ -44,6 +44,7 @@ def test_the_command_asks_with_recall_and_without(tmp_path):
     ("flags", "words"),
     [
         (["--task", "recall", "--gap", 1], "--gap means nothing"),
+        (["--task", "recall", "--policy", "sink:window=64", "--budget", 32], "--budget would do nothing"),
         (["--seed", 1], "--seed means nothing"),
         (["--task", "recall", "--end", 100], "--end must be from 512"),
         (["--task", "recall", "--end", 9000], "fewer than 9,000"),

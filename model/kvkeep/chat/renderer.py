@@ -1,5 +1,6 @@
 """Renders a turn's new messages alone, as the continuation of a stream, so that its cost is flat in the history."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class Renderer:
     def __init__(self, model: Model) -> None:
         self._template, self._tokenizer = Template(model.folder), model.tokenizer
         self._encoder, self._end_tokens = Encoder(model.tokenizer), model.end_tokens
+        spaced = [{"role": role, "content": f"{content} \t"} for role, content in (*EARLIER, EARLIER[0])]
+        self._keeps_space = "b \t" in self._template.render(spaced)  # at the end of a reply
         text, edges = self._render([*EARLIER, EARLIER[0]])
         closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
         # The token that ends a message, and the space after it.
@@ -61,7 +64,7 @@ class Renderer:
                 self._tokenizer.check(message.content, f"messages[{index}]")
             except InputError as error:
                 raise InputError(str(error), "messages") from None
-        text, edges = self._render([*(() if after is None else EARLIER), *messages])
+        text, edges = self._render_opening(messages) if after is None else self._render([*EARLIER, *messages])
         cuts = [0]
         if after is not None:
             cuts, edges = [edges[1][1]], edges[2:]
@@ -80,10 +83,24 @@ class Renderer:
         spoken = next(index for index, role in enumerate(roles) if role != "system")
         return Rendered(tokens[closed:], places[:-1], places[-1].start, max(DEFAULT_FIRST, places[spoken].start))
 
+    def _render_opening(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
+        """Some templates move the system message to the last question. Here it stays in the first, to be pinned."""
+        text, edges = self._render(messages)
+        reply = next((index for index, message in enumerate(messages) if message.role == "assistant"), 0)
+        if reply < 2 or messages[0].role != "system" or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
+            return text, edges
+        (text, edges), (rest, later) = self._render(messages[:reply]), self._render([EARLIER[0], *messages[reply:]])
+        cut = len(os.path.commonprefix([self._render(EARLIER[:1])[0], rest[: later[1][0]]]))  # noqa: RUF071
+        shift = len(text) - cut
+        return text + rest[cut:], edges + [(start + shift, stop + shift) for start, stop in later[1:]]
+
     def _render(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the [start, end) of each content in it."""
         marked = [
-            {"role": role, "content": _mark(self._encoder.escape(content), index)}
+            {
+                "role": role,
+                "content": _mark(self._encoder.escape(content), index, role == "assistant" and self._keeps_space),
+            }
             for index, (role, content) in enumerate(messages)
         ]
         first, *rest = MARK.split(self._template.render(marked))
@@ -101,8 +118,11 @@ class Renderer:
         return "".join([first, *rest[2::3]]), edges[::-1]
 
 
-def _mark(content: str, index: int) -> str:
-    """The marks go inside any space at the ends, which the template may want to trim."""
+def _mark(content: str, index: int, to_the_end: bool) -> str:
+    """The marks go inside any space at the ends, which the template may want to trim.
+
+    A stream is cut at a reply's closing mark, so that one goes `to_the_end` if the template leaves the space.
+    """
     start = len(content) - len(content.lstrip())
-    stop = max(start, len(content.rstrip()))
+    stop = len(content) if to_the_end else max(start, len(content.rstrip()))
     return f"{content[:start]}{OPEN}{index}{END}{content[start:stop]}{CLOSE}{index}{END}{content[stop:]}"

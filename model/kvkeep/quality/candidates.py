@@ -43,6 +43,11 @@ def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int)
     return list(found.values())
 
 
+def check_budgets(policies: Sequence[Policy], budgets: Sequence[int]) -> None:
+    if budgets and all(isinstance(policy, Full) or states_size(policy) for policy in policies):
+        raise InputError("every policy states its own size, so --budget would do nothing; drop one or the other")
+
+
 def states_size(policy: Policy) -> bool:
     return ("budget" if isinstance(policy, ScoredPolicy) else "window") in policy.model_fields_set
 

@@ -13,7 +13,7 @@ from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
 from kvkeep.policies.positional import Full
-from kvkeep.quality.candidates import candidates, default_budgets, states_size
+from kvkeep.quality.candidates import candidates, check_budgets, default_budgets
 from kvkeep.quality.intervals import Interval, Samples
 from kvkeep.quality.reading import Reading, finite, logprobs
 from kvkeep.quality.report import Setup
@@ -74,8 +74,7 @@ def plan_comparison(
     """Fills in the defaults, and refuses what cannot be measured before any time is spent."""
     found = _sequences(model, text, source, end, sequences)
     length = len(found[0])
-    if budgets and all(states_size(policy) or isinstance(policy, Full) for policy in policies):
-        raise InputError("every policy states its own size, so --budget would do nothing; drop one or the other")
+    check_budgets(policies, budgets)
     tried = candidates(policies, budgets or default_budgets(length), model.shape.context)
     largest = max(tried, key=lambda policy: policy.limit or 0)
     assert largest.limit

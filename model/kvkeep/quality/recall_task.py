@@ -12,7 +12,7 @@ from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
 from kvkeep.policies.positional import Full, Sink
 from kvkeep.quality.asking import REPLY_TOKENS, Asker
-from kvkeep.quality.candidates import candidates
+from kvkeep.quality.candidates import candidates, check_budgets
 from kvkeep.quality.facts import Fact, invent, plant, says
 from kvkeep.quality.report import Setup
 from kvkeep.quality.sequences import first_tokens
@@ -89,7 +89,8 @@ def plan_recall(
     questions += [Question("corrected", fact.question, fact.corrected, fact.correction) for fact in changed]
     context = model.shape.context
     evicting = [policy for policy in policies if not isinstance(policy, Full)]
-    sized = candidates(evicting or [Sink()], budgets or [min(DEFAULT_BUDGET, context // 2)], context)
+    check_budgets(evicting := evicting or [Sink()], budgets)
+    sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context)
     tried = {str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}
     reach = min(len(prompt), context - QUESTION_TOKENS - REPLY_TOKENS)
     return RecallPlan(source, seed, prompt, questions, [Full()] * (reach > 0) + list(tried.values()), reach)
@@ -105,7 +106,8 @@ def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]
 
 
 def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
-    most = policy.recall_tokens or int(RECALL_SHARE * getattr(policy, "window", 0))
+    stated = "recall" in policy.model_fields_set
+    most = policy.recall_tokens if stated else int(RECALL_SHARE * getattr(policy, "window", 0))
     return [policy.model_copy(update={"recall": each}).resolve(context, DEFAULT_FIRST) for each in (0, most)]
 
 

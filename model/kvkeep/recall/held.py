@@ -1,5 +1,7 @@
 """Which positions a cache will hold once a turn's prompt has been read."""
 
+from bisect import bisect_left, bisect_right
+
 from kvkeep.engine.log import Recall, Span
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
@@ -40,4 +42,10 @@ def merged(spans: list[Span]) -> list[Span]:
 
 
 def _common(some: list[Span], others: list[Span]) -> list[Span]:
-    return [(max(a, c), min(b, d)) for a, b in some for c, d in others if c < b and a < d]
+    stops = [stop for _, stop in others]
+    return [
+        (max(a, c), min(b, d))
+        for a, b in some
+        for c, d in others[bisect_right(stops, a) : bisect_left(stops, b) + 1]
+        if c < b
+    ]

@@ -1,15 +1,18 @@
 """A full-text index of one stream, in SQLite's FTS5."""
 
+import functools
 import math
 import sqlite3
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeep.recall.passages import Passage, cut
-from kvkeep.recall.terms import asks, terms
+from kvkeep.recall.terms import asks, last_question, terms
 from kvkeep.text.vocabulary import Vocabulary
 
 MOST_TERMS = 32  # of a query, its last
@@ -20,6 +23,8 @@ GOOD_SHARE, MOST_WEIGHT = 0.4, 4
 # Less will do if it shares a word that is rare in the language too, which is seldom by chance.
 TELLING_SHARE, COMMON_TOKENS = 0.22, 12_000
 QUESTION_WEIGHT = 0.7  # an earlier question shares more words with this one than its answer does
+
+Scores = NDArray[np.float64]
 
 
 class Match(NamedTuple):
@@ -74,19 +79,29 @@ class Index:
 
         FTS5's own BM25 would visit every passage with a common word, and gives no scale on which to call a match good.
         """
+        hits, count = functools.cache(self._hits), len(self.starts)
+        scores, found = np.zeros(count), np.zeros(count, bool)
+        # A question is judged by itself too, since the words around it would hide a match. It thereby counts double.
+        for words in dict.fromkeys(_last_terms(text) for text in (query, last_question(query))):
+            shared, enough = self._weigh(words, hits)
+            scores += shared
+            found |= (shared >= enough) & (shared > 0)
+        good = np.flatnonzero(found)[::-1]
+        ranks = scores[good] * np.where(np.frombuffer(self._asks, np.uint8)[good], QUESTION_WEIGHT, 1)
+        return [Match(int(good[at]), float(ranks[at])) for at in np.argsort(-ranks, kind="stable")[:MOST_MATCHES]]
+
+    def _weigh(self, words: tuple[str, ...], find: Callable[[str], list[int]]) -> tuple[Scores, Scores]:
+        """Each passage's score, and the least that would be good."""
         count = len(self.starts)
         scores, shares, total = np.zeros(count), np.full(count, GOOD_SHARE), 0.0
-        for term in list(dict.fromkeys(reversed(terms(query))))[:MOST_TERMS]:
-            hits = self._hits(term)
+        for term in words:
+            hits = find(term)
             having = len(hits) * count / (count - hits[-1]) if len(hits) == MOST_HITS else len(hits)
             scores[hits] += (weight := _rarity(having, count))
             total += weight
             if hits and self._is_telling(term):
                 shares[hits] = TELLING_SHARE
-        enough = shares * min(total, MOST_WEIGHT * _rarity(0, count))
-        good = np.flatnonzero((scores >= enough) & (scores > 0))[::-1]
-        ranks = scores[good] * np.where(np.frombuffer(self._asks, np.uint8)[good], QUESTION_WEIGHT, 1)
-        return [Match(int(good[at]), float(ranks[at])) for at in np.argsort(-ranks, kind="stable")[:MOST_MATCHES]]
+        return scores, shares * min(total, MOST_WEIGHT * _rarity(0, count))
 
     def _is_telling(self, term: str) -> bool:
         """A tokenizer learns the commonest words first, so its ids rank them. A small one knows no words."""
@@ -102,6 +117,10 @@ class Index:
             "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid DESC LIMIT ?", (f'"{term}"', MOST_HITS)
         )
         return [row for (row,) in rows]
+
+
+def _last_terms(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(reversed(terms(text))))[:MOST_TERMS]
 
 
 def _rarity(having: float, count: int) -> float:

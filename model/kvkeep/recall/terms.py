@@ -9,6 +9,8 @@ UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff\ua
 MARKS = "".join(chr(code) for code in range(0x300, 0xE00) if unicodedata.category(chr(code)).startswith("M"))
 WORD = re.compile(f"([{UNSPACED}]+)|((?:[^\\W_{UNSPACED}]|[{MARKS}])+)")
 LONGEST = 40
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+CLAUSE_END = re.compile(r"[.!?,;:]\s|[\n\u3002\uff01\uff0c\uff1f\u061f]")
 
 # A short log has too few passages for their counts to show that these say nothing.
 FUNCTION_WORDS = frozenset(
@@ -32,4 +34,10 @@ def terms(text: str) -> list[str]:
 
 
 def asks(text: str) -> bool:
-    return text.rstrip().endswith(("?", "\uff1f", "\u061f"))
+    return text.rstrip().endswith(QUESTION_MARKS)
+
+
+def last_question(text: str) -> str:
+    """The last clause that has a term, of those before the last question mark."""
+    clauses = CLAUSE_END.split(text[: max(0, *map(text.rfind, QUESTION_MARKS))])
+    return next(filter(terms, reversed(clauses)), "")

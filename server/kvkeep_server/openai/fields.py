@@ -35,12 +35,17 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "typical_p": (1,),
     "repeat_penalty": (1,),
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "reasoning": ({"effort": "none"}, {"enabled": False}),
 } | dict.fromkeys(
     """tools functions audio prediction web_search_options suffix echo top_logprobs min_tokens stop_token_ids bad_words
     allowed_token_ids use_beam_search include_stop_str_in_output truncate_prompt_tokens continue_final_message
     chat_template chat_template_kwargs documents structured_outputs guided_json guided_regex guided_choice
     guided_grammar grammar json_schema mirostat n_predict prompt messages max_completion_tokens session_id rebuild
-    expect_position recall""".split(),  # noqa: SIM905
+    expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
+    xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
+    logits_processors lora""".split(),  # noqa: SIM905
     (False, "", [], {}),
 )
 UNSUPPORTED |= {"prompt_logprobs": (), "add_special_tokens": ()}
@@ -81,6 +86,7 @@ class CompletionFields(SamplingFields):
 
     model: str = Field("", description="Any name: there is one model, and the reply names it.")
     policy: Spec = None
+    top_p: float = Field(1.0, ge=0, le=1, description="0 is greedy.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MOST_BIASES)

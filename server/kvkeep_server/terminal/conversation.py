@@ -1,6 +1,7 @@
 """The terminal chat's loop."""
 
 import contextlib
+import io
 import re
 import sys
 from typing import Any
@@ -26,7 +27,8 @@ class Conversation:
         self._opening = [] if system is None else [{"role": "system", "content": system}]
 
     def say(self, text: str) -> None:
-        messages = [*([] if self._session.cache() else self._opening), {"role": "user", "content": text}]
+        opening, event = not self._session.cache(), {}
+        messages = [*(self._opening if opening else []), {"role": "user", "content": text}]
         try:
             with contextlib.closing(
                 self._session.turn(messages=messages, policy=self._policy, **self._settings)
@@ -34,6 +36,8 @@ class Conversation:
                 for event in turn:
                     print(CONTROLS.sub("", event["text"]), end="", flush=True)
         except KeyboardInterrupt:
+            if opening and not event:  # the session may hold only a part of the system message
+                self._session.forget()
             _note("\n[stopped]")
         else:
             _note(f"\n[{_figures(event)}]")
@@ -64,6 +68,8 @@ def converse(session: RemoteSession, policy: str | None, system: str | None, set
     _note(f"{model} at {session.url}. /help lists the commands.")
     with contextlib.suppress(ImportError):  # line editing, which Windows lacks
         import readline  # noqa: F401
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/quit":
             name, _, argument = line.partition(" ")

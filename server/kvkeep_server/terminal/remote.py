@@ -19,9 +19,12 @@ class RemoteSession:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url, self._id, self.begun = url, f"chat-{secrets.token_hex(8)}", False
         # The server's variable may list several keys.
-        headers = {b"Authorization": f"Bearer {api_key.split(',')[0].strip()}".encode()} if api_key else {}
+        headers = (
+            {b"Authorization": f"Bearer {api_key.split(',')[0].strip()}".encode(errors="replace")} if api_key else {}
+        )
         with self._reaching():
-            self._http = httpx.Client(base_url=url, headers=headers, timeout=httpx.Timeout(None, connect=5))
+            root = url.rstrip("/").removesuffix("/v1")
+            self._http = httpx.Client(base_url=root, headers=headers, timeout=httpx.Timeout(None, connect=5))
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +73,7 @@ class RemoteSession:
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError, KeyError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError, KeyError, TypeError) as error:
             problem = f"no kvkeep server answers at {self.url} ({error or type(error).__name__})"
             raise InputError(f"{problem}; start `kvkeep serve`, or give --url", "url") from error
 
