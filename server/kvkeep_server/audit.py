@@ -46,21 +46,27 @@ class Auditor:
             served = [token.logprob or 0.0 for token in turn.tokens[-self._reach // 2 :]]
             self._samples.append(Sample(turn.policy.name, turn.session.log.tokens[-self._reach :].tolist(), served))
 
+    @property
+    def _idle(self) -> bool:
+        return not (self._admission.running or self._admission.waiting)
+
     async def run(self) -> None:
         while self._share:
             await asyncio.sleep(0.1)
-            while self._samples and not (self._admission.running or self._admission.waiting):
+            while self._samples and self._idle:
                 await self._score(self._samples.popleft())
 
     async def _score(self, sample: Sample) -> None:
         record, scorer, context = Record(pinned=True), Scorer(sample.tokens), len(sample.tokens) - len(sample.logprobs)
         request = TurnRequest(sample.tokens, Full(), observer=scorer, observe_after=context, background=True)
         turn = Turn(self._model, record.session, request)
-        if not self._memory.has_room(record, turn.peak_bytes()):
-            return
+        # Idle sessions fill the cap in time, and come back unchanged.
+        while not self._memory.has_room(record, size := turn.peak_bytes()):
+            if not (self._idle and self._memory.could_make_room(size) and await self._memory.give_way(record)):
+                return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         turn.on_end = lambda: loop.call_soon_threadsafe(ended.set)
-        self._memory.charge(record, turn.peak_bytes())
+        self._memory.charge(record, size)
         self._admission.background = turn
         self._engine.submit(turn)
         await ended.wait()

@@ -43,6 +43,9 @@ class ApiError(HTTPException):
 
 
 def as_api_error(error: BaseException) -> ApiError:
+    """Logs the cause of what is no fault of the request's."""
+    if isinstance(error, PolicyError | ModelError | StoreError) and not isinstance(error, ConflictError):
+        logger.error("%s", error, exc_info=error.__cause__ if isinstance(error, PolicyError) else None)
     match error:
         case ApiError():
             return error
@@ -89,7 +92,9 @@ def _invalid(error: RequestValidationError) -> ApiError:
 
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return as_api_error(error).response()
+        failure = as_api_error(error)
+        request.state.code = failure.code
+        return failure.response()
 
     for kind in (HTTPException, RequestValidationError, InputError, StoreError, Exception):
         app.add_exception_handler(kind, respond)

@@ -33,7 +33,8 @@ logger.addFilter(_add_request_id)
 class Gate:
     """Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
 
-    It leaves `owner` in the request's state. A stream, whose status is sent early, leaves its true `status` there.
+    It leaves `owner` in the request's state. A stream, whose status is sent early, leaves its true `status` there,
+    and an error its `code`.
     """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
@@ -64,7 +65,7 @@ class Gate:
         finally:
             status = state.get("status", 500)
             if scope["method"] == "POST" and TURN_PATHS.fullmatch(path):
-                self._metrics.count_request(status)
+                self._metrics.count_request(500 if state.get("code") == "store_failed" else status)
             if path not in QUIET_PATHS or status != 200:
                 logger.info("%s %.200r %d %.3fs", scope["method"], path, status, time.perf_counter() - began)
 

@@ -117,7 +117,7 @@ class Gauges(Collector):
             ("cache_allocated_bytes", "Bytes allocated to caches, or reserved for running turns.", memory.allocated),
             ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
             ("num_requests_running", "Turns that are running.", len(admission.running)),
-            ("num_requests_waiting", "Turns in the queue.", admission.waiting),
+            ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),
             ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),
             ("stored_sessions", "Sessions in the store.", self._directory.stored),
         ):

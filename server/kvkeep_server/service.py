@@ -19,6 +19,7 @@ from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.settings import Settings
 from kvkeep_server.store.base import Key
+from kvkeep_server.workers import Workers
 
 CLOSING_SECONDS = 10  # to end turns and take snapshots, after the drain
 logger = logging.getLogger("kvkeep")
@@ -44,15 +45,19 @@ class Service:
         self.archive = Archive(store, model, engine, self.policies)
         self.memory = memory = Memory(int(settings.cache_memory), self.archive)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
-        self.directory = Directory(settings, model, engine, self.archive, memory, admission)
+        self.directory = Directory(settings, self.archive, memory, admission)
         self.metrics = Metrics(self.policies.classes, memory, admission, self.directory)
         self.auditor = Auditor(settings.audit, model, engine, memory, admission, self.metrics)
+        self.workers = Workers(admission.long_queue)
         self._jobs: set[Job] = set()
 
-    def start(self, target: Key | Record | None, prepare: Prepare) -> Job:
-        """A turn of a named session, of a record that is not busy, or of a session that nobody keeps."""
+    def start(self, target: Key | Record | None, prepare: Prepare, size: int = 0) -> Job:
+        """A turn of a named session, of a record that is not busy, or of a session that nobody keeps.
+
+        `size` is that of the text which `prepare` will tokenise.
+        """
         self.admission.check_room()
-        job = Job(self, target or Record(), prepare)
+        job = Job(self, target or Record(), prepare, size)
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.remove(job))
         return job

@@ -1,9 +1,11 @@
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from kvkeep.text.tokenizer import Tokenizer
 from kvkeep_server.sessions.memory import Memory
 from serving import events, serve, wait_until
 from tiny import random_tokens, tiny
@@ -98,6 +100,7 @@ def test_a_stalled_engine_turns_health_to_503(client, faulty):
         cleanup.callback(faulty.release.set)
         turn = pool.submit(client.generate, random_tokens(30), policy="faulty:budget=16,fault=hang")
         wait_until(lambda: client.get("/health").status_code == 503)
+        assert client.head("/health").status_code == 503
         assert client.metric("num_requests_running") == 1
     assert turn.result()["cache"]["entries"] <= 16 and client.get("/health").status_code == 200
 
@@ -124,3 +127,53 @@ def test_the_audit_waits_for_idle_time():
             assert len(list(zip(range(1500), events(response), strict=False))) == 1500
             assert client.metric("eviction_cost_nats_count") == 0
         wait_until(lambda: client.metric("eviction_cost_nats_count") == 1)
+
+
+def test_the_audit_goes_on_when_idle_sessions_fill_the_cap():
+    with serve(tiny(), audit=1, cache_memory=5 * SESSION_BYTES, policy=POLICIES[0]) as client:
+        for index in range(8):
+            client.generate("hello", session_id=f"s{index}")
+            wait_until(lambda audits=index + 1: client.metric("eviction_cost_nats_count") == audits)
+
+
+def test_short_turns_pass_one_that_waits_for_memory_but_do_not_keep_it_waiting():
+    big = {"policy": "window:window=400"}
+    with serve(tiny(), cache_memory=30 * SESSION_BYTES, policy=POLICIES[0]) as client, ThreadPoolExecutor(2) as pool:
+        with client.endless(**big):
+            waiting = pool.submit(client.generate, random_tokens(600), **big)
+            wait_until(lambda: client.service.admission.waiting == 1)
+            for _ in range(40):
+                client.generate("hi", max_tokens=1)
+            assert not waiting.done()
+        assert waiting.result()["cache"]["entries"] == 400
+
+
+def test_long_prompts_leave_room_for_short_turns_while_they_generate():
+    with serve(tiny(), max_running=4) as client, ThreadPoolExecutor(1) as pool:
+        with contextlib.ExitStack() as streams:
+            for _ in range(3):
+                streams.enter_context(client.endless(prompt=random_tokens(600)))
+            fourth = pool.submit(client.generate, random_tokens(600))
+            wait_until(lambda: client.service.admission.waiting == 1)
+            assert client.generate("hi")["token_ids"] and not fourth.done()
+        assert fourth.result()["token_ids"]
+
+
+def test_large_texts_take_turns_and_are_never_tokenised_whole_only_to_be_refused(monkeypatch):
+    sizes, release, encode = [], threading.Event(), Tokenizer.encode
+
+    def held(tokenizer, text, **options):
+        sizes.append(len(text))
+        assert len(text) < 100 or release.wait(60)
+        return encode(tokenizer, text, **options)
+
+    with serve(tiny(), max_queue=2) as client, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(Tokenizer, "encode", held)
+        assert client.post("/tokenize", json={"prompt": "a" * 1_999_000}).status_code == 413 and not sizes
+        first = pool.submit(client.ok, "/tokenize", prompt="a" * 70_000)
+        wait_until(lambda: sizes)
+        for path in ("/tokenize", "/generate", "/score", "/v1/completions"):
+            assert client.post(path, json={"prompt": "a" * 70_000}).status_code == 429
+        assert client.generate("hi")["token_ids"]
+        release.set()
+        assert len(first.result()["token_ids"]) == 70_000

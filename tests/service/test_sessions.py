@@ -1,4 +1,5 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -109,3 +110,19 @@ def test_the_number_of_sessions_is_limited():
             client.post("/sessions/a/fork", json={"session_id": "b"}),
         )
         assert {(each.status_code, each.json()["error"]["code"]) for each in tries} == {(429, "too_many_sessions")}
+
+
+def test_first_turns_at_once_cannot_pass_the_limit():
+    with serve(tiny(), max_sessions=2) as client, ThreadPoolExecutor(12) as pool:
+        pool.map(lambda name: client.post("/generate", json={"prompt": "x", "session_id": str(name)}), range(12))
+        pool.shutdown()
+        assert client.metric("stored_sessions") == 2
+
+
+def test_a_session_does_not_expire_in_the_middle_of_a_turn(store):
+    with serve(tiny(), store=store, expire_seconds=1) as client:
+        client.generate("hello", session_id="busy")
+        with client.endless(session_id="busy"):
+            client.generate("hello", session_id="idle")
+            wait_until(lambda: client.get("/sessions/idle").status_code == 404)
+            assert client.get("/sessions/busy").json()["cache"]["position"] == 13

@@ -11,6 +11,7 @@ import pytest
 import redis
 
 from kvkeep.engine.reader import Reader
+from kvkeep_server.sessions import archive
 from kvkeep_server.sessions.archive import open_store
 from kvkeep_server.store.base import ConflictError, Head, Key, StoreError
 from serving import events, serve, serve_process, wait_until
@@ -132,7 +133,7 @@ def test_of_racing_writers_one_wins_each_revision(store):
     assert winners == list(enumerate(open_store(store).load(KEY)[1], 1)) and len(winners) == 39
 
 
-def test_a_full_disk_fails_that_turn_alone(store, unbroken):
+def test_a_full_disk_fails_that_turn_alone(store, unbroken, caplog):
     with serve(tiny(), store=store) as client:
 
         def limit_size(full):
@@ -147,8 +148,64 @@ def test_a_full_disk_fails_that_turn_alone(store, unbroken):
             response = client.post("/generate", json={"prompt": random_tokens(3000), "session_id": name})
             assert (response.status_code, response.json()["error"]["code"]) == (503, "store_failed")
         assert client.get("/sessions/s").json()["cache"] == before and client.get("/sessions/new").status_code == 404
+        assert "the session store" in caplog.text and client.metric("requests_total", outcome="failed") == 2
         limit_size(False)
         assert go_on(client) == unbroken
+
+
+def test_a_snapshot_that_fails_fails_no_turn_and_is_not_tried_on_every_one(client, monkeypatch):
+    tries = []
+
+    def overflow(*arguments):
+        tries.append(arguments)
+        raise OverflowError
+
+    monkeypatch.setattr(client.service.archive.store, "save_snapshot", overflow)
+    for count in (2100, 5, 5):
+        client.generate(random_tokens(count), session_id="s")
+    assert len(tries) == 1
+
+
+def test_calls_behind_one_that_timed_out_fail_with_it(client, monkeypatch):
+    tries, release = [], threading.Event()
+
+    def hang(key):
+        tries.append(key)
+        release.wait(60)
+        raise StoreError("timed out")
+
+    monkeypatch.setattr(archive, "HUNG_SECONDS", 0)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(4) as pool:
+        patch.setattr(client.service.archive.store, "head", hang)
+        turns = [pool.submit(client.post, "/generate", json={"prompt": "a", "session_id": name}) for name in "abcd"]
+        wait_until(lambda: client.metric("num_requests_waiting") == 4)
+        release.set()
+        assert [turn.result().status_code for turn in turns] == [503] * 4 and len(tries) == 1
+    assert client.generate("a", session_id="a")["token_ids"]
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_fork_takes_no_memory_and_goes_on_from_a_snapshot(store, unbroken, tokens_read, in_memory):
+    with serve(tiny(), store=store) as client:
+        two_turns(client)
+        if in_memory:
+            before = client.metric("cache_allocated_bytes")
+            client.ok("/sessions/s/fork", session_id="copy")
+            assert client.metric("cache_allocated_bytes") == before
+    with serve(tiny(), store=store) as client:
+        if not in_memory:
+            client.ok("/sessions/s/fork", session_id="copy")
+        tokens_read.clear()
+        reply = client.generate(TOKENS[:30], session_id="copy")
+        assert (reply["logprobs"], reply["cache"]) == unbroken and sum(tokens_read) == 30 + 8
+
+
+def test_servers_may_start_together_on_a_new_file(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        for attempt in range(30):
+            for opened in pool.map(open_store, [str(tmp_path / f"{attempt}.db")] * 4):
+                assert opened.db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+                opened.close()
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ class ChatTurn:
         self._chats: Chats = caller.request.app.state.chats
         self._claim = self._chats.find(caller.owner, digests(messages), functools.cache(self._policy_for))
         self._new = messages[len(self._claim.known) :]
-        self.job = caller.service.start(self._claim.chat.record, self._prepare)
+        size = sum(len(message.content) for message in self._new)
+        self.job = caller.service.start(self._claim.chat.record, self._prepare, size)
         self.job.task.add_done_callback(lambda _: self._end())
 
     @functools.cached_property

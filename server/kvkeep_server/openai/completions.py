@@ -63,7 +63,7 @@ async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     """Continue a text, or score it."""
     body.refuse_unsupported()
     limits.check_limit("max_tokens", body.max_tokens, limits.MAX_TOKENS, "tokens", "lower it")
-    prompts = await asyncio.to_thread(_prompts, body, caller)
+    prompts = await caller.service.workers.run(caller.size, partial(_prompts, body, caller))
     service, jobs = caller.service, list[Job]()
     head = replies.heading("cmpl", "text_completion", service.model.name)
     if body.stream:
@@ -103,6 +103,9 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
     limits.check_limit("prompt", sum(map(len, given)), limits.PROMPT_CHARACTERS, "characters or ids", remedy)
     if body.stream and len(given) > 1:
         raise InputError(f"prompt has several prompts, and a stream takes one; {remedy}", "prompt")
+    if len(given) > 1:
+        texts = [prompt for prompt in given if isinstance(prompt, str)]
+        limits.check_text("prompt", texts, caller.service.model.tokenizer, remedy)
     prompts = [caller.tokens(prompt, opening=True) for prompt in given]
     if not all(prompts):
         raise InputError("prompt is empty; send some text or token ids", "prompt")

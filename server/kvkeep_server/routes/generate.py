@@ -60,7 +60,7 @@ async def generate(
     limits.check_limit("max_tokens", body.max_tokens, limits.MAX_TOKENS, "tokens", "go on in another turn")
     session_id = body.session_id or named
     key = Key(caller.owner, session_id) if session_id else None
-    job = caller.service.start(key, lambda session: _prepare(body, caller, session))
+    job = caller.service.start(key, lambda session: _prepare(body, caller, session), caller.size)
     if body.stream:
         return await EventStream.start(caller.request, job, _events(job, body.logprobs))
     await whole(caller.request, job)

@@ -81,9 +81,8 @@ class Prompter:
         return Renderer(self._model)
 
     def render(self, messages: Sequence[Message], after: int | None) -> Rendered:
-        remedy = "send them over several turns"
-        characters = sum(len(message.content) for message in messages)
-        limits.check_limit("messages", characters, limits.PROMPT_CHARACTERS, "new characters", remedy)
+        remedy = "leave out the oldest, or send them over several turns"
+        limits.check_text("messages", [message.content for message in messages], self._model.tokenizer, remedy)
         rendered = self._renderer.render(messages, after)
         limits.check_limit("messages", len(rendered.tokens), limits.PROMPT_TOKENS, "new tokens", remedy)
         return rendered

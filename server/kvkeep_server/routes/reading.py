@@ -31,6 +31,7 @@ class JsonRequest(Request):
             received += len(part)
             limits.check_limit("body", received, limits.BODY_BYTES, "bytes or more", remedy)
             yield part
+        self.state.size = received
 
     async def json(self) -> Any:
         too_deep = ApiError(413, "limit_exceeded", f"the body is nested more than {limits.NESTING} deep; flatten it")
@@ -74,6 +75,7 @@ class Caller:
         self.request, self._specs = request, specs
         self.service: Service = request.app.state.service
         self.owner: str = request.state.owner
+        self.size: int = getattr(request.state, "size", 0)  # of the body
 
     def policy(self, spec: Spec | None, session: Session, first: int = DEFAULT_FIRST) -> Policy:
         """The resolved policy that the body's `spec`, the query or the header names; else the session's or server's."""
@@ -93,7 +95,7 @@ class Caller:
         """Slow for a long text, so call it off the event loop."""
         remedy = "send it over several turns of a session"
         if isinstance(prompt, str):
-            limits.check_limit("prompt", len(prompt), limits.PROMPT_CHARACTERS, "characters", remedy)
+            limits.check_text("prompt", [prompt], self.service.model.tokenizer, remedy)
             prompt = self.service.model.tokenizer.encode(prompt, opening=opening) if prompt else []
         limits.check_limit("prompt", len(prompt), limits.PROMPT_TOKENS, "tokens", remedy)
         return prompt

@@ -42,7 +42,7 @@ async def score(body: ScoreBody, caller: PolicyCaller) -> ScoreReply:
         policy = policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy
         return TurnRequest(tokens, policy, observer=Scorer(tokens))
 
-    job = caller.service.start(None, prepare)
+    job = caller.service.start(None, prepare, caller.size)
     await whole(caller.request, job)
     scorer = job.turn.request.observer
     assert isinstance(scorer, Scorer)

@@ -65,7 +65,7 @@ class EventStream(StreamingResponse):
                 yield f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
         except Exception as error:
             failure = as_api_error(error)
-            self._state.status = failure.status_code
+            self._state.status, self._state.code = failure.status_code, failure.code
             yield f"event: error\ndata: {json.dumps(failure.body())}\n\n"
         else:
             self._state.status = 200

@@ -43,6 +43,7 @@ async def list_policies(caller: PlainCaller) -> PolicyList:
     return PolicyList(default=service.default_policy.resolve(service.model.shape.context).spec(), policies=policies)
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(caller: PlainCaller) -> Health:
     """200 while the server is ready and its engine makes progress, else 503."""

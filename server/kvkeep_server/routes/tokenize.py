@@ -19,7 +19,11 @@ class TokenizeReply(BaseModel):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
+async def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
     """The tokens that a text has as the first prompt of a session."""
-    tokens = caller.tokens(body.prompt, opening=True)
-    return TokenizeReply(token_ids=tokens, pieces=caller.service.model.tokenizer.pieces(tokens))
+
+    def reply() -> TokenizeReply:
+        tokens = caller.tokens(body.prompt, opening=True)
+        return TokenizeReply(token_ids=tokens, pieces=caller.service.model.tokenizer.pieces(tokens))
+
+    return await caller.service.workers.run(caller.size, reply)

@@ -30,11 +30,15 @@ class Ticket:
 class Admission:
     def __init__(self, memory: Memory, max_running: int, max_queue: int) -> None:
         self._memory, self._max_running, self.max_queue = memory, max_running, max_queue
+        self.long_queue = max(1, max_queue // 2)
         self.running: set[Ticket] = set()
-        self.preparing = 0  # turns being tokenised: they are about to join
+        self.preparing = 0  # turns being loaded or tokenised: they are about to join
         self.background: Turn | None = None  # holds memory that any turn may take from it
         self._short, self._long = deque[Ticket](), deque[Ticket]()
+        self._long_running: set[Ticket] = set()
         self._long_readers: set[Ticket] = set()
+        self._blocked: Ticket | None = None  # its turn has come, and it waits for memory
+        self._passers: set[Ticket] = set()  # those let in meanwhile
         self._passed = 0
         self._changed = asyncio.Event()
 
@@ -51,7 +55,7 @@ class Admission:
     def join(self, ticket: Ticket) -> None:
         if (size := ticket.turn.peak_bytes()) > self._memory.capacity:
             raise _too_large(size, self._memory.capacity)
-        if ticket.long and len(self._long) >= max(1, self.max_queue // 2):
+        if ticket.long and len(self._long) >= self.long_queue:
             raise ApiError(429, "queue_full", "too many long prompts are waiting; try again shortly", retry=True)
         (self._long if ticket.long else self._short).append(ticket)
         self.wake()
@@ -69,8 +73,9 @@ class Admission:
             self.wake()
 
     def leave(self, ticket: Ticket) -> None:
-        self.running.discard(ticket)
-        self._long_readers.discard(ticket)
+        for tickets in (self.running, self._long_running, self._long_readers, self._passers):
+            tickets.discard(ticket)
+        self._blocked = None if self._blocked is ticket else self._blocked
         self.wake()
 
     def wake(self) -> None:
@@ -88,15 +93,27 @@ class Admission:
     def _next(self) -> Ticket | None:
         if len(self.running) >= self._max_running:
             return None
-        long = self._long[0] if self._long and len(self._long_readers) < LONG_READERS else None
+        lane_open = len(self._long_readers) < LONG_READERS and len(self._long_running) < max(
+            1, self._max_running * 3 // 4
+        )
+        long = self._long[0] if self._long and lane_open else None
         ticket = self._short[0] if self._short and (long is None or self._passed < PASSES) else long
         if ticket is None:
             return None
-        size = ticket.turn.peak_bytes()
-        if self.background and not self._memory.has_room(ticket.record, size):
+        memory, size = self._memory, ticket.turn.peak_bytes()
+        if self.background and not memory.has_room(ticket.record, size):
             self.background.cancelled = True
             return None
-        return ticket if size > self._memory.capacity or self._memory.could_make_room(size) else None
+        if self._blocked is not ticket:
+            self._blocked = None
+            self._passers.clear()
+        if size > memory.capacity or memory.could_make_room(size):
+            return ticket
+        # Short turns that fit may pass it, but only while it would have to wait without them too.
+        self._blocked = ticket
+        if memory.could_make_room(size - sum(each.record.charged for each in self._passers)):
+            return None
+        return next((each for each in self._short if memory.could_make_room(each.turn.peak_bytes())), None)
 
     async def _advance(self, ticket: Ticket) -> None:
         """Let the ticket in, or free something for it."""
@@ -107,11 +124,14 @@ class Admission:
             return
         if ticket in self._long:
             self._long.remove(ticket)
+            self._long_running.add(ticket)
             self._long_readers.add(ticket)
             self._passed = 0
         else:
             self._short.remove(ticket)
             self._passed += bool(self._long)
+        if self._blocked:
+            self._passers.add(ticket)
         memory.charge(ticket.record, size)
         ticket.record.pinned = True
         self.running.add(ticket)
@@ -120,4 +140,5 @@ class Admission:
 
 def _too_large(size: int, capacity: int) -> ApiError:
     problem = f"this turn needs {size} bytes of cache, and --cache-memory is {capacity}"
-    return ApiError(413, "limit_exceeded", f"{problem}; choose a policy that keeps fewer entries", "policy")
+    remedy = "choose a policy that keeps fewer entries, with `rebuild` if the session once had a larger one"
+    return ApiError(413, "limit_exceeded", f"{problem}; {remedy}", "policy")

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
 from collections.abc import AsyncIterator
 
-from kvkeep.engine.thread import EngineThread
-from kvkeep.models.load import Model
+from kvkeep.engine.session import Session
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive
@@ -27,19 +27,12 @@ def unknown_session(key: Key) -> ApiError:
 
 
 class Directory:
-    def __init__(
-        self,
-        settings: Settings,
-        model: Model,
-        engine: EngineThread,
-        archive: Archive,
-        memory: Memory,
-        admission: Admission,
-    ) -> None:
-        self._settings, self._model, self._engine = settings, model, engine
+    def __init__(self, settings: Settings, archive: Archive, memory: Memory, admission: Admission) -> None:
+        self._settings = settings
         self._archive, self._memory, self._admission = archive, memory, admission
         self.stored = archive.store.count()
         self.loads = 0
+        self._new: set[Record] = set()  # held, and counted against the limit before their first commit
 
     async def settled(self, key: Key) -> Record | None:
         """Wait out what is about to end. Gives the record if a turn still has it."""
@@ -75,14 +68,18 @@ class Directory:
         finally:
             record.holder, record.pinned = None, False
             record.free.set()
+            self._new.discard(record)
             self._memory.touch(record)
             self._memory.settle(record)
             self._admission.wake()
 
     async def check_new(self, record: Record) -> None:
-        if record.key and not record.head and await self.count() >= (limit := self._settings.max_sessions):
+        if not record.key or record.head:
+            return
+        if await self.count() + sum(not each.head for each in self._new) >= (limit := self._settings.max_sessions):
             problem = f"the store holds its limit of {limit} sessions; delete some, or raise --max-sessions"
             raise ApiError(429, "too_many_sessions", problem, "session_id", retry=True)
+        self._new.add(record)
 
     async def count(self) -> int:
         self.stored = await self._archive.call(self._archive.store.count)
@@ -116,37 +113,26 @@ class Directory:
                 if fork.head:
                     raise taken
                 await self.check_new(fork)
-                await self._copy(origin, fork, json.loads(origin.head.summary)["last_turn"])
-
-    async def _copy(self, origin: Record, fork: Record, last_turn: dict[str, object] | None) -> None:
-        session, backend = origin.session, self._model.backend
-        origin.pinned = True
-        await self._archive.restore(origin)
-
-        def duplicate() -> None:
-            fork.session, session.resume = session.copy(), None
-            if fork.session.resume:
-                fork.session.open(backend, 0)
-
-        fork.pinned = True
-        await asyncio.wrap_future(self._engine.call(duplicate))
-        try:
-            await self._archive.commit(fork, 0, 0, last_turn)
-            if not self._memory.has_room(fork, fork.session.allocated_bytes):
-                await self._archive.snapshot(fork)
-        finally:
-            if not fork.head or not self._memory.has_room(fork, fork.session.allocated_bytes):
-                fork.session.unload()
+                # The fork gets no cache until its first turn has been let in.
+                fork.session = Session(origin.session.log.copy(), origin.session.first, origin.session.state)
+                await self._archive.commit(fork, 0, 0, json.loads(origin.head.summary)["last_turn"])
+                await self._archive.snapshot(fork, origin)
 
     async def expire(self) -> None:
         """Runs for as long as the server does."""
         idle = self._settings.expire_seconds
         while idle:
+            for record in list(self._memory.records):
+                if record.on_drop and not record.busy and time.monotonic() - record.used_at > idle:
+                    self._memory.drop(record)
             try:
-                while keys := await self._archive.call(self._archive.store.expire, idle):
+                while keys := await self._archive.call(self._archive.store.expire, idle, self._busy()):
                     for record in filter(None, map(self._memory.named.get, keys)):
                         if not record.busy:
                             self._memory.drop(record)
             except StoreError as error:
                 logger.warning("idle sessions could not be deleted: %s", error)
             await asyncio.sleep(min(60, idle / 4))
+
+    def _busy(self) -> set[Key]:
+        return {key for key, record in self._memory.named.items() if record.busy}

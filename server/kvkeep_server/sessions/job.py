@@ -31,8 +31,8 @@ class Job:
     turn: Turn
     state: CacheState
 
-    def __init__(self, service: "Service", target: Key | Record, prepare: Prepare) -> None:
-        self._service, self._prepare = service, prepare
+    def __init__(self, service: "Service", target: Key | Record, prepare: Prepare, size: int) -> None:
+        self._service, self._prepare, self._size = service, prepare, size
         self.session_id = target.session_id if isinstance(target, Key) else None
         self.arrived_at = time.perf_counter()
         self.cancelled = False
@@ -104,7 +104,7 @@ class Job:
                 service.model, record.session, dataclasses.replace(request, logprobs=request.logprobs or audited)
             )
 
-        self.turn = turn = await asyncio.to_thread(make_turn)
+        self.turn = turn = await service.workers.run(self._size, make_turn)
         await service.directory.check_new(record)
         self._stop_preparing()
         if not self.cancelled:

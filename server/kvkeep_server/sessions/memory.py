@@ -1,5 +1,7 @@
 """The cap on all K/V, and who gives way under it."""
 
+import time
+
 from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.store.base import Key
@@ -23,6 +25,7 @@ class Memory:
             self.records.pop(record, None)
 
     def touch(self, record: Record) -> None:
+        record.used_at = time.monotonic()
         if record in self.records:
             self.records[record] = self.records.pop(record)
 

@@ -27,6 +27,7 @@ class Record:
     head: Head | None = None  # the stored state that `session` equals
     snapshot_revision: int = 0
     snapshot_position: int = 0
+    used_at: float = 0.0
     charged: int = 0  # bytes of the cap: what it has allocated or, while its turn runs, the most that it may
     pinned: bool = False  # its K/V is in use, and cannot give way
     holder: Holder | None = None  # the turn that has it, if one has

@@ -54,7 +54,7 @@ class Store(Protocol):
 
     def count(self) -> int: ...
 
-    def expire(self, idle_seconds: float) -> list[Key]:
+    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
         """Delete some of the sessions that have had no turn for so long, and give their keys."""
 
     def close(self) -> None: ...

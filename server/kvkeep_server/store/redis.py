@@ -123,12 +123,12 @@ class RedisStore:
         with self._connection() as client:
             return client.zcard(NAMES)
 
-    def expire(self, idle_seconds: float) -> list[Key]:
+    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
         with self._connection() as client:
             seconds, microseconds = client.time()
             cutoff = seconds + microseconds / 1e6 - idle_seconds
-            keys = self._keys(client.zrangebyscore(AGES, "-inf", cutoff, 0, 16))
-        return [key for key in keys if self._run(DELETE_IF_OLDER, key, cutoff)]
+            keys = self._keys(client.zrangebyscore(AGES, "-inf", cutoff, 0, 16 + len(spared)))
+        return [key for key in keys if key not in spared and self._run(DELETE_IF_OLDER, key, cutoff)]
 
     def close(self) -> None:
         self._client.close()

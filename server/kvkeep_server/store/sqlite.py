@@ -48,12 +48,16 @@ class SqliteStore:
             if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
                 raise sqlite3.DatabaseError("it is another program's database")
             check_format(db.execute("PRAGMA user_version").fetchone()[0], location)
-        for setting in (
-            "journal_mode = WAL",
-            "synchronous = FULL",
-            "foreign_keys = ON",
-            "journal_size_limit = 67108864",
-        ):
+        # This one statement does not wait for another server that is opening the same new file.
+        for tries_left in reversed(range(100)):
+            try:
+                db.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
+                    raise
+                time.sleep(0.05)
+        for setting in ("synchronous = FULL", "foreign_keys = ON", "journal_size_limit = 67108864"):
             db.execute(f"PRAGMA {setting}")
 
     @contextmanager
@@ -114,12 +118,11 @@ class SqliteStore:
         with self._transaction() as db:
             return db.execute("SELECT count(*) FROM sessions").fetchone()[0]
 
-    def expire(self, idle_seconds: float) -> list[Key]:
+    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
         with self._transaction(write=True) as db:
-            rows = db.execute(
-                "SELECT owner, id FROM sessions WHERE updated < ? LIMIT 16", (time.time() - idle_seconds,)
-            )
-            keys = [Key(*row) for row in rows]
+            query = "SELECT owner, id FROM sessions WHERE updated < ? LIMIT ?"
+            rows = db.execute(query, (time.time() - idle_seconds, 16 + len(spared)))
+            keys = [Key(*row) for row in rows if row not in spared]
             db.executemany(f"DELETE FROM sessions WHERE {THE_SESSION}", keys)
             return keys
 
