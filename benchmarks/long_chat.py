@@ -8,6 +8,7 @@ import argparse
 import json
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import openai
@@ -24,12 +25,12 @@ vaccine,tunnel,candle"""
 FORMS = ["What is a {}?", "Tell me one fact about a {}.", "Describe a {} briefly."]
 
 
-def converse(client: openai.OpenAI, tokenizer: Tokenizer, policy: str | None, trim: int | None) -> list[dict]:
+def converse(client: openai.OpenAI, tokenizer: Tokenizer, policy: str | None, trim: int | None) -> Iterator[dict]:
     def size(messages: list[dict]) -> int:
         # The default model's template adds 5 tokens to a user's message and 6 to a reply.
         return sum(len(tokenizer.encode(each["content"])) + 5 + (each["role"] == "assistant") for each in messages)
 
-    history, turns = [], []
+    history = []
     for number, topic in enumerate(TOPICS.replace("\n", "").split(",")):
         history.append({"role": "user", "content": FORMS[number % len(FORMS)].format(topic)})
         while trim and len(history) > 1 and size(history) > trim:
@@ -38,7 +39,7 @@ def converse(client: openai.OpenAI, tokenizer: Tokenizer, policy: str | None, tr
         for chunk in client.chat.completions.create(
             model=DEFAULT_MODEL,
             messages=[{"role": "system", "content": SYSTEM}, *history],
-            max_tokens=160,
+            max_tokens=512,
             temperature=0,
             stream=True,
             stream_options={"include_usage": True},
@@ -50,9 +51,8 @@ def converse(client: openai.OpenAI, tokenizer: Tokenizer, policy: str | None, tr
                 finish = choice.finish_reason
         read = chunk.usage.prompt_tokens - chunk.usage.prompt_tokens_details.cached_tokens
         new = size(history[-1:]) + 4  # with the generation prompt
-        turns.append({"topic": topic, "reply": text, "finish": finish, "first": first, "read": read, "new": new})
+        yield {"topic": topic, "reply": text, "finish": finish, "first": first, "read": read, "new": new}
         history.append({"role": "assistant", "content": text})
-    return turns
 
 
 def main() -> None:
@@ -63,12 +63,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="for every turn's reply and figures, as JSON")
     flags = parser.parse_args()
     client = openai.OpenAI(base_url=flags.url, api_key="unused", max_retries=0)
-    turns = converse(client, Tokenizer.from_pretrained(DEFAULT_MODEL), flags.policy, flags.trim)
+    turns: list[dict] = []
+    try:
+        turns.extend(converse(client, Tokenizer.from_pretrained(DEFAULT_MODEL), flags.policy, flags.trim))
+    except openai.BadRequestError as error:
+        print(f"turn {len(turns) + 1} was refused: {error.message}")
     early, late = (statistics.median(turn["first"] for turn in part) for part in (turns[9:20], turns[-10:]))
     beyond = [turn["read"] - turn["new"] for turn in turns[1:]]
     print(f"tokens read beyond the new ones: median {statistics.median(beyond)}, most {max(beyond)}")
     print(f"median first token: turns 10-20 {early * 1e3:.0f} ms, last 10 {late * 1e3:.0f} ms, {late / early:.2f}x")
-    for name, part in (("all", turns), ("the last 30", turns[-30:])):
+    for name, part in ((f"all {len(turns)}", turns), ("the last 30", turns[-30:])):
         ended = sum(turn["finish"] == "stop" for turn in part)
         named = sum(turn["topic"] in turn["reply"].lower() for turn in part)
         print(f"of {name}: {ended} end by themselves, {named} name their topic")

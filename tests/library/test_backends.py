@@ -89,6 +89,24 @@ def test_the_avx2_kernels_give_the_same_bits():
     assert printed.stdout == f"8 {outputs_of_every_kernel(folders)}\n", printed.stderr
 
 
+@pytest.mark.parametrize(("triple", "features", "square"), [("x86_64", "+avx512f", 16), ("aarch64", "+neon", 4)])
+def test_other_cpus_tiles_give_the_same_bits(triple, features, square, tmp_path):
+    """Only their shapes: the instructions are this CPU's."""
+    folders = [checkpoint(dtype=dtype, **WIDE) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+    script = f"""
+from unittest.mock import patch
+from numba.core.registry import cpu_target
+with patch.object(cpu_target.target_context.codegen(), "magic_tuple", lambda: ({triple!r}, "", {features!r})):
+    from kvkeep.backends.cpu import tiles
+import test_backends as t
+print(tiles.SQUARE, t.outputs_of_every_kernel({folders}))
+"""
+    here = Path(__file__).parent
+    apart = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{here}:{here.parent}"}
+    printed = subprocess.run([sys.executable, "-c", script], env=os.environ | apart, capture_output=True, text=True)
+    assert printed.stdout == f"{square} {outputs_of_every_kernel(folders)}\n", printed.stderr
+
+
 def test_compiled_kernels_are_reused_by_the_next_start():
     script = "from kvkeep.backends.cpu.threads import take_part as f; print(len(f.stats.cache_hits))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1\n"
