@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -107,6 +108,7 @@ def _choose_backend(
         from kvkeep.backends.reference.backend import ReferenceBackend
 
         return ReferenceBackend(shape, precision, torch.device("cuda" if cuda else "cpu"), threads)
+    logging.getLogger("kvkeep").info("loading the CPU kernels; the first start compiles them, in about 20 seconds")
     from kvkeep.backends.cpu.backend import CpuBackend
 
     return CpuBackend(shape, precision, threads)
