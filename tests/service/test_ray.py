@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -40,6 +41,7 @@ def cluster(redis_url, tmp_path):
                 lambda: driver.poll() is not None or all(each.is_up() for each in (*client.replicas, client)), 240
             )
             assert driver.poll() is None
+            wait_until(lambda: routes_to_both(client))
             client.driver = driver
             yield client
     finally:
@@ -47,6 +49,12 @@ def cluster(redis_url, tmp_path):
             for process in [*driver.children(recursive=True), driver]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def routes_to_both(client):
+    """A replica serves its metrics a moment before Ray's router has it in the ring."""
+    client.post("/score", json={"prompt": "ab"}, headers={"X-Session-ID": uuid.uuid4().hex})
+    return all(replica.metric("prompt_tokens_total") for replica in client.replicas)
 
 
 def turn(client, index, number):
@@ -81,11 +89,8 @@ def test_turns_reach_their_cache_and_outlive_a_replica(cluster):
     wait_until(lambda: sum(replica.metric("num_requests_running") for replica in cluster.replicas) == 0)
 
     busiest = cluster.replicas[held.index(max(held))].base_url.port
-    (victim,) = (
-        process
-        for process in cluster.driver.children(recursive=True)
-        if any(each.laddr.port == busiest and each.status == "LISTEN" for each in process.net_connections())
-    )
+    owners = {each.pid for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == busiest}
+    (victim,) = (process for process in cluster.driver.children(recursive=True) if process.pid in owners)
     victim.kill()
     said += rounds(cluster, range(5, 8))
     with serve(tiny()) as never_killed:
