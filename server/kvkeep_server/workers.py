@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from kvkeep_server.errors import ApiError
+from kvkeep_server.sessions.admission import long_lane_full
 
 T = TypeVar("T")
 LARGE_BYTES = 64 << 10
@@ -21,7 +21,7 @@ class Workers:
         if size <= LARGE_BYTES:
             return await asyncio.to_thread(action)
         if not self._room:
-            raise ApiError(429, "queue_full", "too many long prompts are waiting; try again shortly", retry=True)
+            raise long_lane_full()
         self._room -= 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._lane, action)

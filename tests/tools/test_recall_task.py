@@ -6,10 +6,11 @@ import pytest
 
 from commands import kvkeep
 from kvkeep.errors import InputError
-from kvkeep.quality.facts import MOST_FACTS, invent, plant, says
+from kvkeep.quality.facts import KINDS, invent, plant, says
 from kvkeep.recall.terms import terms
 from tiny import checkpoint
 
+MOST_FACTS = sum(len(kind.subjects.split(",")) for kind in KINDS)
 TEXT = "Rain fell over distant mountains. Nobody travelled that evening. " * 70
 
 

@@ -51,7 +51,6 @@ KINDS = [
         "trombone,cactus,harpoon,xylophone,melon,saddle,banjo,anvil,kettle,helmet,ladder,globe,shovel,kite,tuba,sledge",
     ),
 ]
-MOST_FACTS = sum(len(kind.subjects.split(",")) for kind in KINDS)
 
 
 @dataclass(frozen=True)

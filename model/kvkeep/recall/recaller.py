@@ -59,7 +59,7 @@ class Recaller:
         if spans := selector.select(held):
             # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
             others = selector.select(held_after(session, request, selector.cost(spans)))
-            if others == selector.select(held_after(session, request, selector.cost(others))):
+            if others != spans and others == selector.select(held_after(session, request, selector.cost(others))):
                 spans = others
         read = opening[:]
         for start, stop in spans:

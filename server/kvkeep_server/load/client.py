@@ -110,7 +110,7 @@ class Client:
                 self._idle.append(http)
 
     def _connect(self) -> httpx.AsyncClient:
-        # Closes an idle connection well before uvicorn does, at 5 s, so that no request races that. Takes no proxy
+        # Closes an idle connection well before the server does, so that no request races that. Takes no proxy
         # from the environment, which would be measured along with the server.
         return httpx.AsyncClient(
             base_url=self._url,

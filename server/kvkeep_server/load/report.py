@@ -1,12 +1,13 @@
 """A run's results, as the JSON that the docs describe and as tables."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from kvkeep_server.load.client import Outcome
 from kvkeep_server.load.run import Run
 from kvkeep_server.load.tally import TIMES
 from kvkeep_server.load.thresholds import Threshold
@@ -31,7 +32,7 @@ def make_report(run: Run, thresholds: list[Threshold]) -> dict[str, Any]:
 def print_report(report: dict[str, Any]) -> None:
     # Specs and the server's messages are text, not markup.
     console = Console(markup=False, emoji=False, highlight=False)
-    outcomes = ("finished", "refused", "overloaded", "failed")
+    outcomes = get_args(Outcome)
     counts, times = _table(*outcomes, "tokens/s"), _table(*(label.lower() for label in TIMES.values()))
     total, policies = report["all"], report["policies"]
     for policy, figures in (policies | {"all": total} if len(policies) > 1 else policies).items():

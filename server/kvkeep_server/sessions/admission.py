@@ -56,7 +56,7 @@ class Admission:
         if (size := ticket.turn.peak_bytes()) > self._memory.capacity:
             raise _too_large(size, self._memory.capacity)
         if ticket.long and len(self._long) >= self.long_queue:
-            raise ApiError(429, "queue_full", "too many long prompts are waiting; try again shortly", retry=True)
+            raise long_lane_full()
         (self._long if ticket.long else self._short).append(ticket)
         self.wake()
 
@@ -136,6 +136,10 @@ class Admission:
         ticket.record.pinned = True
         self.running.add(ticket)
         ticket.admitted.set_result(True)
+
+
+def long_lane_full() -> ApiError:
+    return ApiError(429, "queue_full", "too many long prompts are waiting; try again shortly", retry=True)
 
 
 def _too_large(size: int, capacity: int) -> ApiError:
