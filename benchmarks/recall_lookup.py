@@ -8,6 +8,7 @@ import statistics
 import time
 from pathlib import Path
 
+from kvkeep.conversation.recall.recaller import Recaller
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
@@ -15,7 +16,6 @@ from kvkeep.engine.turn import Turn
 from kvkeep.models.load import load_model
 from kvkeep.policies.positional import Sink
 from kvkeep.quality.facts import invent, plant
-from kvkeep.recall.recaller import Recaller
 from kvkeep.text.files import read_text
 from kvkeep.text.vocabulary import Vocabulary
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from kvkeep.text.files import read_text
-from kvkeep_server.bench.served import Served, served
+from kvkeep_server.tools.bench.served import Served, served
 
 TOKENS = 20_000
 

@@ -7,13 +7,13 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from kvkeep.models.load import Model
+from kvkeep_server.api.messages import Prompter
+from kvkeep_server.api.native import generate, score, sessions, status, tokenize
+from kvkeep_server.api.native.pages import add_pages
+from kvkeep_server.api.openai import chat, completions, models
+from kvkeep_server.api.openai.chats import Chats
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
-from kvkeep_server.openai import chat, completions, models
-from kvkeep_server.openai.chats import Chats
-from kvkeep_server.routes import generate, score, sessions, status, tokenize
-from kvkeep_server.routes.messages import Prompter
-from kvkeep_server.routes.pages import add_pages
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
 

@@ -8,18 +8,18 @@ from collections.abc import AsyncIterator
 from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
 from kvkeep.policies.registry import Registry
-from kvkeep_server.audit import Auditor
 from kvkeep_server.errors import ApiError
 from kvkeep_server.metrics import Metrics
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive, open_store
+from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.directory import Directory
 from kvkeep_server.sessions.job import Job, Prepare
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Record
+from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.settings import Settings
 from kvkeep_server.store.base import Key
-from kvkeep_server.workers import Workers
 
 CLOSING_SECONDS = 10  # to end turns and take snapshots, after the drain
 logger = logging.getLogger("kvkeep")

@@ -5,14 +5,14 @@ from array import array
 
 import pytest
 
+from kvkeep.conversation.recall import index as indexing
+from kvkeep.conversation.recall import recaller as recalling
+from kvkeep.conversation.recall.held import held_after
+from kvkeep.conversation.recall.index import Index
+from kvkeep.conversation.recall.recaller import Recaller
 from kvkeep.engine.log import Recall
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
-from kvkeep.recall import index as indexing
-from kvkeep.recall import recaller as recalling
-from kvkeep.recall.held import held_after
-from kvkeep.recall.index import Index
-from kvkeep.recall.recaller import Recaller
 from kvkeep.text.vocabulary import Vocabulary
 from serving import serve
 from tiny import POLICIES, random_tokens, run, tiny

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from kvkeep.errors import InputError
 from kvkeep_server.cli import app
-from kvkeep_server.load.thresholds import FIGURES
 from kvkeep_server.metrics import TOKEN_SECONDS
+from kvkeep_server.tools.load.thresholds import FIGURES
 from serving import KVKEEP, serve, wait_until
 from tiny import tiny
 
@@ -156,7 +156,7 @@ def test_at_a_rate_a_slow_server_gets_the_same_turns_and_their_wait_counts(load,
     with scripted(lambda: (200, {}, [TOKEN, DONE])) as url:
         quick = load(url, *flags).report["all"]
     # With one connection the backlog forms in the client, where timing from the send would miss it.
-    monkeypatch.setattr("kvkeep_server.load.client.MOST_CONNECTIONS", 1)
+    monkeypatch.setattr("kvkeep_server.tools.load.client.MOST_CONNECTIONS", 1)
     with scripted(lambda: (200, {}, [0.06, TOKEN, DONE])) as url:
         slow = load(url, *flags).report["all"]
     assert 12 <= quick["finished"] == slow["finished"] <= 30

@@ -12,8 +12,8 @@ from pydantic import TypeAdapter
 
 from kvkeep.models.load import load_model
 from kvkeep_server import cli, limits
-from kvkeep_server.openai import completions
-from kvkeep_server.routes import messages
+from kvkeep_server.api import messages
+from kvkeep_server.api.openai import completions
 from kvkeep_server.settings import Settings
 from programs import need
 from serving import serve

@@ -8,8 +8,8 @@ import torch
 
 from commands import kvkeep
 from kvkeep.errors import InputError
-from kvkeep_server.bench import results
-from kvkeep_server.bench.suite import Row
+from kvkeep_server.tools.bench import results
+from kvkeep_server.tools.bench.suite import Row
 from tiny import checkpoint, random_tokens, tiny
 
 
@@ -48,15 +48,15 @@ def test_the_command_measures_beside_transformers(tmp_path):
 
 def test_a_missing_peer_is_named_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    monkeypatch.delitem(sys.modules, "kvkeep_server.bench.llama_peer", raising=False)
+    monkeypatch.delitem(sys.modules, "kvkeep_server.tools.bench.llama_peer", raising=False)
     with pytest.raises(InputError, match=r"llama.cpp needs the package llama_cpp: pip install '\.\[bench\]'"):
         kvkeep("bench", "--model", checkpoint(), "--out", tmp_path)
 
 
 def test_llama_cpp_gets_the_same_model(tmp_path):
     pytest.importorskip("llama_cpp", reason="the extra `bench` is not installed")
-    from kvkeep_server.bench import llama_peer
-    from kvkeep_server.bench.own import Own
+    from kvkeep_server.tools.bench import llama_peer
+    from kvkeep_server.tools.bench.own import Own
 
     model, tokens = tiny(hidden_size=64, intermediate_size=96), random_tokens(40)
     peer = llama_peer.contestants(model, 1, tmp_path)["llama.cpp F16"]

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from commands import kvkeep
+from kvkeep.conversation.recall.terms import terms
 from kvkeep.errors import InputError
 from kvkeep.quality.facts import KINDS, invent, plant, says
-from kvkeep.recall.terms import terms
 from tiny import checkpoint
 
 MOST_FACTS = sum(len(kind.subjects.split(",")) for kind in KINDS)

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvkeep.backends.layers import Attention, Linear
 from kvkeep.backends.precision import Precision
-from kvkeep.models.layers import Attention, Linear
-from kvkeep.models.shape import Shape
+from kvkeep.backends.shape import Shape
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]

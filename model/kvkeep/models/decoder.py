@@ -4,9 +4,9 @@ import threading
 from typing import Any
 
 from kvkeep.backends.base import Backend
+from kvkeep.backends.layers import Block, Linear, Weights
+from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.layers import Block, Linear, Weights
-from kvkeep.models.shape import Shape
 
 
 class DecoderBlock:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import Tensors
-from kvkeep.models.layers import Attention, Block, Linear, Norm, Weights
-from kvkeep.models.shape import Shape
 
 
 def read_gpt2(config: dict[str, Any], tensors: Tensors) -> Weights:

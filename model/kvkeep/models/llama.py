@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import Tensors
-from kvkeep.models.layers import Attention, Block, Linear, Norm, Weights
 from kvkeep.models.rotary import rotary_frequencies
-from kvkeep.models.shape import Shape
 
 
 def read_llama(config: dict[str, Any], tensors: Tensors) -> Weights:

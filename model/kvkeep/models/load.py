@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
+from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import Tensors, read_json
@@ -19,7 +20,6 @@ from kvkeep.models.decoder import Decoder
 from kvkeep.models.gpt2 import read_gpt2
 from kvkeep.models.hub import fetch_config, fetch_rest
 from kvkeep.models.llama import read_llama
-from kvkeep.models.shape import Shape
 from kvkeep.text.tokenizer import Tokenizer
 
 CHARACTER_MODEL, CHARACTER_FORMAT = "kvkeep-char", 1

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from kvkeep.models.layers import Activation, Attention, Block, Linear, Norm, Weights
-from kvkeep.models.shape import Shape
+from kvkeep.backends.layers import Activation, Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.shape import Shape
 
 
 def random_weights(layers: int, heads: int, kv_heads: int, head_dim: int, vocabulary: int, context: int) -> Weights:

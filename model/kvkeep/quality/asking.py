@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvkeep.chat.question import find_question
-from kvkeep.chat.renderer import Message, Renderer
+from kvkeep.conversation.recall.question import find_question
+from kvkeep.conversation.recall.recaller import Recaller
+from kvkeep.conversation.rendering.renderer import Message, Renderer
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
@@ -11,7 +12,6 @@ from kvkeep.engine.turn import Turn
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
-from kvkeep.recall.recaller import Recaller
 from kvkeep.text.vocabulary import Vocabulary
 
 REPLY_TOKENS = 32

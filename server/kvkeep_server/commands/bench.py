@@ -33,8 +33,8 @@ def bench(
     """Time kvkeep beside llama.cpp and transformers, on the same weights, in one run."""
     from kvkeep.backends.cpu.backend import DEFAULT_THREADS
     from kvkeep.text.files import read_text
-    from kvkeep_server.bench import machine, results
-    from kvkeep_server.bench.suite import Suite
+    from kvkeep_server.tools.bench import machine, results
+    from kvkeep_server.tools.bench.suite import Suite
 
     threads, peers = threads or DEFAULT_THREADS, [each.value for each in peer or Peer if each != "none"]
     try:

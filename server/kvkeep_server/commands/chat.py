@@ -16,8 +16,8 @@ def chat(
     ] = None,
 ) -> None:
     """Chat with a running server, and watch its cache. Type /help for the commands."""
-    from kvkeep_server.terminal.conversation import converse
-    from kvkeep_server.terminal.remote import RemoteSession
+    from kvkeep_server.tools.chat.remote import RemoteSession
+    from kvkeep_server.tools.chat.terminal import converse
 
     with RemoteSession(url, api_key) as session:
         converse(session, policy, system, {"max_tokens": max_tokens, "temperature": temperature})

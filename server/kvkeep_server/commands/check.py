@@ -17,9 +17,9 @@ def check(
     """Check that a plug-in's policies behave as kvkeep needs. No model is downloaded."""
     from kvkeep.errors import InputError, KvkeepError, PolicyError
     from kvkeep.policies.base import ScoredPolicy
-    from kvkeep.policies.conformance import run_checks
     from kvkeep.policies.plugins import load_plugin
     from kvkeep.policies.registry import Registry
+    from kvkeep.quality.conformance import run_checks
 
     registry, own = Registry([plugin]), load_plugin(plugin)
     try:

@@ -46,12 +46,12 @@ def load(
     """Play many multi-turn sessions against a server, and report latency and throughput by policy."""
     import asyncio
 
-    from kvkeep_server.load.client import Client
-    from kvkeep_server.load.plan import SERVER_POLICY, Plan
-    from kvkeep_server.load.progress import progress
-    from kvkeep_server.load.report import make_report, print_report
-    from kvkeep_server.load.run import Run
-    from kvkeep_server.load.thresholds import Threshold
+    from kvkeep_server.tools.load.client import Client
+    from kvkeep_server.tools.load.plan import SERVER_POLICY, Plan
+    from kvkeep_server.tools.load.progress import progress
+    from kvkeep_server.tools.load.report import make_report, print_report
+    from kvkeep_server.tools.load.run import Run
+    from kvkeep_server.tools.load.thresholds import Threshold
 
     if concurrency and rate:
         raise InputError("--concurrency and --rate are two ways to set the load; give one of them")
@@ -85,7 +85,7 @@ def load(
         if json_file:
             json_file.write_text(json.dumps(report, indent=2) + "\n")
         if plot:
-            from kvkeep_server.load.plot import save_plot
+            from kvkeep_server.tools.load.plot import save_plot
 
             save_plot(run, plot)
     except OSError as error:

@@ -14,9 +14,9 @@ from kvkeep.backends.cpu.packing import in_panel_order, pack
 from kvkeep.backends.cpu.program import Program, Rows
 from kvkeep.backends.cpu.threads import Team
 from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.layers import Attention, Linear
 from kvkeep.backends.precision import Precision
-from kvkeep.models.layers import Attention, Linear
-from kvkeep.models.shape import Shape
+from kvkeep.backends.shape import Shape
 
 KINDS = {
     torch.float32: vectors.FLOAT32,

@@ -13,7 +13,7 @@ from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
 from kvkeep.backends.cpu.records import OP, STEP
 from kvkeep.backends.cpu.threads import LINE, Team
 from kvkeep.backends.cpu.tiles import PANEL
-from kvkeep.models.shape import Shape
+from kvkeep.backends.shape import Shape
 
 SPAN_LINES = 96  # queries that share one transposition of the keys
 

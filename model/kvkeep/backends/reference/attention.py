@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from kvkeep.backends.layers import Attention
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.batch import Group
-from kvkeep.models.layers import Attention
 
 
 def attend(

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
+from kvkeep.backends.layers import Attention, Linear, Norm
 from kvkeep.backends.precision import Precision, quantise
 from kvkeep.backends.reference.attention import attend
 from kvkeep.backends.reference.batch import Batch
 from kvkeep.backends.reference.graphs import Graphs, capture_on_cuda
 from kvkeep.backends.reference.pool import Pool
-from kvkeep.models.layers import Attention, Linear, Norm
-from kvkeep.models.shape import Shape
+from kvkeep.backends.shape import Shape
 
 
 class ReferenceBackend(Backend):

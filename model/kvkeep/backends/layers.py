@@ -1,0 +1,59 @@
+"""A decoder's weights, in the one form that every architecture is read into and every backend takes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from kvkeep.backends.shape import Shape
+
+Activation = Literal["swiglu", "gelu"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm or, with a bias, layer norm."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Linear:
+    """activation(norm(x) @ weight.T + bias): one unit, so that a backend can fuse it."""
+
+    weight: Tensor  # [outputs, inputs]; for swiglu, the gate's rows and then the value's
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Takes rows of queries, keys and values side by side. A head's rotary pairs are adjacent channels."""
+
+    layer: int
+    scale: float
+    reach: int | None = None  # the model's own sliding window, in entries
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    qkv: Linear
+    attention: Attention
+    out: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    shape: Shape
+    embedding: Tensor  # [vocabulary, width]
+    places: Tensor | None  # [context, width], where positions are learned
+    blocks: Iterable[Block]  # read one at a time, so that a model is never in memory twice
+    head: Linear

@@ -1,0 +1,23 @@
+"""The part of a chat turn that recall is for."""
+
+from collections.abc import Sequence
+
+from kvkeep.conversation.rendering.renderer import Message, Rendered
+from kvkeep.policies.base import Policy
+from kvkeep.text.vocabulary import Vocabulary
+
+
+def find_question(vocabulary: Vocabulary, messages: Sequence[Message], rendered: Rendered, policy: Policy) -> range:
+    """The last message's tokens, if it is the user's.
+
+    Of one so long that recalled text would leave the window before its end, only the last line: a pasted document
+    tends to be followed by the question about it.
+    """
+    if not messages or messages[-1].role != "user":
+        return range(0)
+    content = rendered.places[-1].content
+    earliest = len(rendered.tokens) + policy.recall_tokens - getattr(policy, "window", 0)
+    if content.start >= earliest or not policy.recall_tokens:
+        return content
+    breaks = (at for at in reversed(content[:-1]) if "\n" in vocabulary[rendered.tokens[at]])
+    return range(next(breaks, content.start - 1) + 1, content.stop)

@@ -1,0 +1,94 @@
+"""From matches to the spans that are read again, within a number of tokens."""
+
+import re
+from bisect import bisect_left
+from itertools import accumulate
+
+from kvkeep.conversation.recall.held import merged
+from kvkeep.conversation.recall.index import Index
+from kvkeep.conversation.recall.terms import terms
+from kvkeep.engine.log import Span
+from kvkeep.text.vocabulary import Vocabulary
+
+NEAR_BEST = 0.6  # a small model is misled by text that is only alike, so weaker matches are left out
+MOST_MATCHES = 3
+LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|No|Actually|Sorry)\b")
+
+
+class Selector:
+    def __init__(self, vocabulary: Vocabulary, index: Index, query: str, room: int, joint: int) -> None:
+        """Each span costs its own tokens and `joint` more."""
+        self._vocabulary, self._index, self._query = vocabulary, index, query
+        self._room, self._joint = room, joint
+        self._matches = index.search(query)
+
+    def select(self, held: list[Span]) -> list[Span]:
+        """In stream order, so that a correction comes after what it corrects."""
+        matches = [match for match in self._matches if not _within(self._span(match.passage), held)]
+        # A match that is still held sets the standard too: if the cache has the answer, little else is wanted.
+        matches = [match for match in matches if match.score >= NEAR_BEST * self._matches[0].score][:MOST_MATCHES]
+        if not matches:
+            return []
+        spans = [self._trimmed(self._span(matches[0].passage))]
+        for match in matches[1:]:
+            spans = self._adding(spans, self._span(match.passage))
+        for passage in [match.passage for match in matches if self._span(match.passage) in spans]:
+            # A fact often runs over two sentences, of which only one shares words with the question.
+            if self._leans(passage + 1) or set(terms(self._text(passage))) <= set(terms(self._query)):
+                spans = self._adding_pair(spans, passage, held)
+            if self._leans(passage):
+                spans = self._adding_pair(spans, passage - 1, held)
+        return merged(spans)
+
+    def cost(self, spans: list[Span]) -> int:
+        return sum(stop - start + self._joint for start, stop in merged(spans))
+
+    def _span(self, passage: int) -> Span:
+        return self._index.starts[passage], self._index.stops[passage]
+
+    def _adding(self, spans: list[Span], span: Span) -> list[Span]:
+        return [*spans, span] if self.cost([*spans, span]) <= self._room else spans
+
+    def _text(self, passage: int) -> str:
+        return self._vocabulary.tokenizer.decode(self._index.tokens[slice(*self._span(passage))]).strip()
+
+    def _leans(self, passage: int) -> bool:
+        """Whether it may need the passage before it. In a script without capitals any may."""
+        text = self._text(passage) if passage < len(self._index.starts) else ""
+        return bool(text) and (not text[0].isupper() or LEANING.match(text) is not None)
+
+    def _adding_pair(self, spans: list[Span], passage: int, held: list[Span]) -> list[Span]:
+        """With this passage and the next, if they are of one paragraph."""
+        if not 0 <= passage < len(self._index.starts) - 1:
+            return spans
+        first, second = self._span(passage), self._span(passage + 1)
+        gap = self._index.tokens[first[1] : second[0]]
+        if (
+            len(gap) > 1
+            or not self._vocabulary.special.isdisjoint(gap)
+            or _within(first, held)
+            or _within(second, held)
+        ):
+            return spans
+        return self._adding(spans, (first[0], second[1]))
+
+    def _trimmed(self, span: Span) -> Span:
+        """Of a passage that is too long, the part with the most of the query's words, and what follows them."""
+        (start, stop), size = span, self._room - self._joint
+        if stop - start <= size:
+            return span
+        pieces = self._vocabulary.pieces(self._index.tokens[start:stop])
+        text, offsets = "".join(pieces).lower(), [0, *accumulate(map(len, pieces))]
+        found = [at for term in set(terms(self._query)) if (at := text.find(term[:5])) >= 0]
+        # A character that spans tokens is the text of the last of them.
+        edges = [at for at in range(len(offsets)) if at == 0 or pieces[at - 1]]
+        firsts = edges[: bisect_left(edges, len(pieces) - size) + 1]
+        first = max(
+            reversed(firsts),
+            key=lambda at: sum(offsets[at] <= each < offsets[min(at + size, len(pieces))] for each in found),
+        )
+        return start + first, start + max(edge for edge in edges if edge <= first + size)
+
+
+def _within(span: Span, held: list[Span]) -> bool:
+    return any(start <= span[0] and span[1] <= stop for start, stop in held)

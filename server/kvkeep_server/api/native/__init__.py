@@ -1,0 +1,1 @@
+"""kvkeep's own routes."""

@@ -1,0 +1,128 @@
+"""What both kinds of completion request have, and what becomes of the fields that kvkeep lacks."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kvkeep.engine.request import TurnRequest
+from kvkeep.errors import InputError
+from kvkeep.models.load import Model
+from kvkeep.policies.base import Policy
+from kvkeep_server import limits
+from kvkeep_server.api.bodies import SamplingFields, Spec
+from kvkeep_server.api.reading import JsonRoute
+from kvkeep_server.errors import ApiError, as_api_error
+
+MOST_RIVALS = 20
+MOST_BIASES = 1024
+# Fields of OpenAI, vLLM, llama.cpp and /generate that would change a reply, with the values at which they would not.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "add_generation_prompt": (True,),
+    "skip_special_tokens": (True,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "repeat_penalty": (1,),
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "reasoning": ({"effort": "none"}, {"enabled": False}),
+} | dict.fromkeys(
+    """tools functions audio prediction web_search_options suffix echo top_logprobs min_tokens stop_token_ids bad_words
+    allowed_token_ids use_beam_search include_stop_str_in_output truncate_prompt_tokens continue_final_message
+    chat_template chat_template_kwargs documents structured_outputs guided_json guided_regex guided_choice
+    guided_grammar grammar json_schema mirostat n_predict prompt messages max_completion_tokens session_id rebuild
+    expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
+    xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
+    logits_processors lora""".split(),  # noqa: SIM905
+    (False, "", [], {}),
+)
+UNSUPPORTED |= {"prompt_logprobs": (), "add_special_tokens": ()}
+REMEDIES = {
+    "n": "send one request for each reply",
+    "session_id": "a chat is found by its history, and /generate has named sessions",
+    "recall": "it is a parameter of the policy, as in sink:window=256,recall=96",
+}
+
+
+class OpenAIRoute(JsonRoute):
+    """Bad input is a 400, which OpenAI's clients expect."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            try:
+                return await handler(request)
+            except RequestValidationError as error:
+                found = as_api_error(error)
+                raise ApiError(400, found.code, found.detail, found.param) from None
+
+        return handle
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(default=None, description="With include_usage: usage in every chunk.")
+
+
+class CompletionFields(SamplingFields):
+    """A null counts as no field. Other fields are tolerated, unless they ask for what kvkeep cannot do."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = Field("", description="Any name: there is one model, and the reply names it.")
+    policy: Spec = None
+    top_p: float = Field(1.0, ge=0, le=1, description="0 is greedy.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MOST_BIASES)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
+
+    def refuse_unsupported(self) -> None:
+        extras = self.model_extra or {}
+        limits.check_limit("body", len(extras), 64, "unknown fields", "leave them out")
+        for name, value in extras.items():
+            if name in UNSUPPORTED:
+                if value not in UNSUPPORTED[name]:
+                    remedy = REMEDIES.get(name, "leave it out")
+                    raise ApiError(400, "unsupported_parameter", f"this route cannot honour {name}; {remedy}", name)
+            elif meant := difflib.get_close_matches(name[:80], type(self).model_fields, 1, 0.85):
+                raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
+
+    def request(self, model: Model, prompt: list[int], policy: Policy, max_tokens: int, **more: Any) -> TurnRequest:
+        sampling = dataclasses.replace(self.sampling(), logit_bias=self._biases(model.tokenizer.size))
+        return TurnRequest(
+            prompt,
+            policy,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=self.stops(),
+            ignore_eos=self.ignore_eos,
+            **more,
+        )
+
+    def _biases(self, size: int) -> dict[int, float]:
+        for key in self.logit_bias:
+            if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < size):
+                raise InputError(
+                    f"logit_bias has the key {key!r:.80}; token ids run from 0 to {size - 1}", "logit_bias"
+                )
+        return {int(key): bias for key, bias in self.logit_bias.items()}

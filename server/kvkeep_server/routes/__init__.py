@@ -1,1 +1,0 @@
-"""The HTTP routes: validation, streaming, errors and cancellation."""

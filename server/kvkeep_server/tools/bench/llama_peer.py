@@ -1,0 +1,100 @@
+"""llama.cpp as a contestant, through its C interface. Its time holds nothing but its forward pass and an argmax."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+from kvkeep.backends.base import Floats
+from kvkeep.errors import ModelError
+from kvkeep.models.load import Model
+from kvkeep_server.tools.bench.contestant import Trial
+from kvkeep_server.tools.bench.gguf_export import export
+
+BATCH = 512
+_SILENCE = llama.llama_log_callback(lambda level, text, data: None)
+
+
+def contestants(model: Model, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
+    """Both precisions, with flash attention off and on: which is fastest depends on the CPU and the measure."""
+    llama.llama_log_set(_SILENCE, None)
+    llama.llama_backend_init()
+    paths = {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
+    export(model.folder, paths["F16"])
+    quantising = llama.llama_model_quantize_default_params()
+    quantising.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
+    llama.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(quantising))
+    found = {}
+    for name, path in paths.items():
+        if not (weights := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
+            raise ModelError(f"llama.cpp could not load this model as {name}; leave that peer out", "peer")
+        for flash in (False, True):
+            found[f"llama.cpp {name}{', flash' * flash}"] = LlamaCpp(weights, model.shape.vocabulary, threads, flash)
+    return found
+
+
+def build() -> str:
+    return f"llama-cpp-python {llama.__version__}: {llama.llama_print_system_info().decode()}"
+
+
+class LlamaCpp:
+    def __init__(self, weights: Any, vocabulary: int, threads: int, flash: bool) -> None:
+        self._weights, self._vocabulary, self._threads, self._flash = weights, vocabulary, threads, flash
+        self._batch = llama.llama_batch_init(BATCH, 0, 1)
+
+    def _context(self, streams: int, length: int) -> Any:
+        options = llama.llama_context_default_params()
+        options.n_seq_max, options.n_ctx = streams, streams * (length + -length % 256)
+        options.n_batch = options.n_ubatch = BATCH
+        options.n_threads = options.n_threads_batch = self._threads
+        options.flash_attn_type = int(self._flash)
+        return llama.llama_init_from_model(self._weights, options)
+
+    def _step(self, context: Any, rows: Sequence[tuple[int, int, int]], outputs: int) -> Floats:
+        """Each row is a token, its position and its stream. Gives the logits of the last `outputs`."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for index, (token, position, stream) in enumerate(rows):
+            batch.token[index], batch.pos[index], batch.seq_id[index][0] = token, position, stream
+            batch.n_seq_id[index], batch.logits[index] = 1, index >= len(rows) - outputs
+        if status := llama.llama_decode(context, batch):
+            raise ModelError(f"llama.cpp's decode failed with status {status}")
+        return np.ctypeslib.as_array(llama.llama_get_logits(context), (outputs, self._vocabulary))
+
+    def _read(self, context: Any, prompt: list[int], stream: int = 0, every: bool = False) -> Floats:
+        rows = [(token, position, stream) for position, token in enumerate(prompt)]
+        parts = [rows[first : first + BATCH] for first in range(0, len(rows), BATCH)]
+        return np.concatenate([self._step(context, part, len(part) if every else 1).copy() for part in parts])
+
+    def decoding(self, prompts: Sequence[list[int]], count: int) -> Trial:
+        start, context = len(prompts[0]), self._context(len(prompts), len(prompts[0]) + count)
+        firsts = [int(self._read(context, prompt, stream)[-1].argmax()) for stream, prompt in enumerate(prompts)]
+
+        def trial() -> float:
+            for stream in range(len(prompts)):
+                llama.llama_memory_seq_rm(llama.llama_get_memory(context), stream, start, -1)
+            tokens, began = firsts, time.perf_counter()
+            for position in range(start, start + count):
+                rows = [(token, position, stream) for stream, token in enumerate(tokens)]
+                tokens = self._step(context, rows, len(rows)).argmax(-1).tolist()
+            return count * len(prompts) / (time.perf_counter() - began)
+
+        return trial
+
+    def reading(self, prompt: list[int]) -> Trial:
+        context = self._context(1, len(prompt))
+
+        def trial() -> float:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+            began = time.perf_counter()
+            self._read(context, prompt)
+            return len(prompt) / (time.perf_counter() - began)
+
+        return trial
+
+    def logits(self, tokens: list[int]) -> Floats:
+        return self._read(self._context(1, len(tokens)), tokens, every=True)[:-1]

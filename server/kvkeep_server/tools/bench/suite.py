@@ -1,0 +1,193 @@
+"""The measures. Each prepares its trials, and says which are to be compared."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvkeep.backends.base import Floats
+from kvkeep.engine.sampling import Sampling
+from kvkeep.errors import InputError
+from kvkeep.models.load import Device, Model, Width, load_model
+from kvkeep_server.tools.bench.contestant import Contestant, Trial
+from kvkeep_server.tools.bench.own import Own
+from kvkeep_server.tools.bench.served import served
+
+SINK = "sink:first=4,window=252"
+SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random")
+PEER_MODULES = {"llama.cpp": "llama_peer", "transformers": "transformers_peer"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`ours` against the best of `rivals`. A trial that is in several rows is run once a round."""
+
+    measure: str
+    ours: Trial
+    rivals: dict[str, Trial]
+    unit: str = "tokens/s"
+    lower_is_better: bool = False
+    weight_bytes: int = 0  # read for each token, where memory is the limit
+    products: int = 0  # made for each token, where arithmetic is
+
+
+def known(value: float) -> Trial:
+    """For what is measured once."""
+    return lambda: value
+
+
+class Suite:
+    def __init__(
+        self, name: str, device: Device, threads: int, peers: list[str], text: str | None, scratch: Path
+    ) -> None:
+        self._name, self._device, self._threads, self._text, self._scratch = name, device, threads, text, scratch
+        self._modules = {peer: _import_peer(peer) for peer in peers}
+        self.cleanup = contextlib.ExitStack()
+        self.plain = self._load("auto", "auto")
+        self._flags = [f"--model={self.plain.folder}", f"--threads={threads}", f"--device={device}", "--weights=int8"]
+
+    def _load(self, weights: Width, kv: Width) -> Model:
+        return load_model(self._name, weights=weights, kv=kv, device=self._device, threads=self._threads)
+
+    @cached_property
+    def int8(self) -> Model:
+        return self._load("int8", "auto")
+
+    @cached_property
+    def _llamas(self) -> dict[str, Contestant]:
+        module = self._modules.get("llama.cpp")
+        return module.contestants(self.plain, self._threads, self._scratch) if module else {}
+
+    @cached_property
+    def _transformers(self) -> dict[str, Contestant]:
+        module = self._modules.get("transformers")
+        return {"transformers": module.Transformers(self.plain, self._threads)} if module else {}
+
+    @property
+    def peer_builds(self) -> dict[str, str]:
+        return {peer: module.build() for peer, module in self._modules.items()}
+
+    def _tokens(self, count: int, seed: int = 0) -> list[int]:
+        return np.random.default_rng(seed).integers(0, self.plain.tokenizer.size, count).tolist()
+
+    def _rivals(
+        self, contestants: dict[str, Contestant], word: str, make: Callable[[Contestant], Trial]
+    ) -> dict[str, Trial]:
+        return {name: make(contestant) for name, contestant in contestants.items() if word in name}
+
+    def stream(self) -> Iterator[Row]:
+        def decoding(contestant: Contestant) -> Trial:
+            return contestant.decoding([self._tokens(16)], 64)
+
+        ours, plain = decoding(Own(self.int8)), decoding(Own(self.plain))
+        narrow, wide = (getattr(getattr(model.backend, "arena", None), "used", 0) for model in (self.int8, self.plain))
+        yield Row("one stream", ours, self._rivals(self._llamas, "Q8_0", decoding), weight_bytes=narrow)
+        yield Row("one stream, lossless weights", plain, self._rivals(self._llamas, "F16", decoding), weight_bytes=wide)
+        if self._transformers:
+            yield Row("one stream, lossless weights", plain, self._rivals(self._transformers, "", decoding))
+        sampled = decoding(Own(self.int8, sampling=Sampling(temperature=0.8, top_p=0.95)))
+        yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": ours})
+
+    def batch(self) -> Iterator[Row]:
+        def decoding(contestant: Contestant) -> Trial:
+            return contestant.decoding([self._tokens(16, seed) for seed in range(16)], 24)
+
+        products = self.int8.decoder.block_products + self.int8.shape.vocabulary * self.int8.shape.width
+        rivals = self._rivals(self._llamas or self._transformers, "", decoding)
+        yield Row("16 streams, in total", decoding(Own(self.int8)), rivals, products=products)
+
+    def prompt(self) -> Iterator[Row]:
+        def reading(contestant: Contestant) -> Trial:
+            return contestant.reading(self._tokens(512))
+
+        rivals = self._rivals(self._llamas or self._transformers, "", reading)
+        yield Row(
+            "reading a 512-token prompt", reading(Own(self.int8)), rivals, products=self.int8.decoder.block_products
+        )
+
+    def _sink_at(self, depth: int) -> Trial:
+        return Own(self.int8, SINK).decoding([self._tokens(depth)], 96)
+
+    def deep(self) -> Iterator[Row]:
+        rivals = self._rivals(self._llamas, "Q8_0", lambda contestant: contestant.decoding([self._tokens(4096)], 32))
+        yield Row("4,096 tokens in, sink at 256 entries", self._sink_at(4096), rivals)
+
+    def flat(self) -> Iterator[Row]:
+        yield Row("20,000 tokens in, sink at 256 entries", self._sink_at(20_000), {"500 tokens in": self._sink_at(500)})
+
+    def scored(self) -> Iterator[Row]:
+        sink = {"sink at 256 entries": self._sink_at(500)}
+        for name in SCORED:
+            yield Row(
+                f"{name} at 256 entries", Own(self.int8, f"{name}:budget=256").decoding([self._tokens(500)], 96), sink
+            )
+
+    def http(self) -> Iterator[Row]:
+        server, prompt = self.cleanup.enter_context(served(self._flags, self._scratch)), self._tokens(16)
+        yield Row(
+            "one stream over HTTP",
+            server.decoding(prompt, 128),
+            {"the engine alone": Own(self.int8).decoding([prompt], 128)},
+        )
+
+    def gaps(self) -> Iterator[Row]:
+        own, prompt = Own(self.int8, "sink"), self._tokens(16)
+        alone = {"its median gap alone": own.gaps(prompt, None, 50)}
+        yield Row("p99 gap beside a 4,000-token prompt", own.gaps(prompt, self._tokens(4000), 99), alone, "ms", True)
+
+    def memory(self) -> Iterator[Row]:
+        with served([*self._flags, "--kv=int8"], self._scratch) as server:
+            sessions = server.sessions_a_gib(self._tokens(300), SINK, 4)
+        whole = {"8,192 tokens of 16-bit K/V": known(2**30 / (8192 * self.plain.backend.entry_bytes))}
+        yield Row("idle sessions a GiB, sink at 256 entries, int8 K/V", known(sessions), whole, "sessions")
+
+    def start(self) -> Iterator[Row]:
+        seconds = []
+        for _ in range(2):
+            with served(self._flags, self._scratch, self._scratch / "compiled") as server:
+                seconds.append(server.ready_after)
+        yield Row("a second start", known(seconds[1]), {"the first": known(seconds[0])}, "s", True)
+
+    def quality(self) -> Iterator[Row]:
+        """Mean KL from transformers, else from our lossless weights. The peers' shows that they got the same model."""
+        if self._text:
+            tokens = self.plain.tokenizer.encode(self._text[:20_000], opening=True)[:1024]
+        else:
+            tokens = Own(self.plain, sampling=Sampling(temperature=1)).written(self._tokens(1), 512)
+        if len(tokens) < 2:
+            raise InputError("--text has fewer than 2 tokens; give a longer one", "text")
+        exact = next(iter(self._transformers.values()), Own(self.plain)).logits(tokens)
+
+        def divergence(contestant: Contestant) -> Trial:
+            return known(_mean_kl(exact, contestant.logits(tokens)))
+
+        weights = divergence(Own(self.int8))
+        yield Row(
+            "KL, lossless weights",
+            divergence(Own(self.plain)),
+            self._rivals(self._llamas, "F16", divergence),
+            "nats",
+            True,
+        )
+        yield Row("KL, int8 weights", weights, self._rivals(self._llamas, "Q8_0", divergence), "nats", True)
+        both = divergence(Own(self._load("int8", "int8")))
+        yield Row("KL, int8 weights and K/V", both, {"int8 weights alone": weights}, "nats", True)
+
+
+def _mean_kl(exact: Floats, other: Floats) -> float:
+    first, second = (torch.from_numpy(logits).log_softmax(-1) for logits in (exact, other))
+    return float((first.exp() * (first - second)).sum(-1).mean())
+
+
+def _import_peer(peer: str) -> Any:
+    try:
+        return importlib.import_module(f"kvkeep_server.tools.bench.{PEER_MODULES[peer]}")
+    except ImportError as error:
+        remedy = "pip install '.[bench]', or choose others with --peer"
+        raise InputError(f"the peer {peer} needs the package {error.name}: {remedy}", "peer") from error

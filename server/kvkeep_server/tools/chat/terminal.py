@@ -1,0 +1,102 @@
+"""The terminal chat's loop."""
+
+import contextlib
+import io
+import re
+import sys
+from typing import Any
+
+import typer
+
+from kvkeep_server.tools.chat.remote import RefusedError, RemoteSession
+
+HELP = """\
+/policy        show the policy
+/policy SPEC   switch to it, as in /policy sink:window=256,recall=96
+/new           forget this chat
+/quit          leave, as Ctrl-D does; Ctrl-C stops a reply"""
+# A model's text must not steer the terminal.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Conversation:
+    def __init__(
+        self, session: RemoteSession, policy: str | None, system: str | None, settings: dict[str, Any]
+    ) -> None:
+        self._session, self._policy, self._settings = session, policy, settings
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+
+    def say(self, text: str) -> None:
+        opening, event = not self._session.cache(), {}
+        messages = [*(self._opening if opening else []), {"role": "user", "content": text}]
+        try:
+            with contextlib.closing(
+                self._session.turn(messages=messages, policy=self._policy, **self._settings)
+            ) as turn:
+                for event in turn:
+                    print(CONTROLS.sub("", event["text"]), end="", flush=True)
+        except KeyboardInterrupt:
+            if opening and not event:  # the session may hold only a part of the system message
+                self._session.forget()
+            _note("\n[stopped]")
+        else:
+            _note(f"\n[{_figures(event)}]")
+
+    def command(self, name: str, argument: str) -> None:
+        if name == "/policy":
+            self._switch(argument or self._policy)
+        elif name == "/new":
+            self._session.forget()
+            _note("[a new chat]")
+        else:
+            _note(HELP if name == "/help" else f"unknown command {name}\n{HELP}")
+
+    def _switch(self, policy: str | None) -> None:
+        if self._session.cache():
+            cache = list(self._session.turn(prompt="", max_tokens=0, policy=policy))[-1]["cache"]
+            _note(f"[{_spec(cache['policy'])}, {cache['entries']} entries]")
+        else:
+            # What `first: auto` means is not known before the first message.
+            name = self._session.resolve(policy)["name"]
+            _note(f"[{policy or name}]")
+        self._policy = policy
+
+
+def converse(session: RemoteSession, policy: str | None, system: str | None, settings: dict[str, Any]) -> None:
+    model, conversation = session.model(), Conversation(session, policy, system, settings)
+    session.resolve(policy)
+    _note(f"{model} at {session.url}. /help lists the commands.")
+    with contextlib.suppress(ImportError):  # line editing, which Windows lacks
+        import readline  # noqa: F401
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/quit":
+            name, _, argument = line.partition(" ")
+            try:
+                if re.fullmatch("/[a-z]+", name):
+                    conversation.command(name, argument.strip())
+                elif line:
+                    conversation.say(line)
+            except RefusedError as error:
+                typer.secho(CONTROLS.sub("", str(error)), fg="red", err=True)
+
+
+def _note(text: str) -> None:
+    typer.secho(CONTROLS.sub("", text), dim=True)
+
+
+def _spec(policy: dict[str, Any]) -> str:
+    parameters = ",".join(f"{key}={value}" for key, value in policy.items() if key != "name")
+    return f"{policy['name']}:{parameters}".rstrip(":")
+
+
+def _figures(event: dict[str, Any]) -> str:
+    cache, timing = event["cache"], event["timing"]
+    figures = [_spec(cache["policy"]), f"{cache['entries']} entries", f"{cache['evicted']} evicted"]
+    if recalled := sum(stop - start for start, stop in cache["recalled"]):
+        figures.append(f"{recalled} recalled")
+    figures.append(f"first token {1000 * timing['first_token_seconds']:.0f} ms")
+    if timing["per_token_seconds"]:
+        figures.append(f"{1 / timing['per_token_seconds']:.0f} tokens/s")
+    return ", ".join(figures + ["cut at --max-tokens"] * (event["finish_reason"] == "length"))

@@ -1,0 +1,63 @@
+"""Turns' results, gathered by policy, and the figures made of them."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import numpy as np
+
+from kvkeep_server.tools.load.client import Outcome, Result
+
+TIMES = {"first_token_seconds": "First token", "per_token_seconds": "Per token", "turn_seconds": "Whole turn"}
+PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}
+MOST_PROBLEMS = 100
+
+
+class Group:
+    """Some turns. Tokens and times are those of the finished ones."""
+
+    def __init__(self) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self.prompt_tokens = self.generated_tokens = 0
+        self.times = {name: array("f") for name in TIMES}
+
+    def add(self, result: Result) -> None:
+        self.outcomes[result.outcome] += 1
+        if result.outcome != "finished":
+            return
+        self.prompt_tokens += result.prompt_tokens
+        self.generated_tokens += len(result.token_times)
+        self.times["first_token_seconds"].extend(result.token_times[:1])
+        self.times["per_token_seconds"].extend(np.diff(result.token_times).tolist())
+        self.times["turn_seconds"].append(result.seconds)
+
+    def figures(self, seconds: float) -> dict[str, Any]:
+        turns, finished = self.outcomes.total(), self.outcomes["finished"]
+        return {
+            "turns": turns,
+            **{outcome: self.outcomes[outcome] for outcome in get_args(Outcome)},
+            "unfinished_share": (turns - finished) / turns if turns else None,
+            "prompt_tokens": self.prompt_tokens,
+            "generated_tokens": self.generated_tokens,
+            "turns_per_second": finished / seconds,
+            "tokens_per_second": self.generated_tokens / seconds,
+            **{
+                name: {label: float(np.percentile(times, at)) if times else None for label, at in PERCENTILES.items()}
+                for name, times in self.times.items()
+            },
+        }
+
+
+class Tally:
+    def __init__(self, policies: Iterable[str]) -> None:
+        self.all = Group()
+        self.policies = {policy: Group() for policy in policies}
+        self.problems: Counter[str] = Counter()
+
+    def add(self, policy: str, result: Result) -> None:
+        self.all.add(result)
+        self.policies[policy].add(result)
+        if result.problem:
+            has_room = result.problem in self.problems or len(self.problems) < MOST_PROBLEMS
+            self.problems[result.problem if has_room else "other problems"] += 1
