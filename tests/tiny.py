@@ -1,6 +1,7 @@
 """Tiny random checkpoints, made by transformers, and short ways to run them."""
 
 import functools
+import json
 import tempfile
 from pathlib import Path
 
@@ -70,6 +71,18 @@ def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
 @functools.cache
 def checkpoint(family="llama", **changes):
     return make_checkpoint(tempfile.mkdtemp(dir=_folders.name), family, **changes)
+
+
+@functools.cache
+def chat_checkpoint(family="llama", **changes):
+    folder = make_checkpoint(tempfile.mkdtemp(dir=_folders.name), family, **changes)
+    Path(folder, "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML}))
+    return folder
+
+
+@functools.cache
+def tiny_chat(family="llama", **changes):
+    return load_model(chat_checkpoint(family, **changes), device="cpu", threads=1)
 
 
 @functools.cache

@@ -1,19 +1,51 @@
-"""kvkeep's library. What `__all__` lists is its public interface: all that a policy's author needs."""
+"""kvkeep's library. Its public interface is what `__all__` lists; every other name is private."""
 
 import importlib
 from typing import TYPE_CHECKING
 
+from kvkeep.errors import InputError, KvkeepError
+
 if TYPE_CHECKING:
+    from kvkeep.conversation.results import Delta, Reply, ScoreReply
     from kvkeep.policies.base import ScoredPolicy
     from kvkeep.policies.entries import Entries
     from kvkeep.quality.conformance import check_policy
+    from kvkeep.runtime.running import Stream
+    from kvkeep.runtime.runtime import Runtime, load
+    from kvkeep.runtime.session import Session
 
-__all__ = ["Entries", "ScoredPolicy", "check_policy"]
-_MODULES = {"Entries": "policies.entries", "ScoredPolicy": "policies.base", "check_policy": "quality.conformance"}
+__all__ = [
+    "Delta",
+    "Entries",
+    "InputError",
+    "KvkeepError",
+    "Reply",
+    "Runtime",
+    "ScoreReply",
+    "ScoredPolicy",
+    "Session",
+    "Stream",
+    "check_policy",
+    "load",
+]
+_MODULES = {
+    "conversation.results": ("Delta", "Reply", "ScoreReply"),
+    "policies.base": ("ScoredPolicy",),
+    "policies.entries": ("Entries",),
+    "quality.conformance": ("check_policy",),
+    "runtime.running": ("Stream",),
+    "runtime.runtime": ("Runtime", "load"),
+    "runtime.session": ("Session",),
+}
 
 
 def __getattr__(name: str) -> object:
-    """Imports on first use, so that commands which need no torch start without it."""
-    if name not in _MODULES:
-        raise AttributeError(f"module 'kvkeep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kvkeep.{_MODULES[name]}"), name)
+    """Import a public name on first use, so that commands which need no torch start without it."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"kvkeep.{module}"), name)
+    raise AttributeError(f"module 'kvkeep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

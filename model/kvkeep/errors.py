@@ -19,3 +19,28 @@ class ModelError(KvkeepError):
 
 class PolicyError(KvkeepError):
     """A policy's own code failed, or returned scores that cannot be used."""
+
+
+class LimitError(InputError):
+    """An input that is larger than a stated limit."""
+
+
+class ContextError(InputError):
+    """A chat that fills the model's context, under a policy that never evicts."""
+
+
+class PositionError(InputError):
+    """The session does not hold the number of tokens that the request expects."""
+
+
+class OtherModelError(InputError):
+    """A saved session that was made with another tokenizer or context length."""
+
+
+class MissingPolicyError(InputError):
+    """A saved session that used a plug-in which is not loaded."""
+
+
+def check_limit(param: str, count: int, limit: int, unit: str, remedy: str) -> None:
+    if count > limit:
+        raise LimitError(f"{param} has {count} {unit}, and the limit is {limit}; {remedy}", param)

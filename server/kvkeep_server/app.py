@@ -7,11 +7,9 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from kvkeep.models.load import Model
-from kvkeep_server.api.messages import Prompter
-from kvkeep_server.api.native import generate, score, sessions, status, tokenize
+from kvkeep_server.api.native import generate, score, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
 from kvkeep_server.api.openai import chat, completions, models
-from kvkeep_server.api.openai.chats import Chats
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
 from kvkeep_server.service import Service
@@ -32,9 +30,7 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
-    app.state.chats = Chats(service.memory)
-    app.state.prompter = Prompter(service.model)
-    for module in (generate, score, sessions, tokenize, chat, completions, models, status):
+    for module in (generate, score, sessions, transcripts, tokenize, chat, completions, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

@@ -9,7 +9,17 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from kvkeep.errors import InputError, ModelError, PolicyError
+from kvkeep.conversation.fields import describe_fault
+from kvkeep.errors import (
+    ContextError,
+    InputError,
+    LimitError,
+    MissingPolicyError,
+    ModelError,
+    OtherModelError,
+    PolicyError,
+    PositionError,
+)
 from kvkeep_server.store.base import ConflictError, StoreError
 
 logger = logging.getLogger("kvkeep")
@@ -43,12 +53,22 @@ class ApiError(HTTPException):
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """Logs the cause of what is no fault of the request's."""
+    """Convert any error to the one that the client gets. If the server is at fault, log the cause too."""
     if isinstance(error, PolicyError | ModelError | StoreError) and not isinstance(error, ConflictError):
         logger.error("%s", error, exc_info=error.__cause__ if isinstance(error, PolicyError) else None)
     match error:
         case ApiError():
             return error
+        case LimitError():
+            return ApiError(413, "limit_exceeded", str(error), error.param)
+        case ContextError():
+            return ApiError(400, "context_length_exceeded", str(error), error.param)
+        case PositionError():
+            return ApiError(409, "wrong_position", str(error), error.param)
+        case OtherModelError():
+            return ApiError(409, "other_model", str(error), error.param)
+        case MissingPolicyError():
+            return ApiError(409, "missing_policy", str(error), error.param)
         case InputError():
             return ApiError(400, "invalid_input", str(error), error.param)
         case RequestValidationError():
@@ -70,23 +90,9 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 def _invalid(error: RequestValidationError) -> ApiError:
-    faults = error.errors()
-    # A field that takes several types has a fault for each. The one that got furthest says the most.
-    same_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
-    fault = max(same_field, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-    source, *path = fault["loc"]
-    if not path:
-        return ApiError(422, "invalid_input", f"the {source} must be a JSON object, sent as application/json")
-    param = str(path[0])[:80]
-    where = param + "".join(f"[{step}]" for step in path[1:] if isinstance(step, int))
-    if fault["type"] == "extra_forbidden":
-        message = f"unknown field {str(path[-1])[:80]!r}; remove it, or look up its name at /docs"
-    elif fault["type"] == "string_unicode":
-        message = f"{where} has a lone surrogate; send both halves of the pair, or neither"
-    elif fault["type"].endswith("_type") and len(fault["loc"]) == len(faults[0]["loc"]):
-        message = f"{where}: {' or '.join(dict.fromkeys(each['msg'] for each in same_field))}"
-    else:
-        message = f"{where}: {fault['msg']}"
+    message, param = describe_fault(error.errors(), skip=1)
+    if param is None:
+        message = f"the {error.errors()[0]['loc'][0]} must be a JSON object, sent as application/json"
     return ApiError(422, "invalid_input", message, param)
 
 

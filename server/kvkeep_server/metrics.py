@@ -1,16 +1,10 @@
 """The Prometheus metrics. No label ever holds a session id."""
 
-from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvkeep.engine.turn import Token, Turn
-from kvkeep_server.sessions.admission import Admission
-from kvkeep_server.sessions.directory import Directory
-from kvkeep_server.sessions.memory import Memory
 
 OUTCOMES = ("finished", "aborted", "refused", "overloaded", "failed")
 TOKEN_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
@@ -19,10 +13,9 @@ NATS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 4, 8)
 
 
 class Metrics:
-    def __init__(self, policies: Iterable[str], memory: Memory, admission: Admission, directory: Directory) -> None:
+    def __init__(self, policies: Iterable[str]) -> None:
         disable_created_metrics()
         self.registry, names = CollectorRegistry(), list(policies)
-        self.registry.register(Gauges(names, memory, admission, directory))
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str, label: str = "policy", values: Sequence[str] = names) -> Counter:
@@ -77,8 +70,8 @@ class Meter:
         self._count_evicted(token.evicted)
         self._last = token
 
-    def end(self, turn: Turn, prompt_tokens: int) -> None:
-        metrics = self._metrics
+    def end(self, turn: Turn) -> None:
+        metrics, prompt_tokens = self._metrics, max(0, len(turn.session.log.tokens) - turn.start - len(turn.tokens))
         metrics.prompt_tokens.labels(self._policy).inc(prompt_tokens)
         metrics.queue_time.observe(turn.began_at - self._arrived_at)
         self._count_evicted(turn.evicted)
@@ -87,40 +80,3 @@ class Meter:
 
     def _count_evicted(self, so_far: int) -> None:
         self._metrics.evicted.labels(self._policy).inc(max(0, so_far - (self._last.evicted if self._last else 0)))
-
-
-class Gauges(Collector):
-    """Read from the sessions at each scrape, so that they cannot drift."""
-
-    def __init__(self, policies: list[str], memory: Memory, admission: Admission, directory: Directory) -> None:
-        self._policies, self._memory, self._admission, self._directory = policies, memory, admission, directory
-
-    def collect(self) -> Iterator[Metric]:
-        memory, admission = self._memory, self._admission
-        entries, sizes, sessions = Tally[str](), Tally[str](), Tally[str]()
-        for record in list(memory.records):
-            if reader := record.session.reader:
-                cache = reader.cache
-                entries[cache.policy.name] += cache.entries
-                sizes[cache.policy.name] += cache.entries * reader.backend.entry_bytes
-                sessions[cache.policy.name] += record.lasting
-        for name, meaning, values in (
-            ("cache_bytes", "Bytes that the entries in memory occupy.", sizes),
-            ("cache_entries", "Entries in memory, counted for one layer and K/V head.", entries),
-            ("sessions", "Sessions in memory.", sessions),
-        ):
-            family = GaugeMetricFamily(f"kvkeep_{name}", meaning, labels=["policy"])
-            for policy in self._policies:
-                family.add_metric([policy], values[policy])
-            yield family
-        for name, meaning, value in (
-            ("cache_allocated_bytes", "Bytes allocated to caches, or reserved for running turns.", memory.allocated),
-            ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
-            ("num_requests_running", "Turns that are running.", len(admission.running)),
-            ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),
-            ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),
-            ("stored_sessions", "Sessions in the store.", self._directory.stored),
-        ):
-            yield GaugeMetricFamily(f"kvkeep_{name}", meaning, value)
-        meaning = "Sessions read from the store, because they were not in memory or another server had moved them on."
-        yield CounterMetricFamily("kvkeep_session_loads", meaning, self._directory.loads)

@@ -5,21 +5,25 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
+from kvkeep.conversation.requests import Generate, Request
+from kvkeep.conversation.toolkit import PromptLimits, Toolkit
 from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
 from kvkeep.policies.registry import Registry
+from kvkeep_server import limits
 from kvkeep_server.errors import ApiError
 from kvkeep_server.metrics import Metrics
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive, open_store
 from kvkeep_server.sessions.audit import Auditor
+from kvkeep_server.sessions.chats import Chats
 from kvkeep_server.sessions.directory import Directory
-from kvkeep_server.sessions.job import Job, Prepare
+from kvkeep_server.sessions.gauges import Gauges
+from kvkeep_server.sessions.job import Job, JobContext, Target
 from kvkeep_server.sessions.memory import Memory
-from kvkeep_server.sessions.record import Record
+from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.settings import Settings
-from kvkeep_server.store.base import Key
 
 CLOSING_SECONDS = 10  # to end turns and take snapshots, after the drain
 logger = logging.getLogger("kvkeep")
@@ -30,7 +34,7 @@ class Service:
         self.settings = settings
         # What can fail quickly comes before the model.
         self.policies = Registry(settings.plugin)
-        self.default_policy = self.policies.parse(settings.policy)
+        self.policies.parse(settings.policy)
         store = open_store(settings.store_location)
         self.model = model = model or load_model(
             settings.model,
@@ -40,33 +44,38 @@ class Service:
             backend=settings.backend,
             threads=settings.threads,
         )
-        self.default_policy.resolve(model.shape.context)
+        prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS)
+        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits)
         self.engine = engine = EngineThread(model)
-        self.archive = Archive(store, model, engine, self.policies)
-        self.memory = memory = Memory(int(settings.cache_memory), self.archive)
+        self.archive = archive = Archive(store, toolkit)
+        self.snapshots = snapshots = Snapshots(store, model)
+        self.memory = memory = Memory(int(settings.cache_memory), snapshots)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
-        self.directory = Directory(settings, self.archive, memory, admission)
-        self.metrics = Metrics(self.policies.classes, memory, admission, self.directory)
-        self.auditor = Auditor(settings.audit, model, engine, memory, admission, self.metrics)
-        self.workers = Workers(admission.long_queue)
+        self.directory = directory = Directory(settings, toolkit, archive, snapshots, memory, admission)
+        self.chats = Chats(toolkit, archive, memory, directory)
+        self.metrics = metrics = Metrics(self.policies.classes)
+        metrics.registry.register(Gauges(list(self.policies.classes), memory, admission, directory))
+        self.auditor = Auditor(settings.audit, toolkit, engine, memory, admission, metrics)
+        self.workers = Workers(admission.max_long_queue)
+        self._context = JobContext(
+            directory, self.chats, self.workers, admission, engine, archive, snapshots, metrics, self.auditor
+        )
         self._jobs: set[Job] = set()
 
-    def start(self, target: Key | Record | None, prepare: Prepare, size: int = 0) -> Job:
-        """A turn of a named session, of a record that is not busy, or of a session that nobody keeps.
-
-        `size` is that of the text which `prepare` will tokenise.
-        """
+    def start(self, target: Target, request: Request, size: int = 0) -> Job:
+        """Start a turn, or refuse it at once. `size` is that of the request's body, in bytes."""
+        if isinstance(request, Generate):
+            limits.check_generation(request)
         self.admission.check_room()
-        job = Job(self, target or Record(), prepare, size)
+        job = Job(self._context, target, request, size)
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.remove(job))
         return job
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tasks = [
-            asyncio.create_task(each) for each in (self.admission.run(), self.directory.expire(), self.auditor.run())
-        ]
+        loops = self.admission.run(), self.directory.keep_tidy(), self.auditor.run()
+        tasks = list(map(asyncio.create_task, loops))
         try:
             yield
         finally:
@@ -77,6 +86,7 @@ class Service:
             for task in tasks:
                 task.cancel()
             await asyncio.to_thread(self.engine.stop)
+            await asyncio.to_thread(self.snapshots.close)
             await self.archive.close()
 
     def interrupt(self) -> None:
@@ -89,4 +99,4 @@ class Service:
         if self._jobs:
             await asyncio.wait([job.task for job in self._jobs])
         for record in reversed(list(self.memory.records)):
-            await self.archive.snapshot(record)
+            await self.snapshots.save(record)

@@ -27,6 +27,7 @@ class Settings(BaseSettings):
     store: str | None = Field(
         None, description="A SQLite file or a redis:// URL. Default: kvkeep/sessions.db in your data folder."
     )
+    store_chats: bool = Field(True, description="Store long /v1 chats, so that they survive a restart.")
     weights: Literal["auto", "int8"] = Field("auto", description="auto keeps the checkpoint's width; or int8.")
     kv: Literal["auto", "int8"] = Field(
         "auto", description="auto is float16 for a 16-bit model, else float32; or int8."

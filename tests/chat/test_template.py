@@ -8,7 +8,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from kvkeep.conversation.rendering.renderer import Message, Renderer
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.rendering.renderer import Renderer
 from kvkeep.errors import InputError
 from kvkeep.text.tokenizer import Tokenizer
 from kvkeep.text.vocabulary import Vocabulary

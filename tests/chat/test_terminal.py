@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 
-from serving import KVKEEP, free_port, serve, wait_until
+from serving import KVKEEP, free_port, heed_ctrl_c, serve, wait_until
 
 
 def chat(url, typed, *flags, **options):
@@ -37,7 +37,9 @@ def test_a_key_is_sent_and_ctrl_c_stops_only_the_reply(chat_model):
     with serve(dataclasses.replace(chat_model(), end_tokens=frozenset()), api_key=["secret"]) as server:
         assert "API key" in chat(server.url, "hello\n").stderr
         command = [KVKEEP, "chat", "--url", server.url, "--api-key", "secret", "--max-tokens", "60000"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+        ) as process:
             process.stdin.write("hello\n")
             process.stdin.flush()
             wait_until(lambda: server.metric("generation_tokens_total") > 0)

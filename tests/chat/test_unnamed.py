@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvkeep_server.api.openai import chats
+from kvkeep_server.sessions import chats
 from serving import events, serve, wait_until
 
 POLICY = "sink:window=64"

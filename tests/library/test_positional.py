@@ -53,7 +53,7 @@ def test_prompts_around_the_budget(policy, length):
         run(tiny(), random_tokens(length), policy, session)
         assert (session.state.position, session.state.entries) == (total, min(total, 16))
         assert session.state.evicted == max(0, total - 16)
-        assert session.reader.cache.slab.capacity == 16
+        assert session.reader.cache.capacity == 16
 
 
 @both_backends
@@ -73,13 +73,18 @@ def test_a_switch_keeps_what_is_still_held_and_closes_the_gaps(backend):
         assert session.state.entries == len(oracle.kept[0, 0])
 
 
+def first_rows(session, count):
+    contents = session.reader.cache.contents()
+    return contents.slab.read(contents.slots.reshape(len(contents.counts), -1)[:, :count])
+
+
 def test_switching_never_rounds_a_stored_key_again():
     model, session = tiny(kv="int8"), Session()
     run(model, TOKENS[:30], "sink:first=4,window=12", session)
-    pinned = session.reader.cache.contents().rows[:, :, :4]
+    pinned = first_rows(session, 4)
     for index in range(50):
         run(model, TOKENS[index:][:3], "keydiff:budget=16" if index % 2 else "sink:first=4,window=9", session)
-    assert torch.equal(session.reader.cache.contents().rows[:, :, :4], pinned)
+    assert torch.equal(first_rows(session, 4), pinned)
 
 
 def test_rebuild_wins_back_what_was_evicted():

@@ -10,7 +10,7 @@ def prompt(length, entries=0):
 def test_a_prompt_reads_much_alone_and_little_beside_a_stream():
     assert Scheduler(192, 14, 1000).plan([prompt(4000)]) == [192]
     assert Scheduler(192, 14, 1000).plan([prompt(4000), STREAM]) == [14, 1]
-    assert Scheduler(192, 14, 1000).plan([prompt(4000)], hurry=True) == [14]
+    assert Scheduler(192, 14, 1000).plan([prompt(4000)], keep_short=True) == [14]
 
 
 def test_a_large_cache_shortens_the_chunk_but_never_stops_it():

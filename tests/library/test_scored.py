@@ -21,7 +21,8 @@ class Indifferent(ScoredPolicy):
 
 
 def held(session):
-    return session.reader.cache.contents().ticks.flatten(0, 1).tolist()
+    contents = session.reader.cache.contents()
+    return contents.all_read_indices().reshape(len(contents.counts), -1).tolist()
 
 
 @pytest.mark.parametrize(("name", "budget", "stride"), [*((name, 24, 4) for name in SCORED_NAMES), ("snapkv", 60, 40)])
@@ -53,7 +54,7 @@ def test_the_budget_holds_through_a_prompt_100_times_its_size(policy):
     session, sizes = Session(), set()
 
     def watch(position, logits):
-        sizes.add((session.reader.cache.entries <= 20, session.reader.cache.slab.capacity))
+        sizes.add((session.reader.cache.entries <= 20, session.reader.cache.capacity))
 
     run(tiny(), random_tokens(2000), policy, session, observer=watch)
     assert sizes == {(True, 20)}

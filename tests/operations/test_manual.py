@@ -12,7 +12,6 @@ from pydantic import TypeAdapter
 
 from kvkeep.models.load import load_model
 from kvkeep_server import cli, limits
-from kvkeep_server.api import messages
 from kvkeep_server.api.openai import completions
 from kvkeep_server.settings import Settings
 from programs import need
@@ -98,7 +97,7 @@ def test_the_api_page_has_the_real_errors_and_limits():
     }
     assert raised <= stated and {code for _, code in stated} == {code for _, code in raised}
     fixed = [value for name, value in vars(limits).items() if name.isupper()]
-    real = [*fixed, messages.MOST_MESSAGES, completions.MOST_PROMPTS, completions.MOST_LOGPROBS]
+    real = [*fixed, completions.MOST_PROMPTS, completions.MOST_LOGPROBS]
     assert [int(row[1].replace(",", "")) for row in table("api.md", "of one request")] == real
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import redis
 
+from kvkeep.engine.reader import Reader
 from programs import need
 from serving import free_port, serve, wait_until
 from tiny import tiny
@@ -56,3 +57,10 @@ def redis_url(tmp_path):
 def store(request, tmp_path):
     """A --store of each kind."""
     return request.getfixturevalue("redis_url") if request.param == "redis" else str(tmp_path / "sessions.db")
+
+
+@pytest.fixture
+def tokens_read(monkeypatch):
+    counts, take = [], Reader.take
+    monkeypatch.setattr(Reader, "take", lambda reader, count: counts.append(count) or take(reader, count))
+    return counts

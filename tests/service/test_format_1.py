@@ -1,15 +1,20 @@
 """format-1/ was written by the first release, and is never made again: every later release must open it whole."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import redis
 
 from kvkeep.models.load import load_model
+from kvkeep_server.sessions.archive import open_store
+from kvkeep_server.store.base import Head, Key
 from serving import serve
 
 FOLDER = Path(__file__).with_name("format-1")
@@ -48,3 +53,52 @@ def test_every_session_opens_and_goes_on(store, snapshots, tmp_path, caplog):
             assert reply["token_ids"] == expected["next"]
             assert reply["logprobs"] == pytest.approx(expected["logprobs"], abs=2e-3)
     assert "cannot be used" not in caplog.text
+
+
+# Opens a store, and dies as `kill -9` would make it at the given step: a statement, a file or a Redis command.
+DIE_IN_MIGRATION = """
+import os, sqlite3, sys, redis
+from kvkeep_server.store.redis import RedisStore
+from kvkeep_server.store.sqlite import SqliteStore
+
+def step(*arguments):
+    global steps_left
+    steps_left -= 1
+    if steps_left < 0:
+        os._exit(9)
+
+def before_each(call):
+    return lambda *arguments, **options: step() or call(*arguments, **options)
+
+def connect(*arguments, plain=sqlite3.connect, **options):
+    db = plain(*arguments, **options)
+    db.set_trace_callback(step)
+    return db
+
+location, steps_left = sys.argv[1], int(sys.argv[2])
+sqlite3.connect, os.replace = connect, before_each(os.replace)
+redis.Redis.execute_command = before_each(redis.Redis.execute_command)
+(RedisStore if "://" in location else SqliteStore)(location)
+"""
+
+
+def test_a_kill_at_any_step_of_the_migration_loses_nothing(store, tmp_path):
+    with contextlib.closing(sqlite3.connect(shutil.copy(FOLDER / "sessions.db", tmp_path / "old.db"))) as old:
+        sessions = old.execute(
+            "SELECT owner, id, life, revision, summary, snapshot FROM sessions JOIN snapshots USING (life)"
+        ).fetchall()
+        for steps in itertools.count():
+            location = store if "://" in store else str(shutil.copy(FOLDER / "sessions.db", tmp_path / f"{steps}.db"))
+            if "://" in store:
+                redis.Redis.from_url(store).flushall()
+                copy_to_redis(old, store)
+            status = subprocess.run([sys.executable, "-c", DIE_IN_MIGRATION, location, str(steps)]).returncode
+            with contextlib.closing(open_store(location)) as opened:
+                for owner, id, life, revision, summary, snapshot in sessions:
+                    turns = old.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (life,))
+                    head, records = opened.load(Key(owner, id))
+                    assert (head, records) == (Head(life, revision, summary), [turn for (turn,) in turns])
+                    assert opened.load_part(Key(owner, id), life, "snapshot") == snapshot and head.created > 0
+            if status != 9:
+                break
+    assert (status, steps > 8) == (0, True)

@@ -10,7 +10,6 @@ import httpx
 import pytest
 import redis
 
-from kvkeep.engine.reader import Reader
 from kvkeep_server.sessions import archive
 from kvkeep_server.sessions.archive import open_store
 from kvkeep_server.store.base import ConflictError, Head, Key, StoreError
@@ -39,13 +38,6 @@ def unbroken():
         return go_on(client)
 
 
-@pytest.fixture
-def tokens_read(monkeypatch):
-    counts, take = [], Reader.take
-    monkeypatch.setattr(Reader, "take", lambda reader, count: counts.append(count) or take(reader, count))
-    return counts
-
-
 def test_a_session_comes_back_from_its_snapshot(store, unbroken, tokens_read):
     with serve(tiny(), store=store) as client:
         two_turns(client)
@@ -72,9 +64,10 @@ def test_a_bad_snapshot_is_replaced_by_a_replay(damage, tmp_path, unbroken, capl
     with serve(tiny(seed=int(damage == "another model")), store=elsewhere) as client:
         two_turns(client)
     store = open_store(location)
-    good = store.load_snapshot(KEY)
-    bad = {"empty": b"", "cut short": good[:-100], "one bit": good[:3000] + bytes([good[3000] ^ 1]) + good[3001:]}
-    store.save_snapshot(KEY, store.head(KEY), bad.get(damage, open_store(elsewhere).load_snapshot(KEY)))
+    life, other = store.head(KEY).life, open_store(elsewhere)
+    good = store.load_part(KEY, life, "snapshot")
+    bad = {"empty": b"", "cut short": good[:-100], "one bit": good[:900] + bytes([good[900] ^ 1]) + good[901:]}
+    store.save_part(KEY, life, "snapshot", bad.get(damage, other.load_part(KEY, other.head(KEY).life, "snapshot")))
     with serve(tiny(), store=location) as client:
         assert go_on(client) == unbroken and "replays its log" in caplog.text
 
@@ -160,7 +153,7 @@ def test_a_snapshot_that_fails_fails_no_turn_and_is_not_tried_on_every_one(clien
         tries.append(arguments)
         raise OverflowError
 
-    monkeypatch.setattr(client.service.archive.store, "save_snapshot", overflow)
+    monkeypatch.setattr(client.service.archive.store, "save_part", overflow)
     for count in (2100, 5, 5):
         client.generate(random_tokens(count), session_id="s")
     assert len(tries) == 1
@@ -210,7 +203,7 @@ def test_servers_may_start_together_on_a_new_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("statement", "words"),
-    [("PRAGMA user_version = 2", "later kvkeep"), ("PRAGMA application_id = 0", "another program")],
+    [("PRAGMA user_version = 3", "later kvkeep"), ("PRAGMA application_id = 0", "another program")],
 )
 def test_a_file_that_is_not_ours_is_left_alone(statement, words, tmp_path):
     path = tmp_path / "s.db"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,41 +19,59 @@ Floats = NDArray[np.float32]
 
 
 class Slab(Protocol):
-    """Room for one cache's entries, freed when the last reference goes.
+    """Storage for one cache: an array of slots, each with the key and value of one entry in one head.
 
-    Keys are stored unrotated, and rotated as they are read, so a stored key is never rounded twice.
+    It is freed when the last reference goes. Keys are stored unrotated and are rotated as they are read, so a stored
+    key is never rounded twice.
     """
 
-    capacity: int
+    def read(self, slots: Integers) -> Tensor:
+        """Copy these slots out, as stored rows [*slots.shape, 2, row]."""
 
-    def read(self, slots: Tensor) -> Tensor:
-        """A copy of `slots`, [n] or [layers, kv_heads, n], as stored rows [layers, kv_heads, n, 2, row]."""
+    def write(self, slots: Integers, rows: Tensor) -> None: ...
 
-    def write(self, rows: Tensor, ordinals: Integers) -> None:
-        """Put `rows` in slots 0 to n, with their keys to be rotated by `ordinals`."""
+
+@dataclass(slots=True)
+class Tallies:
+    """Running sums of the attention that each entry receives, averaged over its KV head's query heads."""
+
+    sums: NDArray[np.floating]  # [tallies, size], contiguous. The forward pass adds to it.
+    head_starts: Integers  # [cache_heads] where each head's columns begin in a tally
+    counts: Integers  # [n] token i adds to the first counts[i] tallies
+    decay: float = 1.0  # a token multiplies those tallies by this before it adds to them
 
 
 @dataclass(slots=True)
 class Chunk:
-    """The n tokens that one session reads in a step, and what each of them sees.
+    """The n tokens that one session reads in a step, and what each of them attends to.
 
-    Indexes count through the entries held and then the chunk's own tokens, oldest first. Token i sees
-    [pin_start, pin_ends[i]) and [window_starts[i], held + i]. An ordinal is a rotary position.
+    A head's columns are its held entries, oldest first, followed by the chunk's own tokens. Token i attends to the
+    pinned columns [0, pin_ends[i]) and to the window from column window_starts[i] up to itself.
+
+    Column j has the rotary position `position_offset + j`. Pinned columns are rotated as if they stood directly before
+    the window, which closes the gap that eviction left.
+
+    Reading a chunk does not change the slab. The new K/V comes back in `fresh`, for the cache to accept or drop.
     """
 
     slab: Slab
-    order: Integers  # [held] the slot of each entry
-    ordinals: Integers  # [held + n]
     tokens: Sequence[int]
-    place: int  # the first token's row in a learned position table
+    table_row: int  # the first token's row in a learned position table
+    head_starts: Integers  # [cache_heads] each head's first slot
+    held: Integers  # [cache_heads] the entries that each head holds
+    order: Integers  # [held.max()] held column j is in slot head_starts[head] + order[j]
     window_starts: Integers  # [n]
-    pin_start: int
     pin_ends: Integers  # [n]
-    pin_ordinals: Integers  # [n] where the query stands for the pinned keys, with the gap after them closed
-    slots: Integers  # [n] where each token's K/V goes once all have attended; -1 if it is evicted already
-    # Token i adds its attention, averaged over a K/V head's query heads, to the first tally_counts[i] tallies.
-    tallies: Tensor | None = None  # [tallies, layers, kv_heads, at least held + n], contiguous
-    tally_counts: Integers | None = None
+    position_offset: int = 0
+    # These two have a value for every column, at index head_starts[head] + j.
+    positions: Integers | None = None  # rotary positions, in place of position_offset + j
+    biases: Floats | None = None  # added to the attention logits
+    tallies: Tallies | None = None
+    wants_queries: bool = False
+
+    # The backend sets these. They are valid until its next step.
+    fresh: Tensor = field(init=False)  # [cache_heads, n, 2, row]
+    queries: Tensor = field(init=False)  # if wanted: [layers, heads, n, head_dim], scaled and not rotated
 
 
 class LinearLayer(Protocol):
@@ -62,25 +80,25 @@ class LinearLayer(Protocol):
 
 
 class Backend(ABC):
-    """Turns weights into layers. What flows between the layers, and what a batch is, is the backend's own affair."""
+    """Turns weights into callable layers. Each backend chooses its own types for activations and for a batch."""
 
     name: str
     device = torch.device("cpu")
-    tally_dtype = torch.float32
-    # The prompt tokens of one step: when nothing waits for it, and beside a running stream.
+    tally_dtype: type[np.floating] = np.float32
+    # How many prompt tokens one step reads: with no stream running, and with one that waits for its next token.
     step_tokens = (192, 14)
 
     def __init__(self, shape: Shape, precision: Precision) -> None:
         self.shape, self.precision = shape, precision
         self.row_length = precision.row_length(shape.head_dim)
-        self.entry_bytes = shape.layers * shape.kv_heads * 2 * self.row_length * precision.kv.itemsize
-        self.slot_bytes = self.entry_bytes  # an entry, and whatever else a slab keeps for it
+        self.slot_bytes = 2 * self.row_length * precision.kv.itemsize
+        self.entry_bytes = shape.cache_heads * self.slot_bytes  # one token's K/V in all layers and heads
 
     @abstractmethod
-    def slab(self, capacity: int) -> Slab: ...
+    def slab(self, slots: int) -> Slab: ...
 
     @abstractmethod
-    def embedding(self, tokens: Tensor, places: Tensor | None) -> Callable[[Any], Any]:
+    def embedding(self, tokens: Tensor, position_table: Tensor | None) -> Callable[[Any], Any]:
         """A layer from the batch to [tokens, width]."""
 
     @abstractmethod
@@ -88,7 +106,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
-        """A layer from (queries, keys and values; the batch) to [tokens, heads * head_dim]. It stores the K/V."""
+        """A layer from (queries, keys and values; the batch) to [tokens, heads * head_dim]."""
 
     @abstractmethod
     def reader(self, forward: Callable[[Any], Any]) -> Callable[[Sequence[Chunk]], Floats]:

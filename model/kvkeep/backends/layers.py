@@ -54,6 +54,6 @@ class Block:
 class Weights:
     shape: Shape
     embedding: Tensor  # [vocabulary, width]
-    places: Tensor | None  # [context, width], where positions are learned
+    position_table: Tensor | None  # [context, width], where positions are learned
     blocks: Iterable[Block]  # read one at a time, so that a model is never in memory twice
     head: Linear

@@ -19,6 +19,11 @@ class Shape:
     frequencies: NDArray[np.float64]
     learned_positions: bool = False
 
-    def rotations(self, ordinals: NDArray[np.int64]) -> NDArray[np.complex128]:
-        """[..., head_dim / 2] unit numbers. Angles are float64, which stays precise for billions of positions."""
-        return np.exp(1j * (ordinals[..., None] * self.frequencies))
+    @property
+    def cache_heads(self) -> int:
+        """The KV heads of all layers. Caches number them layer by layer, and each keeps entries of its own."""
+        return self.layers * self.kv_heads
+
+    def rotations(self, positions: NDArray[np.int64]) -> NDArray[np.complex64]:
+        """The complex factors [..., head_dim / 2] that rotate a key or query to each rotary position."""
+        return np.exp(1j * (positions[..., None] * self.frequencies)).astype(np.complex64)

@@ -1,100 +1,102 @@
 """What the two kinds of cache share.
 
-A cache counts the tokens that it reads in ticks. They equal stream positions, unless text has been recalled.
+A step has two halves. `stage` describes the tokens to the model and adds nothing to the cache. `accept` then adds
+them. If the step fails in between, the cache is still as it was, unless `is_ahead` says otherwise.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from kvkeep.backends.base import Backend, Chunk, Integers, Slab
+from kvkeep.backends.base import Backend, Chunk, Integers
+from kvkeep.cache.contents import Contents
 from kvkeep.policies.base import Policy
 
 
-@dataclass(frozen=True)
-class Contents:
-    """A cache's entries, oldest first, apart from any slab: what a copy, a switch and a snapshot carry."""
-
-    rows: Tensor  # [layers, kv_heads, entries, 2, row]
-    ticks: Tensor  # [entries], or [layers, kv_heads, entries] where heads keep different ones
-    ordinals: Tensor  # [entries]
-    tallies: Tensor  # [tallies, layers, kv_heads, entries]
-    ticks_read: int
-    place: int
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.rows, self.ticks, self.ordinals, self.tallies))
-
-    def only(self, kept: Tensor) -> "Contents":
-        """The entries where `kept`, shaped like `ticks`, is true: equally many in each head. Their gaps close."""
-        layers, heads = self.rows.shape[:2]
-        everywhere = kept.expand(layers, heads, -1).to(self.rows.device)
-        count = int(everywhere[0, 0].sum())
-        rows = self.rows[everywhere].view(layers, heads, count, *self.rows.shape[3:])
-        tallies = self.tallies[:, everywhere].view(len(self.tallies), layers, heads, count)
-        ticks = self.ticks[kept].view(*kept.shape[:-1], count)
-        return Contents(rows, ticks, torch.arange(count), tallies, self.ticks_read, self.place)
-
-
-def common_ticks(ticks: Tensor) -> Integers:
-    """Those that every layer and head holds."""
-    values, counts = np.unique(ticks.numpy(), return_counts=True)
-    return values[counts == ticks.shape[:-1].numel()]
-
-
 class Cache(ABC):
+    """It knows its entries by read index: the number of tokens that it had read before each one."""
+
     def __init__(self, backend: Backend, policy: Policy, capacity: int) -> None:
         self.backend, self.policy = backend, policy
-        self.slab: Slab = backend.slab(capacity)
-        self.pinned = policy.pinned  # in ticks
+        self.capacity = capacity  # in entries; like `entries`, it is a mean over heads
+        self.slab = backend.slab(capacity * backend.shape.cache_heads)
+        self.pinned = policy.pinned  # in read indices
         self.entries = 0
-        self.ticks_read = 0
-        self.place = 0  # the next row of a learned position table
+        self.tokens_read = 0
+        self.table_row = 0  # the next token's row in a learned position table
+        # `tokens_read` when the K/V of existing entries last changed. A saved copy from before then is out of date.
+        self.rewritten_at = 0
+        # True once it has evicted for a token that it has not accepted yet. No replay stops in that state.
+        self.is_ahead = False
 
-    @abstractmethod
-    def make_room(self, wanted: int) -> int:
-        """Evict what is due. Gives how many of `wanted` tokens may now be read as one chunk."""
+    def room(self, wanted: int) -> int:
+        """How many of `wanted` tokens the next chunk can hold. Changes nothing."""
+        return wanted
 
-    def admit(self, tokens: Sequence[int], ticks: Integers | None = None) -> Chunk:
-        """Take the tokens in. The chunk must be read before the cache is used again.
+    def stage(self, tokens: Sequence[int], read_indices: Integers | None = None) -> Chunk:
+        """Make the chunk that reads these tokens, or only the first of them if the rest need a chunk of their own.
 
-        With `ticks`, they are earlier tokens that are being read again after `restart`.
+        `read_indices` is given for earlier tokens that are read again after `restart`.
         """
-        if ticks is None:
-            ticks = np.arange(self.ticks_read, self.ticks_read + len(tokens))
-            self.ticks_read += len(tokens)
-        chunk = self._admit(tokens, ticks)
-        self.place += len(tokens)
-        return chunk
+        if read_indices is None:
+            read_indices = np.arange(self.tokens_read, self.tokens_read + len(tokens))
+        self._staged_indices = read_indices
+        return self._stage(tokens, read_indices)
 
-    @abstractmethod
-    def _admit(self, tokens: Sequence[int], ticks: Integers) -> Chunk: ...
+    def accept(self, chunk: Chunk) -> None:
+        """Add the tokens of the staged chunk, which the model has read."""
+        count = len(chunk.tokens)
+        self.is_ahead = True
+        self._accept(chunk, count)
+        self.table_row += count
+        if self._staged_indices[0] == self.tokens_read:
+            self.tokens_read += count
+            self.is_ahead = False
 
-    @abstractmethod
+    def restart(self) -> None:
+        """Drop every entry, and go back to row 0 of the learned position table. See `to_reread`."""
+        contents = self.contents()
+        self.fill(contents.only(np.zeros(contents.total, bool)))
+        self.table_row, self.rewritten_at, self.is_ahead = 0, self.tokens_read, True
+
+    def fill(self, contents: Contents) -> None:
+        """Take over the contents of a cache with the same policy."""
+        if contents.entries > self.capacity:
+            raise RuntimeError(f"{contents.entries} entries do not fit the {self.capacity} reserved")
+        self.entries, self.tokens_read = contents.entries, contents.tokens_read
+        self.table_row, self.rewritten_at = contents.table_row, contents.rewritten_at
+        self._fill(contents)
+
+    def is_pinned(self, read_indices: Integers) -> NDArray[np.bool_]:
+        return (self.pinned.start <= read_indices) & (read_indices < self.pinned.stop)
+
     def held(self) -> Integers:
-        """The ticks that every layer and head holds."""
+        """The read indices that every layer and head holds."""
+        return self.contents().in_every_head()
 
     @abstractmethod
     def contents(self) -> Contents: ...
 
     @abstractmethod
-    def fill(self, contents: Contents) -> None:
-        """Take over the contents of a cache with the same policy."""
-
-    @abstractmethod
     def inherit(self, contents: Contents, earlier: Policy) -> None:
-        """Take over what this policy keeps of another's contents."""
+        """Take over what this policy keeps of the contents that the `earlier` policy left."""
 
     @abstractmethod
-    def restart(self, most: int) -> Integers:
-        """Drop every entry and go back to place 0. Gives the pinned and newest ticks to read again, `most` at most."""
+    def to_reread(self, most: int) -> Integers:
+        """The read indices that a restart reads again: the pinned and the newest, `most` at most."""
 
-    def _pinned_and_newest(self, ticks: Integers, most: int) -> Integers:
-        pinned = (self.pinned.start <= ticks) & (ticks < self.pinned.stop)
-        others = ticks[~pinned]
-        return np.union1d(ticks[pinned], others[max(0, len(others) - (most - pinned.sum())) :])
+    @abstractmethod
+    def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk: ...
+
+    @abstractmethod
+    def _accept(self, chunk: Chunk, count: int) -> None: ...
+
+    @abstractmethod
+    def _fill(self, contents: Contents) -> None: ...
+
+    def _pinned_and_newest(self, read_indices: Integers, most: int) -> Integers:
+        pinned = self.is_pinned(read_indices)
+        others = read_indices[~pinned]
+        return np.union1d(read_indices[pinned], others[max(0, len(others) - (most - pinned.sum())) :])

@@ -1,25 +1,27 @@
 """Which cache a policy gets, and how large it is."""
 
+import numpy as np
+
 from kvkeep.backends.base import Backend
 from kvkeep.cache.base import Cache
 from kvkeep.cache.positional import PositionalCache
 from kvkeep.cache.scored import ScoredCache, tally_count
 from kvkeep.policies.base import Policy, ScoredPolicy
 
-GROWTH = 64  # slots are reserved in steps of this many, so that short turns seldom move a cache
+GROWTH = 64  # room is reserved in steps of this many entries, so that short turns seldom move a cache
 
 
 def capacity_for(backend: Backend, policy: Policy, entries: int) -> int:
-    """The slots for a cache that would hold `entries` if it evicted nothing."""
+    """The capacity of a cache that would hold `entries` if it evicted nothing."""
     return min(max(entries + -entries % GROWTH, GROWTH), policy.limit or backend.shape.context)
 
 
 def allocated_bytes(backend: Backend, policy: Policy, capacity: int) -> int:
-    """The K/V, and all that is kept beside it for each slot."""
+    """The size of a cache: its K/V, and the bookkeeping beside each entry."""
     if not isinstance(policy, ScoredPolicy):
-        return capacity * (backend.slot_bytes + 24)
-    each_head = 8 + tally_count(policy) * backend.tally_dtype.itemsize
-    return capacity * (backend.slot_bytes + 8 + backend.shape.layers * backend.shape.kv_heads * each_head)
+        return capacity * (backend.entry_bytes + 24)
+    each_slot = 8 + tally_count(policy) * np.dtype(backend.tally_dtype).itemsize
+    return capacity * (backend.entry_bytes + backend.shape.cache_heads * each_slot)
 
 
 def new_cache(backend: Backend, policy: Policy, capacity: int) -> Cache:

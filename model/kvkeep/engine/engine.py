@@ -1,19 +1,19 @@
 """Continuous batching: each step advances many turns, whatever their policies, in one forward pass."""
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 
-from kvkeep.backends.base import Chunk, Floats
-from kvkeep.engine.scheduler import Demand, Scheduler
+from kvkeep.engine.scheduler import Scheduler
 from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model
 
-OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
+T = TypeVar("T")
 
 
 class Engine:
-    """Not thread-safe: `EngineThread` runs one for a server."""
+    """Not thread-safe. `EngineThread` runs one for many threads."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -23,11 +23,12 @@ class Engine:
         self._scheduler = Scheduler(*model.backend.step_tokens, 5 * shape.width**2 // (shape.heads * shape.head_dim))
 
     def add(self, turn: Turn) -> None:
-        if _alone(turn, turn.begin):
+        _isolated(turn, turn.begin)
+        if not turn.outcome:
             self.turns.append(turn)
 
     def run(self, turns: Iterable[Turn]) -> None:
-        """Take the turns to their ends together, and raise the first one's error, if any failed."""
+        """Run the turns together until all have ended. If any failed, raise the first one's error."""
         turns = list(turns)
         for turn in turns:
             self.add(turn)
@@ -38,67 +39,55 @@ class Engine:
                 raise turn.error
 
     def step(self) -> None:
+        """Read some tokens of each turn, and sample the next token for each turn that has read all of its own."""
         plan = self._plan()
         try:
             with self.model.decoder.in_use:
-                self._read([(turn, count) for turn, count in plan if count])
-                self._sample([turn for turn, _ in plan if not turn.outcome and turn.caught_up()])
-        except Exception as error:
-            for turn, _ in plan:
+                self._read(plan)
+                self._sample([turn for turn in plan if not turn.outcome and turn.caught_up()])
+        except Exception as error:  # the forward pass itself failed, which all these turns share
+            for turn in plan:
                 if not turn.outcome:
                     turn.fail(error)
         self.turns = [turn for turn in self.turns if not turn.outcome]
 
-    def _plan(self) -> list[tuple[Turn, int]]:
+    def _plan(self) -> dict[Turn, int]:
+        """End the cancelled turns, and decide how many tokens each of the others reads in this step."""
         for turn in self.turns:
             if turn.cancelled:
-                _alone(turn, turn.abort)
+                _isolated(turn, turn.abort)
         live = [turn for turn in self.turns if not turn.outcome]
         foreground = [turn for turn in live if not turn.request.background]
-        demands: dict[Turn, Demand] = {}
-        for turn in foreground or live:
-            try:
-                demands[turn] = turn.demand()
-            except Exception as error:
-                turn.fail(error)
-        return list(zip(demands, self._scheduler.plan(list(demands.values()), hurry=not foreground), strict=True))
+        demands = {turn: demand for turn in foreground or live if (demand := _isolated(turn, turn.demand))}
+        counts = self._scheduler.plan(list(demands.values()), keep_short=not foreground)
+        return dict(zip(demands, counts, strict=True))
 
-    def _read(self, plan: list[tuple[Turn, int]]) -> None:
-        if not plan:
+    def _read(self, plan: dict[Turn, int]) -> None:
+        """Stage a chunk for each turn, read all chunks in one forward pass, and only then add them to the caches."""
+        chunks = {
+            turn: chunk for turn, count in plan.items() if count and (chunk := _isolated(turn, turn.stage, count))
+        }
+        if not chunks:
             return
-        begins = [turn.reader.position for turn, _ in plan]
-        chunks: list[Chunk] = [turn.reader.take(count) for turn, count in plan]
-        hidden, first = self.model.decoder.read(chunks), 0
-        for (turn, count), begin in zip(plan, begins, strict=True):
-            rows, first = hidden[first : first + count], first + count
-            turn.reader.hidden = rows[-1].copy()
-            if wanted := turn.observed(begin, turn.reader.position):
-                self._observe(turn, wanted.start + 1, rows[wanted.start - begin : wanted.stop - begin])
-
-    def _observe(self, turn: Turn, position: int, hidden: Floats) -> None:
-        assert turn.request.observer
-        try:
-            for first in range(0, len(hidden), OBSERVED_ROWS):
-                turn.request.observer(
-                    position + first, self.model.decoder.logits(hidden[first : first + OBSERVED_ROWS])
-                )
-        except Exception as error:
-            turn.fail(error)
+        hidden = self.model.decoder.read(list(chunks.values()))
+        for turn, chunk in chunks.items():
+            rows, hidden = hidden[: len(chunk.tokens)], hidden[len(chunk.tokens) :]
+            _isolated(turn, turn.accept, chunk, rows)
 
     def _sample(self, turns: list[Turn]) -> None:
         for turn in turns:
             if not turn.request.max_tokens:
-                turn.finish("length")
+                _isolated(turn, turn.finish, "length")
         if turns := [turn for turn in turns if not turn.outcome]:
             logits = self.model.decoder.logits(np.array([turn.reader.hidden for turn in turns]))
             for turn, row in zip(turns, logits, strict=True):
-                _alone(turn, turn.sample, row)
+                _isolated(turn, turn.sample, row)
 
 
-def _alone(turn: Turn, action: Callable[..., None], *arguments: object) -> bool:
-    """A fault in one turn's own work fails that turn and no other."""
+def _isolated(turn: Turn, action: Callable[..., T], *arguments: object) -> T | None:
+    """Do some of one turn's own work. If it raises, that turn fails and the others go on."""
     try:
-        action(*arguments)
+        return action(*arguments)
     except Exception as error:
         turn.fail(error)
-    return not turn.outcome
+        return None

@@ -1,14 +1,13 @@
-"""A session's log: the truth from which its cache is derived."""
+"""A session's log: the tokens and events from which its cache can always be made again."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
-
-from kvkeep.backends.base import Integers
 from kvkeep.policies.base import Policy
 
-Span = tuple[int, int]  # [start, end) in stream positions
+Span = tuple[int, int]  # [start, end) in positions
 
 
 @dataclass(frozen=True)
@@ -32,63 +31,66 @@ class Recall:
 Event = Switch | Recall
 
 
+class RoleStart(NamedTuple):
+    """From position `at` on, the tokens belong to a message with this role."""
+
+    at: int
+    role: str
+
+
+class TurnEnd(NamedTuple):
+    """How a turn left the log. A rewind to this position restores it."""
+
+    position: int
+    events: int  # the number in the log
+    unread: int  # the last tokens, which the cache had not read yet
+
+
+class LogSize(NamedTuple):
+    """The length of each of a log's lists. It marks a moment in the log's growth."""
+
+    tokens: int = 0
+    events: int = 0
+    roles: int = 0
+    turn_ends: int = 0
+
+
 @dataclass
 class Log:
     """Events are in the order in which they apply. The first is a rebuild at position 0."""
 
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     events: list[Event] = field(default_factory=list)
+    roles: list[RoleStart] = field(default_factory=list)
+    turn_ends: list[TurnEnd] = field(default_factory=list)
 
-    def copy(self) -> "Log":
-        return Log(self.tokens[:], self.events[:])
-
-    def truncate(self, tokens: int, events: int) -> None:
-        del self.tokens[tokens:], self.events[events:]
-
-    def last_rebuild(self, since: int = 0) -> int | None:
-        """The index of the last rebuild among the events from `since` on."""
-        indexes = reversed(range(since, len(self.events)))
-        return next((index for index in indexes if getattr(self.events[index], "rebuild", False)), None)
+    @property
+    def size(self) -> LogSize:
+        return LogSize(len(self.tokens), len(self.events), len(self.roles), len(self.turn_ends))
 
     @property
     def policy(self) -> Policy | None:
         return next((event.policy for event in reversed(self.events) if isinstance(event, Switch)), None)
 
+    def size_at(self, position: int) -> LogSize:
+        """The size that the log had when its stream ended at `position`."""
+        turn_ends = bisect_right(self.turn_ends, position, key=lambda end: end.position)
+        last = self.turn_ends[turn_ends - 1] if turn_ends else TurnEnd(0, 0, 0)
+        events = last.events
+        while last.position < position and events < len(self.events) and self.events[events].at < position:
+            events += 1
+        return LogSize(position, events, bisect_left(self.roles, position, key=lambda role: role.at), turn_ends)
 
-class Detours:
-    """The recalls that a cache has read, which make its ticks run ahead of the stream's positions."""
+    def copy(self, size: LogSize | None = None) -> "Log":
+        """Copy the whole log, or its start up to `size`."""
+        tokens, events, roles, turn_ends = size or self.size
+        return Log(self.tokens[:tokens], self.events[:events], self.roles[:roles], self.turn_ends[:turn_ends])
 
-    def __init__(self) -> None:
-        self._recalls: list[Recall] = []
-        self._positions, self._ticks = array("q"), array("q")  # where each begins
-        self._totals = array("q", [0])  # the tokens recalled before each, and in all
+    def truncate(self, size: LogSize) -> None:
+        del self.tokens[size.tokens :], self.events[size.events :]
+        del self.roles[size.roles :], self.turn_ends[size.turn_ends :]
 
-    def add(self, recall: Recall) -> None:
-        self._recalls.append(recall)
-        self._positions.append(recall.at)
-        self._ticks.append(recall.at + self._totals[-1])
-        self._totals.append(self._totals[-1] + len(recall.tokens))
-
-    def tick(self, position: int) -> int:
-        return position + self._totals[int(np.searchsorted(self._positions, position, "right"))]
-
-    def positions(self, ticks: Integers) -> Integers:
-        """Each tick's stream position, or -1 for a recalled token."""
-        begun = np.searchsorted(self._ticks, ticks, "right")
-        positions = ticks - np.frombuffer(self._totals, np.int64)[begun]
-        if not self._recalls:
-            return positions
-        return np.where((begun > 0) & (positions < np.frombuffer(self._positions, np.int64)[begun - 1]), -1, positions)
-
-    def tokens(self, ticks: Integers, log: Log) -> list[int]:
-        last = np.searchsorted(self._ticks, ticks, "right") - 1
-        return [
-            log.tokens[position] if position >= 0 else self._recalls[index].tokens[tick - self._ticks[index]]
-            for tick, position, index in zip(ticks, self.positions(ticks), last, strict=True)
-        ]
-
-
-def spans_of(positions: Integers) -> list[Span]:
-    """The runs in rising positions."""
-    runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
-    return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+    def last_rebuild(self, since: int = 0, until: int | None = None) -> int | None:
+        """The index of the last rebuild among events[since:until]."""
+        indexes = reversed(range(since, len(self.events) if until is None else until))
+        return next((index for index in indexes if getattr(self.events[index], "rebuild", False)), None)

@@ -1,140 +1,156 @@
-"""Reads a log into a cache. A new turn, a replay and a rebuild are all this same catching up."""
+"""Reads a log into a cache.
+
+A new turn, a replay and a rebuild all work this way: the reader catches up with the log.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvkeep.backends.base import Backend, Chunk, Floats, Integers
-from kvkeep.cache.base import Cache, Contents
+from kvkeep.backends.base import Backend, Chunk, Floats
+from kvkeep.cache.base import Cache
+from kvkeep.cache.contents import Contents
 from kvkeep.cache.sizing import allocated_bytes, capacity_for, new_cache
-from kvkeep.engine.log import Detours, Event, Log, Recall, Span, Switch, spans_of
+from kvkeep.engine.log import Event, Log, Recall, Switch
+from kvkeep.engine.read_order import ReadOrder
 from kvkeep.policies.base import Policy
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A reader at rest. It is good for any log that begins with the tokens and events that it has read."""
+    """A reader's state. It is valid for any log that begins with the tokens and events that the reader had read."""
 
     position: int
     applied: int
-    pinned: range
     hidden: Floats | None
     contents: Contents
 
 
-class Reader:
-    def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None, horizon: int) -> None:
-        """Starts at the snapshot, or else with an empty cache at the log's last rebuild. See `reserve`."""
-        self.backend, self.log = backend, log
-        self.position = snapshot.position if snapshot else 0  # stream tokens read
-        self.hidden = snapshot.hidden if snapshot else None  # of the last token read: the next one's logits
-        self.restarts = 0  # of a learned position table, since this reader was made
-        self._detours = Detours()
-        self._recalled: Sequence[int] = ()  # to be read before the stream goes on
-        self._again = np.empty(0, np.int64)  # likewise: ticks to read again after a restart
-        self._horizon = horizon
+def follow_events(log: Log, applied: int) -> tuple[Policy, ReadOrder]:
+    """The policy and read order of a reader that has applied this many of the log's events."""
+    origin, order, policy = log.last_rebuild(until=applied), ReadOrder(), None
+    for event in log.events[origin:applied]:
+        if isinstance(event, Switch):
+            policy = event.policy
+        else:
+            order.add_recall(event)
+    assert policy is not None
+    return policy, order
 
-        done = Log(log.tokens, log.events[: snapshot.applied]) if snapshot else log
-        origin, policy = done.last_rebuild(), done.policy
-        assert origin is not None and policy is not None
-        self.applied = snapshot.applied if snapshot else origin + 1  # events applied
-        for event in log.events[origin : self.applied]:
-            if isinstance(event, Recall):
-                self._detours.add(event)
-            else:
-                policy = event.policy
-        self.cache = self._new_cache(policy, snapshot.contents.rows.shape[2] if snapshot else 0)
+
+class Reader:
+    """Each step calls `prepare`, `take` and `accept`, in that order."""
+
+    def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None, horizon: int) -> None:
+        """Start at the snapshot, or else with an empty cache at the log's last rebuild.
+
+        For `horizon`, see `reserve`.
+        """
+        self.backend, self.log = backend, log
+        self.position = snapshot.position if snapshot else 0  # the next token of the stream to read
+        self.applied = snapshot.applied if snapshot else (log.last_rebuild() or 0) + 1  # the next event to apply
+        self.hidden = snapshot.hidden if snapshot else None  # the last token's final state, which predicts the next
+        self.restarts = 0  # of a learned position table, since this reader was made
+        # Tokens that come before the stream goes on: recalled ones, and after a restart those of these read indices.
+        self._recalled: Sequence[int] = ()
+        self._to_reread = np.empty(0, np.int64)
+        self._horizon = horizon
+        policy, self.order = follow_events(log, self.applied)
+        self.cache = self._new_cache(policy, snapshot.contents.entries if snapshot else 0)
         if snapshot:
-            self.cache.pinned = snapshot.pinned
             self.cache.fill(snapshot.contents)
 
     @property
-    def detour(self) -> int:
-        """The tokens to read before the stream goes on."""
-        return len(self._recalled) + len(self._again)
+    def inserted(self) -> int:
+        """The number of tokens to read before the stream goes on."""
+        return len(self._recalled) + len(self._to_reread)
 
     @property
     def at_rest(self) -> bool:
-        return not self.detour
+        """True if a replay of the log up to here would give this very cache."""
+        return not self.inserted and not self.cache.is_ahead
 
     @property
     def backlog(self) -> int:
-        """Roughly, the tokens known and not yet read."""
-        return len(self.log.tokens) - self.position + self.detour
+        """The tokens left to read, not counting those of events that are still to come."""
+        return len(self.log.tokens) - self.position + self.inserted
 
     @property
     def evicted(self) -> int:
-        return self.cache.ticks_read - self.cache.entries - len(self._again)
+        return self.cache.tokens_read - self.cache.entries - len(self._to_reread)
 
     @property
     def allocated_bytes(self) -> int:
-        return allocated_bytes(self.backend, self.cache.policy, self.cache.slab.capacity)
+        return allocated_bytes(self.backend, self.cache.policy, self.cache.capacity)
+
+    def view(self) -> Snapshot:
+        """A snapshot that shares the cache's K/V. It is valid only until the reader next moves."""
+        assert self.at_rest
+        return Snapshot(self.position, self.applied, self.hidden, self.cache.contents())
 
     def snapshot(self) -> Snapshot:
-        assert self.at_rest
-        return Snapshot(self.position, self.applied, self.cache.pinned, self.hidden, self.cache.contents())
-
-    def kept(self) -> list[Span]:
-        positions = self._detours.positions(self.cache.held())
-        return spans_of(positions[positions >= 0])
+        view = self.view()
+        return replace(view, contents=view.contents.copy(self.backend))
 
     def reserve(self, horizon: int) -> None:
         """Make the cache large enough to read the stream up to position `horizon`."""
         self._horizon = horizon
         cache = self.cache
-        if capacity_for(self.backend, cache.policy, cache.entries + self._ticks_ahead()) > cache.slab.capacity:
-            self.cache = self._new_cache(cache.policy, cache.entries)
-            self.cache.pinned = cache.pinned
-            self.cache.fill(cache.contents())
+        if capacity_for(self.backend, cache.policy, cache.entries + self._tokens_ahead()) > cache.capacity:
+            larger = self._new_cache(cache.policy, cache.entries)
+            larger.fill(cache.contents())
+            self.cache = larger
 
-    def prepare(self, pause: int | None = None) -> int:
-        """Apply the events and evictions that are due. Gives how many tokens the next chunk may have.
+    def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
+        """Apply the events that are due, and return the most tokens that the next chunk can have.
 
-        It is 0 when all is read, or at position `pause`, before the events there.
+        It returns 0 when all is read, or at position `stop`. With `before_events`, those at `stop` are not applied.
         """
         events = self.log.events
-        while self.at_rest and self.position != pause and self.applied < len(events):
-            if events[self.applied].at != self.position:
+        while self.at_rest and self.applied < len(events) and events[self.applied].at == self.position:
+            if before_events and self.position == stop:
                 break
             self.applied += 1
             self._apply(events[self.applied - 1])
         end = events[self.applied].at if self.applied < len(events) else len(self.log.tokens)
-        if pause is not None and pause >= self.position:
-            end = min(end, pause)
-        wanted, shape = len(self._recalled) or end - self.position, self.backend.shape
-        if not wanted:
-            return 0
-        if shape.learned_positions:
-            if self.cache.place == shape.context:
-                self._again = self.cache.restart(shape.context // 2)
-                self.restarts += 1
-            wanted = min(len(self._again) or wanted, shape.context - self.cache.place)
-        return self.cache.make_room(wanted)
+        if stop is not None and stop >= self.position:
+            end = min(end, stop)
+        wanted = len(self._to_reread) or len(self._recalled) or end - self.position
+        return self.cache.room(wanted)
 
     def take(self, count: int) -> Chunk:
-        """The next `count` tokens, no more than `prepare` allowed."""
-        ticks: Integers | None = None
-        tokens: Sequence[int]
-        if len(self._again):
-            ticks, self._again = self._again[:count], self._again[count:]
-            tokens = self._detours.tokens(ticks, self.log)
+        """Stage the next chunk, of `count` tokens or fewer. `count` is at most what `prepare` returned."""
+        cache, shape = self.cache, self.backend.shape
+        if shape.learned_positions:
+            if cache.table_row == shape.context:
+                self._to_reread = cache.to_reread(shape.context // 2)
+                cache.restart()
+                self.restarts += 1
+            count = min(count, shape.context - cache.table_row)
+        if len(self._to_reread):
+            read_indices = self._to_reread[:count]
+            return cache.stage(self.order.tokens(read_indices, self.log), read_indices)
+        return cache.stage(self._recalled[:count] or self.log.tokens[self.position : self.position + count])
+
+    def accept(self, chunk: Chunk, hidden: Floats) -> None:
+        """Move past the chunk that the model has just read. `hidden` has a row for each of its tokens."""
+        self.cache.accept(chunk)
+        count, self.hidden = len(hidden), hidden[-1].copy()
+        if len(self._to_reread):
+            self._to_reread = self._to_reread[count:]
         elif self._recalled:
-            tokens, self._recalled = self._recalled[:count], self._recalled[count:]
+            self._recalled = self._recalled[count:]
         else:
-            tokens = self.log.tokens[self.position : self.position + count]
             self.position += count
-        return self.cache.admit(tokens, ticks)
 
     def _apply(self, event: Event) -> None:
         if isinstance(event, Switch):
             self._switch(event.policy)
-            return
-        pinned, count = self.cache.pinned, len(event.tokens)
-        if pinned and self.cache.ticks_read <= pinned.start:
-            self.cache.pinned = range(pinned.start + count, pinned.stop + count)
-        self._detours.add(event)
-        self._recalled = event.tokens
+        else:
+            self.order.add_recall(event)
+            self._recalled = event.tokens
+            self._set_pins(self.cache)
 
     def _switch(self, policy: Policy) -> None:
         earlier = self.cache
@@ -147,16 +163,23 @@ class Reader:
         self.cache = cache
 
     def _new_cache(self, policy: Policy, entries: int) -> Cache:
-        cache = new_cache(self.backend, policy, capacity_for(self.backend, policy, entries + self._ticks_ahead()))
-        start = self._detours.tick(policy.pinned.start)
-        cache.pinned = range(start, start + len(policy.pinned))
+        cache = new_cache(self.backend, policy, capacity_for(self.backend, policy, entries + self._tokens_ahead()))
+        self._set_pins(cache)
         return cache
 
-    def _ticks_ahead(self) -> int:
-        """What the present cache has yet to read: all up to the next switch."""
-        ticks = self.detour - self.position
+    def _set_pins(self, cache: Cache) -> None:
+        """Tell the cache what is pinned, in read indices. A recall shifts the pins that are still to come."""
+        pinned = cache.policy.pinned
+        start = self.order.read_index(pinned.start)
+        cache.pinned = range(start, start + len(pinned))
+
+    def _tokens_ahead(self) -> int:
+        """The tokens that the present cache has yet to read: all up to the next switch, or else to the horizon."""
+        tokens = self.inserted - self.position
         for index in range(self.applied, len(self.log.events)):
-            if isinstance(event := self.log.events[index], Switch):
-                return ticks + event.at
-            ticks += len(event.tokens)
-        return ticks + max(self._horizon, self.position)
+            event = self.log.events[index]
+            if isinstance(event, Switch):
+                return tokens + event.at
+            if isinstance(event, Recall):
+                tokens += len(event.tokens)
+        return tokens + max(self._horizon, self.position)

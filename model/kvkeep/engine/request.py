@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 from kvkeep.backends.base import Floats
 from kvkeep.cache.sizing import allocated_bytes, capacity_for
-from kvkeep.engine.log import Recall, Switch
+from kvkeep.engine.log import Recall, RoleStart, Switch
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
 
-# Is given a position, and the logits [rows, vocabulary] that predict the tokens from it on. They hold only briefly.
+# Receives a position, and the logits [rows, vocabulary] that predict the tokens from there on. It must copy what it
+# keeps.
 Observer = Callable[[int, Floats], None]
 
 
@@ -29,7 +30,9 @@ class TurnRequest:
     logprobs: bool = False
     top_logprobs: int = 0
     recall: Recall | None = None  # at a position within the prompt
-    checkpoint_at: int | None = None  # a position within the prompt, at which to keep a copy of the cache
+    roles: Sequence[RoleStart] = ()  # of the prompt's messages, and of the reply
+    unread: int = 0  # with max_tokens 0: leave this many of the stream's last tokens for the next turn to read
+    checkpoint_at: int | None = None  # when the reader is at this position, keep a copy of the cache
     observer: Observer | None = None  # for the prompt's tokens after its first `observe_after`
     observe_after: int = 1
     background: bool = False  # runs only while no other turn does
@@ -46,6 +49,8 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
     if prompt and not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
         at = next(at for at, token in enumerate(prompt) if not 0 <= token < shape.vocabulary)
         raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
+    if not prompt and not request.max_tokens and not request.rebuild and not session.state:
+        return  # it only replays what has been read before
     used = held if request.rebuild or not session.state else session.state.context_used
     reading = used + len(prompt) + (len(request.recall.tokens) if request.recall else 0)
     if reading + request.max_tokens <= shape.context:
@@ -67,14 +72,14 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
 
 
 def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy) -> int:
-    """The most that the session will have allocated during the turn, a replay and a checkpoint included."""
+    """The most that the session will have allocated during the turn, including a replay and a checkpoint."""
     log, backend = session.log, model.backend
     reader = None if request.rebuild else session.reader
     since = len(log.events) if request.rebuild else reader.applied if reader else log.last_rebuild() or 0
     events = [*log.events[since:], Switch(len(log.tokens), policy), *([request.recall] if request.recall else [])]
     events.append(Switch(len(log.tokens) + len(request.prompt) + request.max_tokens, policy))
     current = reader.cache.policy if reader else None
-    position, entries = (reader.position, reader.cache.entries + reader.detour) if reader else (0, 0)
+    position, entries = (reader.position, reader.cache.entries + reader.inserted) if reader else (0, 0)
     peak = session.reader.allocated_bytes if session.reader else 0
     for event in events:
         position, entries = event.at, entries + event.at - position

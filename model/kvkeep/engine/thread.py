@@ -1,32 +1,38 @@
-"""An engine on a thread of its own, which other threads hand work to."""
+"""Runs an engine on a thread of its own. Any other thread can hand it turns."""
 
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.turn import Turn
+from kvkeep.errors import KvkeepError
 from kvkeep.models.load import Model
 
 T = TypeVar("T")
+STOP_SECONDS = 5
 
 
 class EngineThread:
+    """The thread ends at `stop`, or when this object is freed, or when Python exits."""
+
     def __init__(self, model: Model) -> None:
-        self._engine = Engine(model)
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._busy_since: float | None = None
-        self._thread = threading.Thread(target=self._serve, name="kvkeep-engine", daemon=True)
-        self._thread.start()
+        self._loop, self._submitting = _Loop(model), threading.Lock()
+        self._stop = weakref.finalize(self, self._loop.stop)
 
     def submit(self, turn: Turn) -> None:
-        self._inbox.put(lambda: self._engine.add(turn))
+        engine = self._loop.engine
+        with self._submitting:
+            if not self._stop.alive:
+                raise KvkeepError("the runtime has been closed; load the model again")
+            self._loop.inbox.put(lambda: engine.add(turn))
 
     def call(self, action: Callable[[], T]) -> Future[T]:
-        """Run `action` between two steps, where it may read any idle session's cache."""
+        """Run `action` between two steps."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -36,31 +42,53 @@ class EngineThread:
                 except Exception as error:
                     future.set_exception(error)
 
-        self._inbox.put(run)
+        self._loop.inbox.put(run)
         return future
 
     def stalled_seconds(self) -> float:
         """How long the present step has taken so far."""
-        if not self._thread.is_alive():
+        if not self._loop.thread.is_alive():
             return float("inf")
-        since = self._busy_since
+        since = self._loop.busy_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def stop(self, timeout: float = 5.0) -> None:
-        self._inbox.put(None)
-        self._thread.join(timeout)
+    def stop(self) -> None:
+        """Cancel the running turns, and wait briefly for them to end."""
+        with self._submitting:
+            self._stop()
 
-    def _serve(self) -> None:
-        while True:
-            while not self._engine.turns or not self._inbox.empty():
-                self._busy_since = None
-                if not self._do(self._inbox.get()):
-                    return
-            self._busy_since = time.monotonic()
-            self._engine.step()
 
-    def _do(self, action: Callable[[], None] | None) -> bool:
-        self._busy_since = time.monotonic()
-        if action:
+class _Loop:
+    """It is a separate object so that the running thread does not keep its `EngineThread` alive."""
+
+    def __init__(self, model: Model) -> None:
+        self.engine = Engine(model)
+        self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.busy_since: float | None = None
+        self.thread = threading.Thread(target=self._run, name="kvkeep-engine", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        self.inbox.put(None)
+        if threading.current_thread() is not self.thread:
+            self.thread.join(STOP_SECONDS)
+
+    def _run(self) -> None:
+        while self._empty_inbox():
+            self.busy_since = time.monotonic()
+            self.engine.step()
+        for turn in self.engine.turns:
+            turn.cancelled = True
+        self.engine.run([])
+
+    def _empty_inbox(self) -> bool:
+        """Do all that is in the inbox, and wait for more while no turn is running. Returns False when told to stop."""
+        while not self.engine.turns or not self.inbox.empty():
+            self.busy_since = None
+            action = self.inbox.get()
+            self.busy_since = time.monotonic()
+            if action is None:
+                return False
             action()
-        return action is not None
+            del action  # or it would keep its turn's K/V alive during the next wait
+        return True

@@ -1,13 +1,13 @@
-"""One request's life in the engine: it extends a session's log, and waits for the reader to catch up."""
+"""One turn in the engine: it adds a prompt to a session's log, waits until that is read, and then samples tokens."""
 
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from kvkeep.backends.base import Floats
-from kvkeep.engine.log import Switch
+from kvkeep.backends.base import Chunk, Floats
+from kvkeep.engine.log import Switch, TurnEnd
 from kvkeep.engine.reader import Reader
 from kvkeep.engine.request import TurnRequest, check, peak_bytes, resolve_policy
 from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
@@ -17,13 +17,14 @@ from kvkeep.errors import ModelError
 from kvkeep.models.load import Model
 from kvkeep.text.stream import LOOK_BACK, Detokenizer, StopFilter
 
+OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
 Outcome = Literal["stop", "length", "aborted", "failed"]
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
     id: int
-    text: str  # what can be shown now: maybe nothing, maybe earlier tokens' text too
+    text: str  # the text that is ready to show; it may be empty, or include text held back from earlier tokens
     entries: int
     evicted: int  # by this turn so far
     time: float
@@ -32,7 +33,7 @@ class Token:
 
 
 class Turn:
-    """Making one checks the request and changes nothing. The callbacks run on the engine's thread."""
+    """Making one only checks the request. `begin` changes the session. The listeners run on the engine's thread."""
 
     def __init__(self, model: Model, session: Session, request: TurnRequest) -> None:
         self.model, self.session, self.request = model, session, request
@@ -43,14 +44,16 @@ class Turn:
         self.tokens: list[Token] = []
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
+        self.is_kept = False  # it has ended, and the session has all or a part of it
         self.cancelled = False  # any thread may set it
         self.restarts = 0
-        self.start = len(session.log.tokens)  # the prompt's first position
-        self.start_events = len(session.log.events)
+        self.reused = 0  # the tokens of the stream that were read already when it began
+        self.size_before = session.log.size
+        self.start = self.size_before.tokens  # the prompt's first position
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
         self._before = session.first, session.state
         self._evicted_before = session.state.evicted if session.state and not request.rebuild else 0
-        self._pause = request.checkpoint_at
+        self._checkpoint_at = request.checkpoint_at
 
     @property
     def text(self) -> str:
@@ -70,6 +73,16 @@ class Turn:
     def peak_bytes(self) -> int:
         return peak_bytes(self.model, self.session, self.request, self.policy)
 
+    def skip_checkpoint(self) -> None:
+        """Before the turn begins, give up its checkpoints to save memory."""
+        self.request, self._checkpoint_at = replace(self.request, checkpoint_at=None), None
+        self.session.checkpoint = self.session.resume = None
+
+    @property
+    def end_position(self) -> int:
+        """How far it must read before it can sample or end."""
+        return self.start + len(self.request.prompt) - self.request.unread
+
     def begin(self) -> None:
         self.began_at = time.perf_counter()
         session, request, log = self.session, self.request, self.session.log
@@ -80,33 +93,47 @@ class Turn:
         if request.recall:
             log.events.append(request.recall)
         log.tokens.extend(request.prompt)
+        log.roles.extend(request.roles)
+        self._stop_at = max(self.end_position, log.events[-1].at) if request.unread else None
         self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
         self._detokenizer = Detokenizer(self.model.tokenizer.decode, log.tokens[-LOOK_BACK:])
-        session.open(self.model.backend, len(log.tokens) + request.max_tokens)
+        self.reused = session.open(self.model.backend, len(log.tokens) + request.max_tokens).position
 
     def demand(self) -> Demand:
-        """No room means that all is read: the turn needs no step to go on."""
+        """Say how much the turn could read in the next step. A room of 0 means that it has read everything."""
         reader = self.reader
-        restarts, room = reader.restarts, reader.prepare(self._pause)
-        if not room and self._pause is not None:
-            if reader.position == self._pause:
-                self.session.checkpoint = None
+        room = 0 if self._checkpoint_at is None else reader.prepare(self._checkpoint_at, before_events=True)
+        if not room:
+            if reader.position == self._checkpoint_at:
+                self.session.checkpoint = None  # first, so that two are never in memory at once
                 self.session.checkpoint = reader.snapshot()
-            self._pause, room = None, reader.prepare()
+            self._checkpoint_at, room = None, reader.prepare(self._stop_at)
+        return Demand(room, reader.backlog, reader.cache.entries, streaming=bool(self.tokens) and room == 1)
+
+    def stage(self, count: int) -> Chunk:
+        reader = self.reader
+        restarts, chunk = reader.restarts, reader.take(count)
+        # Restarts while replaying earlier turns are not this turn's.
         if reader.position >= self.start - 1 or self.request.rebuild:
             self.restarts += reader.restarts - restarts
-        return Demand(room, reader.backlog, reader.cache.entries, bool(self.tokens) and room == 1)
+        return chunk
 
-    def observed(self, begin: int, end: int) -> range:
-        """Of the stream tokens just read, those whose logits the observer wants."""
-        if self.request.observer is None:
-            return range(0)
-        last = self.start + len(self.request.prompt) - 1
-        return range(max(begin, self.start + self.request.observe_after - 1), min(end, last))
+    def accept(self, chunk: Chunk, hidden: Floats) -> None:
+        """Add the chunk to the cache, and give the observer the logits that it wants of it."""
+        first, request = self.reader.position, self.request
+        self.reader.accept(chunk, hidden)
+        if request.observer is None:
+            return
+        stop = min(self.reader.position, self.start + len(request.prompt) - 1)
+        for position in range(max(first, self.start + request.observe_after - 1), stop, OBSERVED_ROWS):
+            rows = hidden[position - first : min(position + OBSERVED_ROWS, stop) - first]
+            request.observer(position + 1, self.model.decoder.logits(rows))
 
     def caught_up(self) -> bool:
         reader = self.reader
-        return not reader.backlog and reader.applied == len(self.session.log.events) and self._pause is None
+        if self._checkpoint_at is not None or not reader.at_rest or reader.applied < len(reader.log.events):
+            return False
+        return reader.backlog <= self.request.unread
 
     def sample(self, logits: Floats) -> None:
         request, log = self.request, self.session.log
@@ -137,29 +164,38 @@ class Turn:
             self.finish("stop" if stops else "length")
 
     def finish(self, outcome: Outcome) -> None:
-        self.session.state = CacheState.of(self.reader)
+        log = self.session.log
+        end = TurnEnd(len(log.tokens), len(log.events), self.reader.backlog)
+        if log.turn_ends[-1:] != [end]:
+            log.turn_ends.append(end)
+        self.session.state, self.is_kept = CacheState.of(self.reader), True
         self._end(outcome)
 
     def abort(self) -> None:
-        """Keep the tokens read so far. A turn that has read none of its own leaves no trace."""
-        reader = self.session.reader
-        if not self.tokens and (reader is None or reader.position <= self.start or not reader.at_rest):
+        """Keep the tokens read so far. A turn that has read none of its own leaves no trace.
+
+        It does nothing while the reader is not at rest, so the engine calls it again at the next step.
+        """
+        reader, log = self.reader, self.session.log
+        if not self.tokens and reader.position <= self.start:
             self.undo()
             self._end("aborted")
-            return
-        if reader and not self.tokens:
-            self.session.truncate(reader.position, reader.applied)
-        self.finish("aborted")
+        elif reader.at_rest:
+            if not self.tokens:
+                log.truncate(log.size_at(reader.position)._replace(events=reader.applied))
+            self.finish("aborted")
 
     def fail(self, error: Exception) -> None:
-        self.error, self.session.reader = error, None
+        self.error = error
         self.undo()
         self._end("failed")
 
     def undo(self) -> None:
-        """Put the session back as it was. If its cache has moved on, the next turn replays the log."""
-        self.session.truncate(self.start, self.start_events)
-        self.session.first, self.session.state = self._before
+        """Put the session back as it was. If its cache has read any of this turn, the next turn replays the log."""
+        session = self.session
+        session.log.truncate(self.size_before)
+        session.go_back(session.log)
+        (session.first, session.state), self.is_kept = self._before, False
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome, self.ended_at = outcome, time.perf_counter()

@@ -32,9 +32,9 @@ class Decoder:
         shape = weights.shape
         _expect("embedding", weights.embedding.shape, (shape.vocabulary, shape.width))
         _expect("output layer", weights.head.weight.shape, (shape.vocabulary, shape.width))
-        if weights.places is not None:
-            _expect("position table", weights.places.shape, (shape.context, shape.width))
-        self._embed = backend.embedding(weights.embedding, weights.places)
+        if weights.position_table is not None:
+            _expect("position table", weights.position_table.shape, (shape.context, shape.width))
+        self._embed = backend.embedding(weights.embedding, weights.position_table)
         self._blocks = [DecoderBlock(block, backend) for block in weights.blocks]
         self.block_products = sum(block.products for block in self._blocks)  # multiplications by weights, a token
         self.in_use = threading.Lock()  # a backend has one set of buffers, whoever calls it

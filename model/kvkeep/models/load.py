@@ -5,7 +5,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from safetensors import SafetensorError
@@ -14,7 +14,7 @@ from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
-from kvkeep.errors import ModelError
+from kvkeep.errors import InputError, ModelError
 from kvkeep.models.checkpoint import Tensors, read_json
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.gpt2 import read_gpt2
@@ -58,6 +58,16 @@ def load_model(
     backend: BackendName = "auto",
     threads: int | None = None,
 ) -> Model:
+    for param, value, kind in (
+        ("weights", weights, Width),
+        ("kv", kv, Width),
+        ("device", device, Device),
+        ("backend", backend, BackendName),
+    ):
+        if value not in get_args(kind):
+            raise InputError(f"{param} is {value!r}; use one of {', '.join(get_args(kind))}", param)
+    if threads is not None and not 1 <= threads <= 256:
+        raise InputError(f"threads is {threads}; give a number from 1 to 256", "threads")
     try:
         # The config comes first, so that an unsupported model is refused before its weights are downloaded.
         config = _read_config(folder := fetch_config(name))

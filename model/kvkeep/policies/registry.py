@@ -14,7 +14,7 @@ from kvkeep.policies.positional import Block, Full, Sink, Window
 from kvkeep.policies.scored import HeavyHitters, KeyDiff, KeyNorm, Random, SnapKV, Tova
 
 BUILT_IN: tuple[type[Policy], ...] = (Full, Window, Sink, Block, HeavyHitters, Tova, SnapKV, KeyDiff, KeyNorm, Random)
-Spec = str | dict[str, Any]
+Spec = str | dict[str, Any] | Policy
 
 
 class Registry:
@@ -33,7 +33,13 @@ class Registry:
             raise InputError(f"two policies are named {name!r}; rename {policy.__name__}'s", "plugin")
 
     def parse(self, spec: Spec) -> Policy:
-        """From `{"name": "sink", "window": 16}`, that object's JSON, or `sink:window=16`."""
+        """From `{"name": "sink", "window": 16}`, that object's JSON, or `sink:window=16`.
+
+        A policy object is returned as it is, and its class becomes known.
+        """
+        if isinstance(spec, Policy):
+            self.add(type(spec))
+            return spec
         typed = not isinstance(spec, str) or spec.lstrip().startswith("{")
         fields = spec if not isinstance(spec, str) else _from_json(spec) if typed else _from_text(spec)
         name = fields.get("name")

@@ -3,7 +3,7 @@
 from typing import cast
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvkeep.errors import PolicyError
@@ -11,14 +11,22 @@ from kvkeep.policies.base import ScoredPolicy
 from kvkeep.policies.entries import Entries
 
 
-def select(policy: ScoredPolicy, entries: Entries, keep: int) -> Tensor:
-    """The indexes [layers, kv_heads, keep] of the entries that stay, oldest first."""
-    protected = (entries.positions < len(policy.pinned)).cpu().numpy()
+def select(policy: ScoredPolicy, entries: Entries, pinned: NDArray[np.bool_], keep: int) -> NDArray[np.bool_]:
+    """Choose the `keep` entries that stay in each head. `pinned` and the result are [layers, kv_heads, entries]."""
+    protected = pinned.copy()
     protected[..., max(0, protected.shape[-1] - cast(int, policy.window)) :] = True
-    scores = checked_scores(policy, entries, protected.shape).numpy()
-    # The sort is stable, so of equal scores the newer entry ranks higher.
-    ranked = np.lexsort((scores, protected))
-    return torch.from_numpy(np.sort(ranked[..., protected.shape[-1] - keep :]))
+    ranks = _ranks(checked_scores(policy, entries, protected.shape).numpy(), protected)
+    return ranks >= np.sort(ranks)[..., -keep, None] if keep else np.zeros_like(protected)
+
+
+def _ranks(scores: NDArray[np.float32], protected: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Integers that order a head's entries: the protected first, then by score, and of equal scores the newer.
+
+    Sorting one integer is many times faster than sorting by three keys.
+    """
+    bits = (scores + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 turns -0 into +0
+    rising = np.where(bits < 0, ~bits, bits + (1 << 31))
+    return protected.astype(np.int64) << 62 | rising << 30 | np.arange(scores.shape[-1])
 
 
 def checked_scores(policy: ScoredPolicy, entries: Entries, shape: tuple[int, ...]) -> Tensor:

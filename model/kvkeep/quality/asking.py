@@ -1,65 +1,65 @@
-"""Has a model read a text once, and then asks it questions, each in a copy of that session."""
+"""Has a model read a text once, and then asks it questions, each in a fork of that conversation."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from kvkeep.conversation.recall.question import find_question
-from kvkeep.conversation.recall.recaller import Recaller
-from kvkeep.conversation.rendering.renderer import Message, Renderer
+from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.engine import Engine
-from kvkeep.engine.request import TurnRequest
-from kvkeep.engine.session import Session
 from kvkeep.engine.turn import Turn
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
-from kvkeep.text.vocabulary import Vocabulary
+from kvkeep.policies.registry import Registry
 
 REPLY_TOKENS = 32
-COPIES_BYTES = 1 << 29  # questions are answered together, in as many copies as fit in this
+FORKS_BYTES = 1 << 29  # questions are answered together, in as many forks as fit in this
 
 
 class Asker:
-    """In a chat if the model has a template, else in plain text."""
+    """It asks in a chat if the model has a template, and otherwise in plain text."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._vocabulary = model, Vocabulary(model.tokenizer)
-        self._recaller = Recaller(self._vocabulary)
+        self._model, self._toolkit = model, Toolkit(model, Registry(), "full")
         try:
-            self._renderer: Renderer | None = Renderer(model)
+            self._is_chat = bool(self._toolkit.render([Message("user", "a")], None))
         except InputError:
-            self._renderer = None
+            self._is_chat = False
 
     def prompt(self, text: str) -> list[int]:
-        if self._renderer is None:
+        if not self._is_chat:
             return self._model.tokenizer.encode(text, opening=True, param="text")
-        rendered = self._renderer.render(
-            [Message("user", text), Message("assistant", "Thank you. What is your question?")]
-        )
-        return rendered.tokens[: rendered.places[-1].content.stop]
+        messages = [Message("user", text), Message("assistant", "Thank you. What is your question?")]
+        rendered = self._toolkit.render(messages, None)
+        return rendered.tokens[: rendered.places[-1].end]
 
-    def read(self, prompt: Sequence[int], policy: Policy) -> Session:
-        session = Session()
-        Engine(self._model).run([Turn(self._model, session, TurnRequest(prompt, policy))])
-        return session
+    def read(self, prompt: Sequence[int], policy: Policy) -> Conversation:
+        conversation = Conversation(self._toolkit)
+        self._run([conversation], [Generate(prompt, policies=[policy], may_recall=False)])
+        return conversation
 
-    def ask(self, session: Session, questions: Sequence[str], policy: Policy) -> list[Turn]:
-        """Greedily, under a resolved policy. The turns' sessions are unloaded."""
+    def ask(self, conversation: Conversation, questions: Sequence[str], policy: Policy) -> list[Turn]:
+        """Answer greedily. The returned turns' sessions hold no K/V."""
         turns: list[Turn] = []
-        size = max(1, COPIES_BYTES // (2 * session.allocated_bytes))
+        size = max(1, FORKS_BYTES // (3 * conversation.session.allocated_bytes))
         for first in range(0, len(questions), size):
-            batch = [self._turn(session, question, policy) for question in questions[first : first + size]]
-            Engine(self._model).run(batch)
-            for turn in batch:
+            requests = [self._request(question, policy) for question in questions[first : first + size]]
+            turns += self._run([conversation.fork() for _ in requests], requests)
+            for turn in turns[first:]:
                 turn.session.unload()
-            turns += batch
         return turns
 
-    def _turn(self, session: Session, question: str, policy: Policy) -> Turn:
-        if self._renderer is None:
-            tokens, part, stop = self._model.tokenizer.encode(f"\n\nQuestion: {question}\nAnswer:"), None, ["\n"]
-        else:
-            messages = [Message("user", question)]
-            rendered = self._renderer.render(messages, session.log.tokens[-1])
-            tokens, part, stop = rendered.tokens, find_question(self._vocabulary, messages, rendered, policy), []
-        request = TurnRequest(tokens, policy, max_tokens=REPLY_TOKENS, stop=stop)
-        return Turn(self._model, session.copy(), self._recaller.add_recall(session, request, part))
+    def _request(self, question: str, policy: Policy) -> Generate:
+        if self._is_chat:
+            return Generate(messages=[Message("user", question)], policies=[policy], max_tokens=REPLY_TOKENS)
+        return Generate(f"\n\nQuestion: {question}\nAnswer:", policies=[policy], max_tokens=REPLY_TOKENS, stop=["\n"])
+
+    def _run(self, conversations: Sequence[Conversation], requests: Sequence[Generate]) -> list[Turn]:
+        plans = list(map(Conversation.plan, conversations, requests))
+        turns = [cast(Turn, planned.turn) for planned in plans]
+        Engine(self._model).run(turns)
+        for conversation, planned in zip(conversations, plans, strict=True):
+            conversation.finish(planned)
+        return turns

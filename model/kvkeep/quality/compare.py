@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kvkeep.backends.base import Floats
-from kvkeep.engine.engine import OBSERVED_ROWS
+from kvkeep.engine.turn import OBSERVED_ROWS
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy

@@ -103,13 +103,15 @@ class Trial:
     def read(self, tokens: Sequence[int], step: int = STEP, cache: Cache | None = None) -> Cache:
         cache = cache or new_cache(self.backend, self.policy, self.policy.budget)
         while tokens:
-            count = cache.make_room(min(step, len(tokens)))
-            self.decoder.read([cache.admit(tokens[:count])])
-            tokens = tokens[count:]
+            chunk = cache.stage(tokens[:step])
+            self.decoder.read([chunk])
+            cache.accept(chunk)
+            tokens = tokens[len(chunk.tokens) :]
         return cache
 
     def kept(self, step: int = STEP) -> Tensor:
-        return self.read(self.tokens, step).contents().ticks
+        contents = self.read(self.tokens, step).contents()
+        return torch.from_numpy(contents.read_indices).view(len(contents.counts), -1)
 
     def scores(self) -> None:
         self.read(self.tokens)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvkeep.backends.base import Chunk, Floats
-from kvkeep.engine.engine import OBSERVED_ROWS
+from kvkeep.backends.base import Chunk, Floats, Tallies
 from kvkeep.engine.log import Log, Switch
 from kvkeep.engine.reader import Reader
+from kvkeep.engine.turn import OBSERVED_ROWS
 from kvkeep.errors import ModelError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
@@ -33,22 +33,26 @@ class Reading:
     def read_attention(self) -> Floats:
         """Read the rest, under a positional policy. Gives the mean attention that it pays, as [layers, positions]."""
         reader, backend, shape = self._reader, self._model.backend, self._model.shape
-        positions = np.concatenate((reader.cache.held(), np.arange(reader.position, len(self.hidden))))
-        chunk = reader.take(count := reader.prepare())
-        size = 1, shape.layers, shape.kv_heads, len(positions)
-        chunk.tallies = torch.zeros(size, dtype=backend.tally_dtype, device=backend.device)
-        chunk.tally_counts = np.ones(count, np.int64)
-        self._read(chunk)
-        attention = np.zeros((shape.layers, len(self.hidden)), np.float32)
-        attention[:, positions] = chunk.tallies[0].mean(1).cpu().numpy() / count
+        attention, count = np.zeros((shape.layers, len(self.hidden)), np.float32), reader.backlog
+        while room := reader.prepare():
+            chunk = reader.take(room)
+            held = reader.cache.held()
+            # The chunk leaves out the held entries that none of its tokens attends to.
+            held = np.concatenate((held[: chunk.pin_ends[0]], held[len(held) - len(chunk.order) + chunk.pin_ends[0] :]))
+            positions = np.concatenate((held, reader.position + np.arange(len(chunk.tokens))))
+            sums = np.zeros((1, shape.cache_heads * len(positions)), backend.tally_dtype)
+            head_starts = np.arange(shape.cache_heads) * len(positions)
+            chunk.tallies = Tallies(sums, head_starts, np.ones(len(chunk.tokens), np.int64))
+            self._read(chunk)
+            attention[:, positions] += sums.reshape(shape.layers, shape.kv_heads, -1).mean(1) / count
         return attention
 
     def _read(self, chunk: Chunk) -> None:
         count = len(chunk.tokens)
-        rows = slice(self._reader.position - count, self._reader.position)
+        rows = slice(self._reader.position, self._reader.position + count)
         self.hidden[rows] = self._model.decoder.read([chunk])
-        recent = len(chunk.order) + np.arange(1, count + 1) - chunk.window_starts
-        self.entries[rows] = recent + chunk.pin_ends - chunk.pin_start
+        self._reader.accept(chunk, self.hidden[rows])
+        self.entries[rows] = chunk.held.mean() + np.arange(1, count + 1) - chunk.window_starts + chunk.pin_ends
 
 
 def logprobs(model: Model, hidden: Floats) -> Iterator[Tensor]:

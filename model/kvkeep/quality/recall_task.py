@@ -6,7 +6,7 @@ A `RecallComparison` is also the layout of its JSON file.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kvkeep.engine.session import Session
+from kvkeep.conversation.conversation import Conversation
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
@@ -113,17 +113,18 @@ def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
 
 def run_recall(model: Model, plan: RecallPlan, advance: Callable[[int], None]) -> RecallComparison:
     """`full` is asked only about the facts that it reaches."""
-    asker, results, session = Asker(model), [], Session()
+    asker, results = Asker(model), []
+    read: dict[str, Conversation] = {}  # the latest reading, under its policy without recall
     for policy in plan.policies:
         prompt = plan.prompt[: plan.full_reach] if policy.limit is None else plan.prompt
-        if not (session.state and session.state.policy.evicts_like(policy)):
-            session.unload()
-            session = asker.read(prompt, policy)
+        if (name := str(policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy)) not in read:
+            read.clear()
+            read[name] = asker.read(prompt, policy)
         seen = model.tokenizer.decode(prompt)
         questions = [question for question in plan.questions if question.statement in seen]
         answers = []
         for question, turn in zip(
-            questions, asker.ask(session, [each.text for each in questions], policy), strict=True
+            questions, asker.ask(read[name], [each.text for each in questions], policy), strict=True
         ):
             recalled = model.tokenizer.decode(turn.request.recall.tokens) if turn.request.recall else ""
             verdicts = says(turn.text, question.answer), says(recalled, question.answer)

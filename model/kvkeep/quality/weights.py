@@ -15,7 +15,9 @@ def weight_size(model: Model) -> tuple[int, int]:
     weights = READERS[config["model_type"]](config, Tensors(model.folder))
     sizes = [(tensor.numel(), tensor.nbytes) for block in weights.blocks for tensor in _tensors(block)]
     ends = {
-        id(tensor): tensor for part in (weights.embedding, weights.places, weights.head) for tensor in _tensors(part)
+        id(tensor): tensor
+        for part in (weights.embedding, weights.position_table, weights.head)
+        for tensor in _tensors(part)
     }
     sizes += [(tensor.numel(), tensor.nbytes) for tensor in ends.values()]
     return sum(count for count, _ in sizes), sum(size for _, size in sizes)

@@ -1,37 +1,44 @@
-"""Reading what all routes share: JSON bodies, the policy, the session's name and the prompt."""
+"""Reading what all routes share: JSON bodies, the policy and the session's name."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
-from fastapi import Depends, Header, Query, Request, Response
+from fastapi import Depends, Header, Path, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import Field
+from starlette.requests import ClientDisconnect
 
-from kvkeep.engine.request import resolve_policy
-from kvkeep.engine.session import Session
-from kvkeep.errors import InputError
-from kvkeep.policies.base import DEFAULT_FIRST, Policy
+from kvkeep.errors import check_limit
 from kvkeep.policies.registry import Spec
 from kvkeep_server import limits
 from kvkeep_server.errors import ApiError
 from kvkeep_server.service import Service
+from kvkeep_server.store.base import Key
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionId = Annotated[str, Field(pattern=SESSION_ID)]
-Prompt = str | Annotated[list[int], Field(fail_fast=True)]
+
+
+async def read_limited(request: Request, limit: int, remedy: str) -> bytes:
+    """Read the body, and refuse it as soon as it is known to pass the limit."""
+    check_limit("body", int(request.headers.get("content-length", 0)), limit, "bytes", remedy)
+    parts, size = [], 0
+    try:
+        async for part in request.stream():
+            parts.append(part)
+            size += len(part)
+            check_limit("body", size, limit, "bytes or more", remedy)
+    except ClientDisconnect:
+        raise ApiError(499, "aborted", "the client left") from None
+    request.state.size = size
+    return b"".join(parts)
 
 
 class JsonRequest(Request):
-    async def stream(self) -> AsyncGenerator[bytes, None]:
-        # FastAPI's own limit answers in plain text that names neither the limit nor the remedy.
-        received, remedy = 0, "send a long prompt over several turns of a session"
-        limits.check_limit("body", int(self.headers.get("content-length", 0)), limits.BODY_BYTES, "bytes", remedy)
-        async for part in super().stream():
-            received += len(part)
-            limits.check_limit("body", received, limits.BODY_BYTES, "bytes or more", remedy)
-            yield part
-        self.state.size = received
+    def __init__(self, request: Request, body: bytes) -> None:
+        super().__init__(request.scope, request.receive)
+        self._body = body
 
     async def json(self) -> Any:
         too_deep = ApiError(413, "limit_exceeded", f"the body is nested more than {limits.NESTING} deep; flatten it")
@@ -51,9 +58,9 @@ class JsonRequest(Request):
 
 
 class JsonRoute(APIRoute):
-    """Takes a body for JSON whatever its content type, as `curl -d` needs.
+    """Reads the body as JSON whatever its content type says, since `curl -d` calls it a form.
 
-    Not a browser's, though: that would let any web page post to a server on its reader's machine.
+    A browser must send the right type. Otherwise any web page could post to a server on its reader's machine.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -63,7 +70,8 @@ class JsonRoute(APIRoute):
             if "origin" not in request.headers:
                 others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
                 request.scope["headers"] = [*others, (b"content-type", b"application/json")]
-            return await handler(JsonRequest(request.scope, request.receive))
+            body = await read_limited(request, limits.BODY_BYTES, "send a long prompt over several turns of a session")
+            return await handler(JsonRequest(request, body))
 
         return handle
 
@@ -77,28 +85,9 @@ class Caller:
         self.owner: str = request.state.owner
         self.size: int = getattr(request.state, "size", 0)  # of the body
 
-    def policy(self, spec: Spec | None, session: Session, first: int = DEFAULT_FIRST) -> Policy:
-        """The resolved policy that the body's `spec`, the query or the header names; else the session's or server's."""
-        service = self.service
-        named = [service.policies.parse(each) for each in (spec, *self._specs) if each is not None]
-        named = named or [session.state.policy if session.state else service.default_policy]
-        policy, *others = (resolve_policy(service.model, session, each, first) for each in named)
-        for other in others:
-            if other != policy:
-                raise InputError(f"the request names two policies, {policy} and {other}; send one", "policy")
-        return policy
-
-    def names_policy(self, spec: Spec | None) -> bool:
-        return spec is not None or bool(self._specs)
-
-    def tokens(self, prompt: str | list[int], opening: bool) -> list[int]:
-        """Slow for a long text, so call it off the event loop."""
-        remedy = "send it over several turns of a session"
-        if isinstance(prompt, str):
-            limits.check_text("prompt", [prompt], self.service.model.tokenizer, remedy)
-            prompt = self.service.model.tokenizer.encode(prompt, opening=opening) if prompt else []
-        limits.check_limit("prompt", len(prompt), limits.PROMPT_TOKENS, "tokens", remedy)
-        return prompt
+    def policies(self, in_body: Spec | None) -> list[Spec]:
+        """Every spec that the request gives: in its body, its query and its headers."""
+        return [spec for spec in (in_body, *self._specs) if spec is not None]
 
 
 async def _plain_caller(request: Request) -> Caller:
@@ -115,3 +104,10 @@ async def _caller_with_policy(
 
 PlainCaller = Annotated[Caller, Depends(_plain_caller)]
 PolicyCaller = Annotated[Caller, Depends(_caller_with_policy)]
+
+
+async def _key(caller: PlainCaller, session_id: Annotated[str, Path(pattern=SESSION_ID)]) -> Key:
+    return Key(caller.owner, session_id)
+
+
+KeyInPath = Annotated[Key, Depends(_key)]

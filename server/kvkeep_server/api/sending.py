@@ -12,9 +12,11 @@ from starlette.types import Receive, Scope, Send
 from kvkeep_server.errors import as_api_error
 from kvkeep_server.sessions.job import Job
 
+STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI schema
+
 
 def follow(request: Request, job: Job) -> None:
-    """Cancel the job when the client leaves. A handler is not told so unless it listens."""
+    """Cancel the job when the client leaves. ASGI tells a handler of that only if it asks."""
 
     async def listen() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -34,7 +36,7 @@ async def whole(request: Request, job: Job) -> None:
 
 
 class EventStream(StreamingResponse):
-    """Each of `events` as data and then [DONE], or an error event if they raise."""
+    """Sends each of `events` and then [DONE]. If they raise, it sends an error event instead."""
 
     def __init__(self, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> None:
         self._job, self._state = job, request.state

@@ -38,8 +38,13 @@ def _is_loopback(host: str) -> bool:
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Flags are taken as text and left to Settings, so that they are checked exactly as variables are."""
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
-    option = typer.Option(help=field.description, show_default=str(default) if default else False, metavar="VALUE")
-    annotation = Annotated[list[str] | None, option] if default == [] else Annotated[str | None, option]
+    option = typer.Option(
+        help=field.description,
+        show_default=str(default) if default else False,
+        metavar=None if default is True else "VALUE",
+    )
+    kind = list[str] if default == [] else bool if isinstance(default, bool) else str
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -83,6 +83,7 @@ export class Chat {
   async #reply(sampling, signal, reading) {
     const before = this.now;
     const reply = { role: "assistant", parts: [] };
+    const unread = before.position - (this.session.kept.at(-1)?.[1] ?? 0);
     const began = performance.now();
     let first;
     this.draft = reply;
@@ -92,7 +93,7 @@ export class Chat {
       this.now = {
         position: before.position + count,
         entries,
-        evicted: before.evicted + before.entries + count - 1 - entries,
+        evicted: before.evicted + before.entries + unread + count - 1 - entries,
         bytes: (before.bytes / before.entries) * entries,
         firstToken: (reading + first - began) / 1000,
         perToken: count > 1 ? (performance.now() - first) / 1000 / (count - 1) : undefined,

@@ -1,4 +1,7 @@
-"""The queue. A turn is let in only with all the memory that it needs to finish."""
+"""The queue. A turn is admitted only when all the memory that it needs to finish has been reserved.
+
+Turns with much to read wait in a lane of their own, so that a flood of them cannot hold up short ones.
+"""
 
 import asyncio
 from collections import deque
@@ -9,37 +12,34 @@ from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Record
 
-LONG_TOKENS = 512  # a turn with more than this to read waits in a lane of its own
-LONG_READERS = 2  # reading more prompts at once would finish none sooner
-PASSES = 16  # short turns that may go ahead of a long one
+LONG_TOKENS = 512  # a turn with more than this to read takes the long lane
+LONG_READERS = 2  # reading more long prompts at once would finish none of them sooner
+MOST_OVERTAKES = 16  # short turns that may go ahead of the first long one
 
 
 @dataclass(eq=False)
 class Ticket:
+    """A turn's place in the queue."""
+
     record: Record
     turn: Turn
+    tokens_to_read: int
     admitted: asyncio.Future[bool] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-
-    @property
-    def long(self) -> bool:
-        turn, record = self.turn, self.record
-        replays = turn.request.rebuild or not (record.key or record.session.reader or record.session.resume)
-        return len(turn.request.prompt) + (turn.start if replays else 0) > LONG_TOKENS
 
 
 class Admission:
     def __init__(self, memory: Memory, max_running: int, max_queue: int) -> None:
         self._memory, self._max_running, self.max_queue = memory, max_running, max_queue
-        self.long_queue = max(1, max_queue // 2)
+        self.max_long_queue, self._max_long_running = max(1, max_queue // 2), max(1, max_running * 3 // 4)
         self.running: set[Ticket] = set()
-        self.preparing = 0  # turns being loaded or tokenised: they are about to join
-        self.background: Turn | None = None  # holds memory that any turn may take from it
+        self.preparing = 0  # turns that are being loaded or tokenised, and will then join the queue
+        self.background: Turn | None = None  # an audit, which is cancelled if any other turn needs its memory
         self._short, self._long = deque[Ticket](), deque[Ticket]()
         self._long_running: set[Ticket] = set()
-        self._long_readers: set[Ticket] = set()
-        self._blocked: Ticket | None = None  # its turn has come, and it waits for memory
-        self._passers: set[Ticket] = set()  # those let in meanwhile
-        self._passed = 0
+        self._long_reading: set[Ticket] = set()  # those of them that have not yet made a token
+        self._overtakes = 0
+        self._blocked: Ticket | None = None  # it is first in line, and must wait until running turns free memory
+        self._admitted_past_blocked: set[Ticket] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -47,33 +47,39 @@ class Admission:
         return len(self._short) + len(self._long)
 
     def check_room(self) -> None:
-        if self.waiting + self.preparing >= self.max_queue + max(
-            0, self._max_running - len(self.running) - self.waiting
-        ):
+        can_start_now = max(0, self._max_running - len(self.running) - self.waiting)
+        if self.waiting + self.preparing >= self.max_queue + can_start_now:
             raise ApiError(429, "queue_full", "the queue is full; try again shortly, or send fewer at once", retry=True)
 
     def join(self, ticket: Ticket) -> None:
+        if ticket.turn.peak_bytes() > self._memory.capacity:
+            ticket.turn.skip_checkpoint()
         if (size := ticket.turn.peak_bytes()) > self._memory.capacity:
             raise _too_large(size, self._memory.capacity)
-        if ticket.long and len(self._long) >= self.long_queue:
+        is_long = ticket.tokens_to_read > LONG_TOKENS
+        if is_long and len(self._long) >= self.max_long_queue:
             raise long_lane_full()
-        (self._long if ticket.long else self._short).append(ticket)
+        (self._long if is_long else self._short).append(ticket)
         self.wake()
 
     def withdraw(self, ticket: Ticket, error: Exception | None = None) -> None:
-        """Does nothing once the ticket has been let in."""
-        if not ticket.admitted.done():
-            (self._long if ticket in self._long else self._short).remove(ticket)
-            ticket.admitted.set_exception(error) if error else ticket.admitted.set_result(False)
-            self.wake()
+        """Take a ticket out of the queue. Does nothing once it has been admitted."""
+        if ticket.admitted.done():
+            return
+        (self._long if ticket in self._long else self._short).remove(ticket)
+        if error:
+            ticket.admitted.set_exception(error)
+        else:
+            ticket.admitted.set_result(False)
+        self.wake()
 
-    def has_read(self, ticket: Ticket) -> None:
-        if ticket in self._long_readers:
-            self._long_readers.remove(ticket)
+    def finished_reading(self, ticket: Ticket) -> None:
+        if ticket in self._long_reading:
+            self._long_reading.remove(ticket)
             self.wake()
 
     def leave(self, ticket: Ticket) -> None:
-        for tickets in (self.running, self._long_running, self._long_readers, self._passers):
+        for tickets in (self.running, self._long_running, self._long_reading, self._admitted_past_blocked):
             tickets.discard(ticket)
         self._blocked = None if self._blocked is ticket else self._blocked
         self.wake()
@@ -86,19 +92,13 @@ class Admission:
             self._changed.clear()
             while ticket := self._next():
                 try:
-                    await self._advance(ticket)
+                    await self._admit_or_make_room(ticket)
                 except Exception as error:
                     self.withdraw(ticket, error)
 
     def _next(self) -> Ticket | None:
-        if len(self.running) >= self._max_running:
-            return None
-        lane_open = len(self._long_readers) < LONG_READERS and len(self._long_running) < max(
-            1, self._max_running * 3 // 4
-        )
-        long = self._long[0] if self._long and lane_open else None
-        ticket = self._short[0] if self._short and (long is None or self._passed < PASSES) else long
-        if ticket is None:
+        """The ticket to serve now, or None if all must wait."""
+        if len(self.running) >= self._max_running or (ticket := self._first_in_line()) is None:
             return None
         memory, size = self._memory, ticket.turn.peak_bytes()
         if self.background and not memory.has_room(ticket.record, size):
@@ -106,34 +106,39 @@ class Admission:
             return None
         if self._blocked is not ticket:
             self._blocked = None
-            self._passers.clear()
+            self._admitted_past_blocked.clear()
         if size > memory.capacity or memory.could_make_room(size):
             return ticket
-        # Short turns that fit may pass it, but only while it would have to wait without them too.
+        # The ticket must wait for memory, and smaller short turns may start meanwhile. But once only those stand in
+        # its way, no more are admitted, or it could wait for ever.
         self._blocked = ticket
-        if memory.could_make_room(size - sum(each.record.charged for each in self._passers)):
+        if memory.could_make_room(size - sum(each.record.charged for each in self._admitted_past_blocked)):
             return None
         return next((each for each in self._short if memory.could_make_room(each.turn.peak_bytes())), None)
 
-    async def _advance(self, ticket: Ticket) -> None:
-        """Let the ticket in, or free something for it."""
+    def _first_in_line(self) -> Ticket | None:
+        lane_is_open = len(self._long_reading) < LONG_READERS and len(self._long_running) < self._max_long_running
+        long = self._long[0] if self._long and lane_is_open else None
+        return self._short[0] if self._short and (long is None or self._overtakes < MOST_OVERTAKES) else long
+
+    async def _admit_or_make_room(self, ticket: Ticket) -> None:
         memory, size = self._memory, ticket.turn.peak_bytes()
         if not memory.has_room(ticket.record, size):
-            if size > memory.capacity or not await memory.give_way(ticket.record):
+            if size > memory.capacity or not await memory.free_one(sparing=ticket.record):
                 raise _too_large(size, memory.capacity)
             return
         if ticket in self._long:
             self._long.remove(ticket)
             self._long_running.add(ticket)
-            self._long_readers.add(ticket)
-            self._passed = 0
+            self._long_reading.add(ticket)
+            self._overtakes = 0
         else:
             self._short.remove(ticket)
-            self._passed += bool(self._long)
+            self._overtakes += bool(self._long)
         if self._blocked:
-            self._passers.add(ticket)
+            self._admitted_past_blocked.add(ticket)
         memory.charge(ticket.record, size)
-        ticket.record.pinned = True
+        ticket.record.in_use = True
         self.running.add(ticket)
         ticket.admitted.set_result(True)
 

@@ -1,31 +1,23 @@
-"""Moves named sessions between memory and the store, off the event loop."""
+"""Moves sessions' logs between memory and the store, off the event loop."""
 
 import asyncio
-import json
-import logging
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kvkeep.engine.reader import Snapshot
-from kvkeep.engine.session import Session
-from kvkeep.engine.thread import EngineThread
-from kvkeep.errors import InputError
-from kvkeep.models.load import Model
-from kvkeep.policies.registry import Registry
-from kvkeep_server.errors import ApiError
+from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.history import search_key
+from kvkeep.conversation.saving.records import Summary, decode_state, encode_record, summarise
+from kvkeep.conversation.state import Change
+from kvkeep.conversation.toolkit import Toolkit
 from kvkeep_server.sessions.record import Record
-from kvkeep_server.store import codec
-from kvkeep_server.store.base import Head, Store, StoreError
+from kvkeep_server.store.base import Head, Key, Store, StoreError
 from kvkeep_server.store.sqlite import SqliteStore
 
 T = TypeVar("T")
-SNAPSHOT_TOKENS = 2048
-SNAPSHOT_BYTES = 448 << 20  # of K/V: Redis takes no value over 512 MiB
 HUNG_SECONDS = 5
-logger = logging.getLogger("kvkeep")
 
 
 def open_store(location: str) -> Store:
@@ -39,16 +31,16 @@ def open_store(location: str) -> Store:
 
 
 class Archive:
-    def __init__(self, store: Store, model: Model, engine: EngineThread, policies: Registry) -> None:
-        self.store, self._model, self._engine, self._policies = store, model, engine, policies
+    def __init__(self, store: Store, toolkit: Toolkit) -> None:
+        self.store, self._toolkit = store, toolkit
         self._thread = ThreadPoolExecutor(1, "kvkeep-store")
         self._hung_at = 0.0
-        self._snapshotting = asyncio.Lock()  # a snapshot is a copy of a cache, so only one is made at a time
-        # A log can be replayed by any model that reads the same tokens and has the same context.
-        self._reads = f"{model.tokenizer.digest()}/{model.shape.context}"
 
     async def call(self, action: Callable[..., T], *arguments: Any) -> T:
-        """Calls that queued behind one that timed out fail with it, instead of each waiting as long in turn."""
+        """Run one of the store's methods on the store's thread.
+
+        When a call times out, the calls queued behind it fail at once, instead of each waiting as long again.
+        """
         queued_at = time.monotonic()
 
         def attempt() -> T:
@@ -65,98 +57,46 @@ class Archive:
         return await asyncio.get_running_loop().run_in_executor(self._thread, attempt)
 
     async def refresh(self, record: Record) -> bool:
-        """Make the record equal the store, which another server may have written. True if a session was read."""
+        """Make the record match the store, which another server may have changed. True if a session was loaded."""
+        assert record.key
         if await self.call(self.store.head, record.key) == record.head:
             return False
-        record.head, record.session = await self.call(self._load, record)
-        record.snapshot_revision = record.snapshot_position = 0
+        stored = await self.call(self.store.load, record.key)
+        conversation = await asyncio.to_thread(self._decode, *stored) if stored else Conversation(self._toolkit)
+        record.conversation, record.head = conversation, stored[0] if stored else None
+        record.snapshot, record.snapshot_tried_at, record.has_unsaved_turns = None, 0, False
+        record.is_remembered &= record.head is not None
+        record.is_chat = record.head is not None and record.head.chat_key is not None
+        if record.head:
+            record.created, record.updated = record.head.created, record.head.updated
         return record.head is not None
 
-    def _load(self, record: Record) -> tuple[Head | None, Session]:
+    def _decode(self, head: Head, records: list[bytes]) -> Conversation:
+        return Conversation(
+            self._toolkit, decode_state(self._toolkit, Summary.model_validate_json(head.summary), records)
+        )
+
+    async def commit(self, record: Record, change: Change) -> None:
+        """Store what the conversation has beyond `change`.
+
+        If the stored log is no longer its start, store all of it.
+        """
         assert record.key
-        if (stored := self.store.load(record.key)) is None:
-            return None, Session()
-        head, turns = stored
-        summary = json.loads(head.summary)
-        if summary["reads"] != self._reads:
-            problem = f"belongs to the model {summary['model']}, whose tokens or context differ; serve that model"
-            raise ApiError(409, "other_model", f"this session {problem}, or use another session_id", "session_id")
-        try:
-            log, state = codec.decode_log(turns, self._policies), codec.decode_state(summary["state"], self._policies)
-        except InputError as error:
-            problem = f"used a policy that this server cannot load ({error}); start it with that --plugin"
-            raise ApiError(409, "missing_policy", f"this session {problem}", "session_id") from error
-        return head, Session(log, summary["first"], state)
+        earlier = record.head
+        appends = earlier is not None and not change.erased and not record.has_unsaved_turns
+        record.head = await self.call(self._write, record, record.key, change if appends else None)
+        record.has_unsaved_turns = False
+        if not appends:
+            record.snapshot, record.snapshot_tried_at = None, 0
 
-    async def commit(
-        self, record: Record, first_token: int, first_event: int, last_turn: dict[str, Any] | None
-    ) -> None:
-        session, before = record.session, record.head
-        assert session.state
-        summary = {"model": self._model.name, "reads": self._reads, "first": session.first, "last_turn": last_turn}
-        summary["state"] = codec.encode_state(session.state)
-        life, revision = (before.life, before.revision + 1) if before else (uuid.uuid4().hex, 1)
-        head = Head(life, revision, json.dumps(summary))
-        await self.call(self.store.append, record.key, head, codec.encode_turn(session.log, first_token, first_event))
-        record.head = head
-        position = len(session.log.tokens)
-        rebuilt = session.log.last_rebuild(max(1, first_event)) is not None
-        if position // SNAPSHOT_TOKENS > (0 if rebuilt else record.snapshot_position // SNAPSHOT_TOKENS):
-            await self.snapshot(record)
-
-    async def snapshot(self, record: Record, origin: Record | None = None) -> None:
-        """Of the record's cache, or for a fork that of its origin. A failure loses nothing: the log can be replayed."""
-        head, position, events = record.head, len(record.session.log.tokens), len(record.session.log.events)
-        if not head or head.revision == record.snapshot_revision:
-            return
-        try:
-            async with self._snapshotting:
-                snapshot = await self._take(origin or record, (position, events), stored_too=origin is not None)
-                if snapshot is None:
-                    return
-                data = await self.call(codec.encode_snapshot, snapshot, self._identity(head))
-                del snapshot
-                await self.call(self.store.save_snapshot, record.key, head, data)
-            record.snapshot_revision = head.revision
-        except Exception as error:
-            logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
-        record.snapshot_position = position
-
-    async def _take(self, record: Record, committed: tuple[int, int], stored_too: bool) -> Snapshot | None:
-        if (reader := record.session.reader) is None:
-            return await self._stored_snapshot(record) if stored_too else None
-        if reader.cache.entries * reader.backend.entry_bytes > SNAPSHOT_BYTES:
-            return None
-
-        def take() -> Snapshot | None:
-            # While this waited, a turn may have begun, which is not in the store and may yet be undone.
-            unmoved = (len(reader.log.tokens), len(reader.log.events)) == committed
-            whole = record.session.reader is reader and reader.at_rest and reader.hidden is not None
-            return reader.snapshot() if unmoved and whole else None
-
-        return await asyncio.wrap_future(self._engine.call(take))
-
-    async def restore(self, record: Record) -> None:
-        """Give a session that has no cache its snapshot, if it has a good one."""
-        session = record.session
-        if not session.reader and not session.resume and (snapshot := await self._stored_snapshot(record)):
-            session.resume, record.snapshot_position = snapshot, snapshot.position + 1
-
-    async def _stored_snapshot(self, record: Record) -> Snapshot | None:
-        head, log = record.head, record.session.log
-        if not head or (stored := await self.call(self.store.load_snapshot, record.key)) is None:
-            return None
-        try:
-            snapshot = await self.call(codec.decode_snapshot, stored, self._identity(head))
-        except ValueError as reason:
-            logger.warning("a snapshot cannot be used, so its session replays its log: %s", reason)
-            return None
-        # Another server may have moved on since the log was read.
-        return snapshot if snapshot.position <= len(log.tokens) and snapshot.applied <= len(log.events) else None
+    def _write(self, record: Record, key: Key, change: Change | None) -> Head:
+        state, earlier = record.conversation.state, record.head
+        life, revision = (earlier.life, earlier.revision + 1) if earlier and change else (uuid.uuid4().hex, 1)
+        chat_key = search_key(state.transcript.messages) if record.is_chat else None
+        head = Head(life, revision, summarise(self._toolkit, state).model_dump_json(), chat_key, record.created)
+        self.store.append(key, head, encode_record(state, change or Change()), None if change else earlier)
+        return head
 
     async def close(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, self.store.close)
         self._thread.shutdown()
-
-    def _identity(self, head: Head) -> str:
-        return f"{self._model.fingerprint}/{head.life}"

@@ -6,11 +6,12 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
+from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Turn
-from kvkeep.models.load import Model
 from kvkeep.policies.positional import Full
 from kvkeep_server.metrics import Metrics
 from kvkeep_server.sessions.admission import Admission
@@ -30,11 +31,17 @@ class Sample:
 
 class Auditor:
     def __init__(
-        self, share: float, model: Model, engine: EngineThread, memory: Memory, admission: Admission, metrics: Metrics
+        self,
+        share: float,
+        toolkit: Toolkit,
+        engine: EngineThread,
+        memory: Memory,
+        admission: Admission,
+        metrics: Metrics,
     ) -> None:
-        self._share, self._model, self._engine = share, model, engine
+        self._share, self._toolkit, self._engine = share, toolkit, engine
         self._memory, self._admission, self._metrics = memory, admission, metrics
-        self._reach = min(AUDIT_TOKENS, model.shape.context)
+        self._reach = min(AUDIT_TOKENS, toolkit.model.shape.context)
         self._samples: deque[Sample] = deque(maxlen=BACKLOG)
 
     def chooses(self) -> bool:
@@ -57,12 +64,13 @@ class Auditor:
                 await self._score(self._samples.popleft())
 
     async def _score(self, sample: Sample) -> None:
-        record, scorer, context = Record(pinned=True), Scorer(sample.tokens), len(sample.tokens) - len(sample.logprobs)
+        record = Record(Conversation(self._toolkit), in_use=True)
+        scorer, context = Scorer(sample.tokens), len(sample.tokens) - len(sample.logprobs)
         request = TurnRequest(sample.tokens, Full(), observer=scorer, observe_after=context, background=True)
-        turn = Turn(self._model, record.session, request)
-        # Idle sessions fill the cap in time, and come back unchanged.
+        turn = Turn(self._toolkit.model, record.session, request)
+        # Idle sessions fill the cap sooner or later, so an audit may drop their K/V as any turn may.
         while not self._memory.has_room(record, size := turn.peak_bytes()):
-            if not (self._idle and self._memory.could_make_room(size) and await self._memory.give_way(record)):
+            if not (self._idle and self._memory.could_make_room(size) and await self._memory.free_one(sparing=record)):
                 return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         turn.on_end = lambda: loop.call_soon_threadsafe(ended.set)

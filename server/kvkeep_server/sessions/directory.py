@@ -1,138 +1,180 @@
-"""Named sessions: one user at a time, always equal to the store."""
+"""Sessions by key. One request at a time holds a session, and finds it equal to the store's copy."""
 
 import asyncio
 import contextlib
-import json
 import logging
 import time
 from collections.abc import AsyncIterator
 
-from kvkeep.engine.session import Session
+from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.state import Change, ConversationState
+from kvkeep.conversation.toolkit import Toolkit
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Holder, Record
+from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.settings import Settings
 from kvkeep_server.store.base import Key, StoreError
 
 GRACE_SECONDS = 0.05  # a client's next request can arrive before the news that it left the last one
+ERASE_SECONDS = 2
 logger = logging.getLogger("kvkeep")
 
 
 def unknown_session(key: Key) -> ApiError:
-    return ApiError(
-        404, "unknown_session", f"there is no session {key.session_id!r}; GET /sessions lists them", "session_id"
-    )
+    problem = f"there is no session {key.session_id!r}; GET /sessions lists them"
+    return ApiError(404, "unknown_session", problem, "session_id")
+
+
+def _name_is_taken(key: Key) -> ApiError:
+    return ApiError(409, "session_exists", f"session {key.session_id!r} exists; choose another id", "session_id")
 
 
 class Directory:
-    def __init__(self, settings: Settings, archive: Archive, memory: Memory, admission: Admission) -> None:
-        self._settings = settings
-        self._archive, self._memory, self._admission = archive, memory, admission
+    def __init__(
+        self,
+        settings: Settings,
+        toolkit: Toolkit,
+        archive: Archive,
+        snapshots: Snapshots,
+        memory: Memory,
+        admission: Admission,
+    ) -> None:
+        self._settings, self._toolkit = settings, toolkit
+        self._archive, self._snapshots, self._memory, self._admission = archive, snapshots, memory, admission
         self.stored = archive.store.count()
         self.loads = 0
-        self._new: set[Record] = set()  # held, and counted against the limit before their first commit
+        self._new: set[Record] = set()  # they count against --max-sessions, although they are not stored yet
+        self._counting = asyncio.Lock()
 
-    async def settled(self, key: Key) -> Record | None:
-        """Wait out what is about to end. Gives the record if a turn still has it."""
-        patient = True
+    async def running(self, key: Key) -> Record | None:
+        """Return the session's record if a turn is running on it. First wait for any use that is about to end."""
+        has_waited = False
         while (record := self._memory.named.get(key)) and record.busy:
-            ending = record.holder is None or record.holder.cancelled
-            if not ending and not patient:
+            is_ending = record.holder is None or record.holder.cancelled
+            if has_waited and not is_ending:
                 return record
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(record.free.wait(), None if ending else GRACE_SECONDS)
-            patient = False
+                await asyncio.wait_for(record.free.wait(), None if is_ending else GRACE_SECONDS)
+            has_waited = True
         return None
 
     @contextlib.asynccontextmanager
-    async def hold(
-        self, target: Key | Record, holder: Holder | None = None, refresh: bool = True
-    ) -> AsyncIterator[Record]:
-        if isinstance(target, Key):
-            if await self.settled(target):
-                problem = f"session {target.session_id!r} is in the middle of a turn"
-                raise ApiError(409, "session_busy", f"{problem}; wait for its end", "session_id")
-            record = self._memory.named.setdefault(target, Record(target))
-        else:
-            record = target
+    async def hold(self, key: Key | None, holder: Holder | None = None, refresh: bool = True) -> AsyncIterator[Record]:
+        """Have a session to oneself. An unknown key gives an empty session, and no key one that is never kept."""
+        if key and await self.running(key):
+            problem = f"session {key.session_id!r} is in the middle of a turn"
+            raise ApiError(409, "session_busy", f"{problem}; wait for its end", "session_id")
+        record = Record(Conversation(self._toolkit), key)
+        record = self._memory.named.setdefault(key, record) if key else record
         record.holder = holder
         record.free.clear()
         try:
-            if record.key and refresh:
-                loaded = await self._archive.refresh(record)
-                self.loads += loaded
-                self._memory.settle(record)
+            if key and refresh:
+                await self.refresh(record)
             yield record
         finally:
-            record.holder, record.pinned = None, False
+            record.holder, record.in_use = None, False
             record.free.set()
             self._new.discard(record)
             self._memory.touch(record)
             self._memory.settle(record)
             self._admission.wake()
 
+    async def refresh(self, record: Record) -> None:
+        if record.head or not record.is_remembered:  # a chat that was never stored cannot have changed there
+            self.loads += await self._archive.refresh(record)
+            self._memory.settle(record)
+
+    async def read(self, key: Key) -> ConversationState:
+        async with self.hold(key) as record:
+            if not record.exists:
+                raise unknown_session(key)
+            return record.conversation.state
+
+    async def make_room_in_store(self, record: Record) -> bool:
+        """Count a new session against --max-sessions, deleting the oldest chats if need be. False if it cannot fit."""
+        async with self._counting:
+            excess = await self.count() + sum(not each.head for each in self._new) + 1 - self._settings.max_sessions
+            if excess > 0 and len(await self._expire(0, chats_only=True, most=excess)) < excess:
+                return False
+            self._new.add(record)
+            return True
+
     async def check_new(self, record: Record) -> None:
-        if not record.key or record.head:
-            return
-        if await self.count() + sum(not each.head for each in self._new) >= (limit := self._settings.max_sessions):
-            problem = f"the store holds its limit of {limit} sessions; delete some, or raise --max-sessions"
-            raise ApiError(429, "too_many_sessions", problem, "session_id", retry=True)
-        self._new.add(record)
+        if record.key and not record.exists and not record.is_chat and not await self.make_room_in_store(record):
+            problem = f"the store holds its limit of {self._settings.max_sessions} sessions"
+            raise ApiError(
+                429, "too_many_sessions", f"{problem}; delete some, or raise --max-sessions", "session_id", retry=True
+            )
 
     async def count(self) -> int:
         self.stored = await self._archive.call(self._archive.store.count)
         return self.stored
 
     async def delete(self, key: Key) -> None:
-        stopped = False
+        existed = False
         while (record := self._memory.named.get(key)) and record.busy:
             if record.holder:
                 record.holder.cancel(ApiError(404, "unknown_session", "the session was deleted", "session_id"))
-                stopped = True
+                existed = True
             await record.free.wait()
         async with self.hold(key, refresh=False) as record:
-            found = await self._archive.call(self._archive.store.delete, key)
-            record.session.unload()
-        if not found and not stopped:
+            existed |= await self._archive.call(self._archive.store.delete, key) or record.is_remembered
+            self._clear(record)
+        if not existed:
             raise unknown_session(key)
 
     async def copy(self, source: Key, target: Key) -> None:
-        taken = ApiError(
-            409, "session_exists", f"session {target.session_id!r} exists; choose another id", "session_id"
-        )
-        # Checked before it is held, so that two forks in opposite directions cannot wait for each other.
-        existing = await self._archive.call(self._archive.store.head, target)
-        if existing or source == target:
-            raise taken
+        # Checked before either is held, so that two forks in opposite directions cannot wait for each other.
+        in_memory, stored = self._memory.named.get(target), await self._archive.call(self._archive.store.head, target)
+        if source == target or stored or (in_memory and in_memory.exists):
+            raise _name_is_taken(target)
         async with self.hold(source) as origin:
-            if not origin.head:
+            if not origin.exists:
                 raise unknown_session(source)
-            async with self.hold(target) as fork:
-                if fork.head:
-                    raise taken
-                await self.check_new(fork)
-                # The fork gets no cache until its first turn has been let in.
-                fork.session = Session(origin.session.log.copy(), origin.session.first, origin.session.state)
-                await self._archive.commit(fork, 0, 0, json.loads(origin.head.summary)["last_turn"])
-                await self._archive.snapshot(fork, origin)
+            await self.create(target, origin.conversation.branch().state, origin)
 
-    async def expire(self) -> None:
-        """Runs for as long as the server does."""
-        idle = self._settings.expire_seconds
-        while idle:
-            for record in list(self._memory.records):
-                if record.on_drop and not record.busy and time.monotonic() - record.used_at > idle:
-                    self._memory.drop(record)
+    async def create(self, key: Key, state: ConversationState, origin: Record | None = None) -> None:
+        """Store a new session. It gets no K/V in memory until its first turn has been admitted."""
+        async with self.hold(key) as record:
+            if record.exists:
+                raise _name_is_taken(key)
+            await self.check_new(record)
+            record.conversation = Conversation(self._toolkit, state)
+            await self._archive.commit(record, Change())
+            if origin:
+                await self._snapshots.save(record, origin)
+
+    async def keep_tidy(self) -> None:
+        """For as long as the server runs, delete idle sessions, and erase deleted ones from the store's files."""
+        idle_seconds, next_expiry = self._settings.expire_seconds, 0.0
+        while True:
             try:
-                while keys := await self._archive.call(self._archive.store.expire, idle, self._busy()):
-                    for record in filter(None, map(self._memory.named.get, keys)):
-                        if not record.busy:
-                            self._memory.drop(record)
+                if idle_seconds and time.monotonic() >= next_expiry:
+                    next_expiry = time.monotonic() + min(60, idle_seconds / 4)
+                    for record in list(self._memory.named.values()):
+                        if not record.head and not record.busy and time.time() - record.updated > idle_seconds:
+                            self._clear(record)
+                    while await self._expire(idle_seconds):
+                        pass
+                await self._archive.call(self._archive.store.erase_deleted)
             except StoreError as error:
                 logger.warning("idle sessions could not be deleted: %s", error)
-            await asyncio.sleep(min(60, idle / 4))
+            await asyncio.sleep(min(ERASE_SECONDS, idle_seconds / 4 or ERASE_SECONDS))
 
-    def _busy(self) -> set[Key]:
-        return {key for key, record in self._memory.named.items() if record.busy}
+    async def _expire(self, idle_seconds: float, chats_only: bool = False, most: int = 16) -> list[Key]:
+        busy = {key for key, record in self._memory.named.items() if record.busy}
+        keys = await self._archive.call(self._archive.store.expire, idle_seconds, busy, chats_only, most)
+        for record in filter(None, map(self._memory.named.get, keys)):
+            if not record.busy:
+                self._clear(record)
+        return keys
+
+    def _clear(self, record: Record) -> None:
+        """Forget a session that is not in the store."""
+        record.head, record.is_remembered, record.is_chat = None, False, False
+        self._memory.drop(record)
+        record.conversation = Conversation(self._toolkit)

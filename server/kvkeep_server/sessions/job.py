@@ -1,68 +1,91 @@
-"""One turn's way through the server: hold the session, wait, run, commit."""
+"""One request's way through the server: hold its session, plan the turn, wait, run it, and store it."""
 
 import asyncio
 import contextlib
-import dataclasses
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from kvkeep.engine.request import TurnRequest
-from kvkeep.engine.session import CacheState, Session
+from kvkeep.conversation.planned import PlannedTurn
+from kvkeep.conversation.requests import Generate, Request, Rewind
+from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Token, Turn
 from kvkeep_server.errors import ApiError, as_api_error
-from kvkeep_server.sessions.admission import Ticket
+from kvkeep_server.metrics import Metrics
+from kvkeep_server.sessions.admission import Admission, Ticket
+from kvkeep_server.sessions.archive import Archive
+from kvkeep_server.sessions.audit import Auditor
+from kvkeep_server.sessions.chats import Chats, ChatTarget
+from kvkeep_server.sessions.directory import Directory, unknown_session
 from kvkeep_server.sessions.record import Record
-from kvkeep_server.store.base import Key
+from kvkeep_server.sessions.snapshots import Snapshots
+from kvkeep_server.sessions.workers import Workers
+from kvkeep_server.store.base import Key, StoreError
 
-if TYPE_CHECKING:
-    from kvkeep_server.service import Service
+# The session that a request is for: a named one, the chat that its history matches, or none that is kept.
+Target = Key | ChatTarget | None
+logger = logging.getLogger("kvkeep")
 
-# Makes the request once the session is held. It runs on a worker thread, so it may tokenise and search.
-Prepare = Callable[[Session], TurnRequest]
+
+@dataclass(frozen=True)
+class JobContext:
+    """The parts of the server that a job uses."""
+
+    directory: Directory
+    chats: Chats
+    workers: Workers
+    admission: Admission
+    engine: EngineThread
+    archive: Archive
+    snapshots: Snapshots
+    metrics: Metrics
+    auditor: Auditor
 
 
 class Job:
-    """It runs as a task of its own, so that whatever becomes of the route, the session is left whole.
+    """It runs as a task of its own, so that the session is left whole whatever becomes of the route's task."""
 
-    `turn` is there once `started` has returned, and `state` once `finished` has.
-    """
+    planned: PlannedTurn  # it is there once `started` has returned
 
-    turn: Turn
-    state: CacheState
-
-    def __init__(self, service: "Service", target: Key | Record, prepare: Prepare, size: int) -> None:
-        self._service, self._prepare, self._size = service, prepare, size
-        self.session_id = target.session_id if isinstance(target, Key) else None
+    def __init__(self, context: JobContext, target: Target, request: Request, size: int) -> None:
+        """`size` is that of the request's body, in bytes."""
+        self._context, self._target, self._request, self._size = context, target, request, size
+        self.session_id: str | None = None
         self.arrived_at = time.perf_counter()
         self.cancelled = False
         self.error: ApiError | None = None
-        self._reason: Exception | None = None
+        self._cancel_reason: Exception | None = None
         self._ticket: Ticket | None = None
-        self._started = asyncio.Event()
+        self._started, self._reached_engine = asyncio.Event(), False
         self._tokens: asyncio.Queue[Token | None] = asyncio.Queue()
-        self._ran, self._read = False, 0
-        if isinstance(target, Record):
-            target.free.clear()  # at once, so that whoever looks next finds it taken
-        service.admission.preparing += 1
-        self._preparing = True
-        self.task = asyncio.create_task(self._drive(target))
+        context.admission.preparing += 1
+        self._is_preparing = True
+        self.task = asyncio.create_task(self._drive())
+
+    @property
+    def turn(self) -> Turn:
+        assert self.planned.turn
+        return self.planned.turn
 
     def cancel(self, reason: Exception | None = None) -> None:
-        """Without a reason, the client has left. Does nothing to a turn that has ended."""
-        self.cancelled, self._reason = True, self._reason or reason
+        """Stop the turn, unless it has ended. No reason means that the client has left."""
+        self.cancelled, self._cancel_reason = True, self._cancel_reason or reason
         if self._ticket:
             self._ticket.turn.cancelled = True
-            self._service.admission.withdraw(self._ticket)
+            self._context.admission.withdraw(self._ticket)
 
     async def started(self) -> None:
-        """Raises the refusal, if there is one, while a route can still send it as a status."""
+        """Wait until the turn is admitted. A refusal is raised here, while a route can still send it as a status."""
         await self._started.wait()
-        if self.error and not self._ran:
+        if self.error and not self._reached_engine:
             raise self.error
 
     async def tokens(self) -> AsyncIterator[Token]:
-        """Ends once the turn is in the store, or raises why it is not."""
+        """Yield each token. It ends once the turn is in the store, or raises the reason why it is not."""
         while token := await self._tokens.get():
             yield token
         await self.finished()
@@ -72,88 +95,106 @@ class Job:
         if self.error:
             raise self.error
 
-    def usage(self) -> dict[str, int]:
-        """The tokens that the turn added to the stream."""
-        read, made = self._read, len(self.turn.tokens)
-        return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-
-    async def _drive(self, target: Key | Record) -> None:
+    async def _drive(self) -> None:
         try:
-            async with self._service.directory.hold(target, self) as record:
+            async with self._hold() as record:
                 await self._run(record)
         except Exception as error:
             self.error = as_api_error(error)
         finally:
             self._stop_preparing()
             if self._ticket:
-                self._service.admission.leave(self._ticket)
+                self._context.admission.leave(self._ticket)
             self._started.set()
             self._tokens.put_nowait(None)
 
-    def _stop_preparing(self) -> None:
-        self._service.admission.preparing -= self._preparing
-        self._preparing = False
+    def _hold(self) -> AbstractAsyncContextManager[Record]:
+        if isinstance(self._target, ChatTarget):
+            assert isinstance(self._request, Generate)
+            return self._context.chats.hold(self._target, self._request, self)
+        return self._context.directory.hold(self._target, self)
 
     async def _run(self, record: Record) -> None:
-        service = self._service
-        audited = service.auditor.chooses()
+        context, conversation, request = self._context, record.conversation, self._request
+        self.session_id = record.key.session_id if record.key else None
+        if record.key and isinstance(request, Rewind) and not record.exists:
+            raise unknown_session(record.key)
+        if is_audited := isinstance(request, Generate) and context.auditor.chooses():
+            request = replace(request, logprobs=True)
+        await context.snapshots.look_up(record)
+        record.in_use = True
+        self.planned = planned = await context.workers.run(self._size, partial(conversation.plan, request))
+        record.in_use = False
+        context.admission.wake()
+        try:
+            await context.directory.check_new(record)
+            if planned.turn and await self._wait_for_admission(record, planned.turn):
+                await self._run_in_engine(record, planned.turn)
+            if is_kept := conversation.finish(planned):
+                await self._store(record)
+        except BaseException:
+            conversation.abandon(planned)
+            raise
+        if is_kept:
+            await context.snapshots.save_if_due(record)
+        if planned.turn and planned.turn.outcome in (None, "aborted"):
+            raise self._cancel_reason or ApiError(499, "aborted", "the client left")
+        if is_audited:
+            context.auditor.add(self.turn)
 
-        def make_turn() -> Turn:
-            request = self._prepare(record.session)
-            return Turn(
-                service.model, record.session, dataclasses.replace(request, logprobs=request.logprobs or audited)
-            )
+    def _stop_preparing(self) -> None:
+        self._context.admission.preparing -= self._is_preparing
+        self._is_preparing = False
 
-        self.turn = turn = await service.workers.run(self._size, make_turn)
-        await service.directory.check_new(record)
+    async def _wait_for_admission(self, record: Record, turn: Turn) -> bool:
+        """Returns False if the job was cancelled first."""
         self._stop_preparing()
-        if not self.cancelled:
-            ticket = Ticket(record, turn)
-            service.admission.join(ticket)
-            self._ticket = ticket
-            if await ticket.admitted:
-                if not turn.request.rebuild:
-                    await service.archive.restore(record)
-                await self._generate(ticket)
-                await self._commit(record)
-        if turn.outcome in (None, "aborted"):
-            raise self._reason or ApiError(499, "aborted", "the client left")
-        if audited:
-            service.auditor.add(turn)
+        if self.cancelled:
+            return False
+        session = record.session
+        start = session.reader or self._context.snapshots.usable(record, turn.end_position) or session.resume
+        already_read = start.position if start and not turn.request.rebuild else 0
+        ticket = Ticket(record, turn, turn.end_position - already_read)
+        self._context.admission.join(ticket)
+        self._ticket = ticket
+        return await ticket.admitted
 
-    async def _generate(self, ticket: Ticket) -> None:
-        service, turn, loop = self._service, self.turn, asyncio.get_running_loop()
-        meter, ended = service.metrics.meter(turn.policy.name, self.arrived_at), asyncio.Event()
+    async def _run_in_engine(self, record: Record, turn: Turn) -> None:
+        context, loop, ended = self._context, asyncio.get_running_loop(), asyncio.Event()
+        if not turn.request.rebuild and context.snapshots.usable(record, turn.end_position):
+            await context.snapshots.restore(record)
+        meter = context.metrics.meter(turn.policy.name, self.arrived_at)
 
         def deliver(token: Token) -> None:
+            assert self._ticket
             self._tokens.put_nowait(token)
             meter.token(token)
-            service.admission.has_read(ticket)
+            context.admission.finished_reading(self._ticket)
 
-        def from_engine(action: Callable[..., Any], *arguments: Any) -> None:
+        def on_loop(action: Callable[..., Any], *arguments: Any) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(action, *arguments)
 
-        turn.on_token = lambda token: from_engine(deliver, token)
-        turn.on_end = lambda: from_engine(ended.set)
-        service.engine.submit(turn)
-        self._ran = True
+        turn.on_token, turn.on_end = partial(on_loop, deliver), partial(on_loop, ended.set)
+        context.engine.submit(turn)
+        self._reached_engine = True
         self._started.set()
         await ended.wait()
-        self._read = max(0, len(turn.session.log.tokens) - turn.start - len(turn.tokens))
-        meter.end(turn, self._read)
+        meter.end(turn)
         if turn.error:
             raise turn.error
 
-    async def _commit(self, record: Record) -> None:
-        turn = self.turn
-        if record.session.state is None:
-            return
-        self.state = record.session.state
-        if record.key:
-            last_turn = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": turn.start}
-            try:
-                await self._service.archive.commit(record, turn.start, turn.start_events, last_turn | self.usage())
-            except Exception:
-                turn.undo()
+    async def _store(self, record: Record) -> None:
+        context, change = self._context, self.planned.change
+        record.updated = time.time()
+        try:
+            if record.is_chat:
+                await context.chats.save(record, change, is_continuation=record.exists)
+            elif record.key:
+                await context.archive.commit(record, change)
+        except StoreError as error:
+            if not isinstance(self._target, ChatTarget):
                 raise
+            # This client sends its whole history each time, so nothing is lost.
+            record.has_unsaved_turns = True
+            logger.warning("a chat's turn was not stored: %s", error)

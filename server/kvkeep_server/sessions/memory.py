@@ -1,20 +1,18 @@
-"""The cap on all K/V, and who gives way under it."""
+"""The cap on all K/V, and which session's K/V is dropped to stay under it."""
 
-import time
-
-from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.record import Record
+from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.store.base import Key
 
-MOST_RECORDS = 8192  # however small their caches, since each has a log and memory mappings too
+MOST_RECORDS = 8192  # with K/V, however small it is: each also has a log and memory mappings
 
 
 class Memory:
-    def __init__(self, capacity: int, archive: Archive) -> None:
-        self.capacity, self._archive = capacity, archive
+    def __init__(self, capacity: int, snapshots: Snapshots) -> None:
+        self.capacity, self._snapshots = capacity, snapshots
         self.allocated = 0
-        self.records: dict[Record, None] = {}  # those with a charge, least recently used first
-        self.named: dict[Key, Record] = {}  # those with a charge, and those in use
+        self.records: dict[Record, None] = {}  # those that are charged for K/V, least recently used first
+        self.named: dict[Key, Record] = {}  # every record that has a key: charged, held by a request, or remembered
 
     def charge(self, record: Record, size: int) -> None:
         self.allocated += size - record.charged
@@ -25,25 +23,20 @@ class Memory:
             self.records.pop(record, None)
 
     def touch(self, record: Record) -> None:
-        record.used_at = time.monotonic()
         if record in self.records:
             self.records[record] = self.records.pop(record)
 
     def settle(self, record: Record) -> None:
-        """Charge the record for what it holds now, and forget it if that is nothing."""
-        if not record.lasting:
+        """Charge the record for what it holds now, and forget it if there is no more reason to keep it."""
+        if not record.exists:
             record.session.unload()
         self.charge(record, record.session.allocated_bytes)
-        if record.charged or record.busy:
-            return
-        if record.key and self.named.get(record.key) is record:
+        is_needed = record.charged or record.busy or record.is_remembered
+        if not is_needed and record.key and self.named.get(record.key) is record:
             del self.named[record.key]
-        if on_drop := record.on_drop:
-            record.on_drop = None
-            on_drop()
 
     def drop(self, record: Record) -> None:
-        """Free the K/V of a record whose turn is not running."""
+        """Free the K/V of a record that is not in use."""
         record.session.unload()
         self.settle(record)
 
@@ -52,18 +45,18 @@ class Memory:
         return counted and self.allocated - record.charged + size <= self.capacity
 
     def could_make_room(self, size: int) -> bool:
-        return size + sum(record.charged for record in self.records if record.pinned) <= self.capacity
+        """Whether `size` bytes would fit if all K/V that is not in use were dropped."""
+        return size + sum(record.charged for record in self.records if record.in_use) <= self.capacity
 
-    async def give_way(self, to: Record) -> bool:
-        """Free one thing: a checkpoint if there is one, else the least recently used cache. False if none can go."""
-        movable = [record for record in self.records if not record.pinned and record is not to]
-        if spare := next((record for record in movable if record.session.checkpoint and not record.busy), None):
+    async def free_one(self, sparing: Record) -> bool:
+        """Free a checkpoint if there is one, and otherwise the least recently used cache. False if nothing can go."""
+        idle = [record for record in self.records if not record.in_use and record is not sparing]
+        if spare := next((record for record in idle if record.session.checkpoint and not record.busy), None):
             spare.session.checkpoint = spare.session.resume = None
             self.settle(spare)
-        elif movable:
-            # A session whose turn is waiting goes last.
-            victim = min(movable, key=lambda record: record.busy)
-            await self._archive.snapshot(victim)
-            if not victim.pinned:
+        elif idle:
+            victim = min(idle, key=lambda record: record.busy)  # a session whose turn is in the queue goes last
+            await self._snapshots.save(victim)
+            if not victim.in_use:
                 self.drop(victim)
-        return bool(movable)
+        return bool(idle)

@@ -1,15 +1,19 @@
 """What the server keeps about a session that is in memory or in use."""
 
 import asyncio
-from collections.abc import Callable
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvkeep.conversation.conversation import Conversation
 from kvkeep.engine.session import Session
 from kvkeep_server.store.base import Head, Key
+from kvkeep_server.store.snapshot_format import Stored
 
 
 class Holder(Protocol):
+    """A turn that has a session to itself."""
+
     cancelled: bool
 
     def cancel(self, reason: Exception | None = None) -> None: ...
@@ -17,29 +21,38 @@ class Holder(Protocol):
 
 @dataclass(eq=False)
 class Record:
-    """A named session has a `key`, and is stored. An unnamed one stays in memory for as long as it has `on_drop`,
-    which tells its finder when it has had to go. With neither, it lasts for one turn.
-    """
+    conversation: Conversation
+    key: Key | None = None  # without one, the session lasts for a single turn
+    created: float = field(default_factory=time.time)
+    updated: float = field(default_factory=time.time)
 
-    key: Key | None = None
-    on_drop: Callable[[], None] | None = None
-    session: Session = field(default_factory=Session)
-    head: Head | None = None  # the stored state that `session` equals
-    snapshot_revision: int = 0
-    snapshot_position: int = 0
-    used_at: float = 0.0
+    # A chat is a session that a /v1 route made, with a generated id.
+    is_chat: bool = False
+    may_store: bool = True
+    is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
+
+    head: Head | None = None  # the version in the store; None if it is not stored
+    has_unsaved_turns: bool = False  # a chat goes on when the store fails, and is then ahead of `head`
+    snapshot: Stored | None = None  # the one in the store, if this server has written or read it
+    snapshot_tried_at: int = 0  # the stream's length at the last attempt to take one
+
     charged: int = 0  # bytes of the cap: what it has allocated or, while its turn runs, the most that it may
-    pinned: bool = False  # its K/V is in use, and cannot give way
-    holder: Holder | None = None  # the turn that has it, if one has
-    free: asyncio.Event = field(default_factory=asyncio.Event)
+    in_use: bool = False  # a turn is working on its K/V, which therefore cannot be dropped
+    holder: Holder | None = None
+    free: asyncio.Event = field(default_factory=asyncio.Event)  # set while no request holds the session
 
     def __post_init__(self) -> None:
         self.free.set()
+
+    @property
+    def session(self) -> Session:
+        return self.conversation.session
 
     @property
     def busy(self) -> bool:
         return not self.free.is_set()
 
     @property
-    def lasting(self) -> bool:
-        return self.key is not None or self.on_drop is not None
+    def exists(self) -> bool:
+        """False for a name that is only being held, as during a new session's first turn."""
+        return self.head is not None or self.is_remembered

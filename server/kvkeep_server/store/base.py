@@ -1,11 +1,12 @@
 """What a store does. It holds bytes and text, and knows nothing of models."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kvkeep.errors import KvkeepError
 
-FORMAT = 1
+FORMAT = 2
 
 
 class StoreError(KvkeepError):
@@ -24,38 +25,58 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """A session's newest state. `life` tells it from an earlier session of the same name."""
+    """The newest version of a stored session."""
 
-    life: str
-    revision: int  # its turns so far
+    life: str  # a random id. It changes whenever the log is replaced, as by deleting the name and using it again.
+    revision: int  # the number of its records
     summary: str  # JSON
+    chat_key: str | None = None  # only a /v1 chat has one: see `Store.find_chats`
+    # In seconds since 1970. The store sets `updated`, and `created` too if it is 0.
+    created: float = field(default=0, compare=False)
+    updated: float = field(default=0, compare=False)
 
 
 class Store(Protocol):
-    """Each call is atomic, and has reached the disk when it returns. Calls come from one thread."""
+    """Each call is atomic, and any thread may make it.
+
+    A session has records, which are the truth and have reached the disk when a call returns. It also has parts, such
+    as its snapshot. They only save time, and may be missing or damaged at any moment.
+    """
 
     def head(self, key: Key) -> Head | None: ...
 
     def load(self, key: Key) -> tuple[Head, list[bytes]] | None:
-        """The head, and every turn in order."""
+        """Return the head, and every record in order."""
 
-    def append(self, key: Key, head: Head, turn: bytes) -> None:
-        """Raises ConflictError unless `head` directly follows the stored one, or is the first and none is stored."""
+    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
+        """Add a record. Raises ConflictError unless `head` directly follows the stored one, or is the first.
 
-    def save_snapshot(self, key: Key, head: Head, snapshot: bytes) -> None:
-        """Does nothing unless `head` is still the stored one."""
+        With `replacing`, which must be the stored head, the session's records and parts are deleted first.
+        """
 
-    def load_snapshot(self, key: Key) -> bytes | None: ...
+    def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
+        """Does nothing unless the session still has this life."""
+
+    def load_part(self, key: Key, life: str, name: str) -> bytes | None: ...
+
+    def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
+        """Delete the other parts whose names begin with `prefix`. Returns whether all of these exist."""
 
     def delete(self, key: Key) -> bool: ...
 
-    def page(self, owner: str, after: str, limit: int) -> list[tuple[str, Head]]:
-        """The owner's sessions, by id."""
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
+        """List the owner's named sessions, or else their chats, by id."""
+
+    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
+        """Find the owner's chats whose `chat_key` begins with `prefix`."""
 
     def count(self) -> int: ...
 
-    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
-        """Delete some of the sessions that have had no turn for so long, and give their keys."""
+    def expire(self, idle_seconds: float, spared: set[Key], chats_only: bool = False, most: int = 16) -> list[Key]:
+        """Delete the oldest of the sessions that have had no turn for so long, and return their keys."""
+
+    def erase_deleted(self) -> None:
+        """Remove what is left of deleted sessions from the store's files. It is called every few seconds."""
 
     def close(self) -> None: ...
 

@@ -1,11 +1,12 @@
 """A store in Redis or Valkey, which replicas on many machines share.
 
-A session is one hash: its head, a field for each turn, and its snapshot. Two sorted sets index the sessions by name
-and by age. Writes are scripts, so that the check and the change are one step.
+A session is two hashes: one with its head and a field for each record, and one with its parts.
 """
 
 import logging
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,47 +14,12 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from kvkeep_server.store import redis_scripts as scripts
 from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, check_format
 
-PREFIX = "kvkeep:"
-NAMES, AGES = f"{PREFIX}names", f"{PREFIX}ages"
-HEAD = ("life", "revision", "summary")
-# KEYS: the session, NAMES, AGES. ARGV: its name, and then each script's own.
-APPEND = """#!lua
-local life, revision = unpack(redis.call('HMGET', KEYS[1], 'life', 'revision'))
-if life == ARGV[2] and revision == ARGV[3] and redis.call('HGET', KEYS[1], 'turn:' .. revision) == ARGV[5] then
-  return 1  -- a repeat of this very write, whose answer was lost
-end
-if (life or ARGV[2]) ~= ARGV[2] or tonumber(revision or 0) + 1 ~= tonumber(ARGV[3]) then return 0 end
-redis.call('HSET', KEYS[1], 'life', ARGV[2], 'revision', ARGV[3], 'summary', ARGV[4], 'turn:' .. ARGV[3], ARGV[5])
-redis.call('ZADD', KEYS[2], 0, ARGV[1])
-local now = redis.call('TIME')
-redis.call('ZADD', KEYS[3], now[1] + now[2] / 1e6, ARGV[1])
-return 1
-"""
-SAVE_SNAPSHOT = """#!lua
-local life, revision = unpack(redis.call('HMGET', KEYS[1], 'life', 'revision'))
-if life == ARGV[2] and revision == ARGV[3] then redis.call('HSET', KEYS[1], 'snapshot', ARGV[4]) end
-"""
-DELETE_IF_OLDER = """#!lua flags=allow-oom
-if ARGV[2] and tonumber(redis.call('ZSCORE', KEYS[3], ARGV[1]) or 0) > tonumber(ARGV[2]) then return 0 end
-redis.call('ZREM', KEYS[2], ARGV[1])
-redis.call('ZREM', KEYS[3], ARGV[1])
-return redis.call('UNLINK', KEYS[1])
-"""
-
-
-def _name(key: Key) -> str:
-    return f"{key.owner}/{key.session_id}"
-
-
-def _hash(key: Key) -> str:
-    return f"{PREFIX}session:{_name(key)}"
-
-
-def _head(fields: list[Any]) -> Head | None:
-    life, revision, summary = fields
-    return Head(life.decode(), int(revision), summary.decode()) if life else None
+HEAD = ("life", "revision", "summary", "chat_key", "created", "updated")
+REWRITE_SECONDS = 300  # rewriting Redis's append-only file is heavy, so it is asked for no more often than this
+logger = logging.getLogger("kvkeep")
 
 
 class RedisStore:
@@ -63,14 +29,24 @@ class RedisStore:
             self._client = redis.Redis.from_url(url, socket_timeout=10, retry=Retry(NoBackoff(), 1))
         except ValueError as error:
             raise StoreError(f"--store is not a usable Redis URL: {error}", "store") from error
+        self._has_deleted, self._rewritten_at = False, -math.inf
         with self._connection() as client:
-            client.set(f"{PREFIX}format", FORMAT, nx=True)
-            check_format(int(client.get(f"{PREFIX}format")), "in Redis")
-            if not client.info("persistence").get("aof_enabled"):
-                logging.getLogger("kvkeep").warning("Redis runs without appendonly: if it dies, turns are lost")
-            self._scripts = {
-                source: client.register_script(source) for source in (APPEND, SAVE_SNAPSHOT, DELETE_IF_OLDER)
-            }
+            self._migrate()
+            self._has_append_only_file = bool(client.info("persistence").get("aof_enabled"))
+            if not self._has_append_only_file:
+                logger.warning("Redis runs without appendonly: if it dies, turns are lost")
+
+    def _migrate(self) -> None:
+        """The marker stays until every session is converted, so a start that is killed is finished by the next."""
+        client: Any = self._client
+        client.set(scripts.FORMAT, FORMAT, nx=True)
+        check_format(found := int(client.get(scripts.FORMAT)), "in Redis")
+        if found == 1:
+            client.mset({scripts.FORMAT: FORMAT, scripts.MIGRATING: 1})
+        if client.exists(scripts.MIGRATING):
+            for name, _ in client.zscan_iter(scripts.NAMES):
+                self._run(scripts.FROM_FORMAT_1, _key(name))
+            client.delete(scripts.MIGRATING)
 
     @contextmanager
     def _connection(self) -> Iterator[Any]:
@@ -80,58 +56,108 @@ class RedisStore:
             raise StoreError(f"the session store in Redis failed: {error}", "store") from error
 
     def _run(self, script: str, key: Key, *arguments: Any) -> bool:
-        with self._connection():
-            return bool(self._scripts[script]([_hash(key), NAMES, AGES], [_name(key), *arguments]))
+        with self._connection() as client:
+            return bool(client.register_script(script)(scripts.script_keys(key), [*key, *arguments]))
 
     def head(self, key: Key) -> Head | None:
         with self._connection() as client:
-            return _head(client.hmget(_hash(key), HEAD))
+            return _head(client.hmget(scripts.session_hash(key), HEAD))
 
     def load(self, key: Key) -> tuple[Head, list[bytes]] | None:
         while head := self.head(key):
+            fields = ["life", *(f"turn:{number + 1}" for number in range(head.revision))]
             with self._connection() as client:
-                life, *turns = client.hmget(_hash(key), ["life", *(f"turn:{n + 1}" for n in range(head.revision))])
+                life, *records = client.hmget(scripts.session_hash(key), fields)
             if life == head.life.encode():
-                return head, turns
+                return head, records
         return None
 
-    def append(self, key: Key, head: Head, turn: bytes) -> None:
-        if not self._run(APPEND, key, head.life, head.revision, head.summary, turn):
+    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
+        fields = head.life, head.revision, head.summary, head.chat_key or "", head.created, record
+        if not self._run(scripts.APPEND, key, *fields, *((replacing.life, replacing.revision) if replacing else ())):
             raise ConflictError
+        self._has_deleted |= replacing is not None
 
-    def save_snapshot(self, key: Key, head: Head, snapshot: bytes) -> None:
-        self._run(SAVE_SNAPSHOT, key, head.life, head.revision, snapshot)
+    def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
+        self._run(scripts.SAVE_PART, key, life, name, data)
 
-    def load_snapshot(self, key: Key) -> bytes | None:
+    def load_part(self, key: Key, life: str, name: str) -> bytes | None:
         with self._connection() as client:
-            return client.hget(_hash(key), "snapshot")
+            return client.hget(scripts.parts_hash(key), name)
+
+    def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
+        with self._connection() as client:
+            found = {name.decode() for name in client.hkeys(scripts.parts_hash(key))}
+            if others := [name for name in found.difference(names) if name.startswith(prefix)]:
+                client.hdel(scripts.parts_hash(key), *others)
+        return found >= set(names)
 
     def delete(self, key: Key) -> bool:
-        return self._run(DELETE_IF_OLDER, key)
+        return self._delete(key)
 
-    def page(self, owner: str, after: str, limit: int) -> list[tuple[str, Head]]:
+    def _delete(self, key: Key, *cutoff: float) -> bool:
+        deleted = self._run(scripts.DELETE_IF_OLDER, key, *cutoff)
+        self._has_deleted |= deleted
+        return deleted
+
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
         with self._connection() as client:
             # "0" is the character after "/".
-            keys = self._keys(client.zrangebylex(NAMES, f"({owner}/{after}", f"({owner}0", 0, limit))
-            pipeline = client.pipeline()
+            names = client.zrangebylex(
+                scripts.CHAT_NAMES if chats else scripts.NAMES, f"({owner}/{after}", f"({owner}0", 0, limit
+            )
+            keys, pipeline = list(map(_key, names)), client.pipeline()
             for key in keys:
-                pipeline.hmget(_hash(key), HEAD)
+                pipeline.hmget(scripts.session_hash(key), HEAD)
             heads = map(_head, pipeline.execute())
         return [(key.session_id, head) for key, head in zip(keys, heads, strict=True) if head]
 
+    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
+        with self._connection() as client:
+            members = client.zrangebylex(scripts.CHAT_KEYS, f"[{owner}/{prefix}", f"({owner}/{prefix}~", 0, limit)
+        return [Key(owner, member.decode().rpartition(" ")[2]) for member in members]
+
     def count(self) -> int:
         with self._connection() as client:
-            return client.zcard(NAMES)
+            return client.zcard(scripts.AGES)
 
-    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
+    def expire(self, idle_seconds: float, spared: set[Key], chats_only: bool = False, most: int = 16) -> list[Key]:
         with self._connection() as client:
             seconds, microseconds = client.time()
             cutoff = seconds + microseconds / 1e6 - idle_seconds
-            keys = self._keys(client.zrangebyscore(AGES, "-inf", cutoff, 0, 16 + len(spared)))
-        return [key for key in keys if key not in spared and self._run(DELETE_IF_OLDER, key, cutoff)]
+            names = client.zrangebyscore(
+                scripts.CHAT_AGES if chats_only else scripts.AGES, "-inf", cutoff, 0, most + len(spared)
+            )
+        oldest = [key for key in map(_key, names) if key not in spared][:most]
+        return [key for key in oldest if self._delete(key, cutoff)]
+
+    def erase_deleted(self) -> None:
+        if self._has_deleted and time.monotonic() - self._rewritten_at > REWRITE_SECONDS:
+            self._rewrite()
 
     def close(self) -> None:
+        if self._has_deleted:
+            self._rewrite()
         self._client.close()
 
-    def _keys(self, names: list[bytes]) -> list[Key]:
-        return [Key(*name.decode().split("/", 1)) for name in names]
+    def _rewrite(self) -> None:
+        """The append-only file holds deleted sessions until Redis writes it anew."""
+        self._rewritten_at = time.monotonic()
+        try:
+            if self._has_append_only_file:
+                self._client.bgrewriteaof()
+            self._has_deleted = False
+        except redis.RedisError as error:
+            logger.warning("deleted sessions stay in Redis's append-only file, which it did not rewrite: %s", error)
+
+
+def _key(member: bytes) -> Key:
+    return Key(*member.decode().split("/", 1))
+
+
+def _head(fields: list[Any]) -> Head | None:
+    life, revision, summary, chat_key, created, updated = fields
+    if not life:
+        return None
+    times = float(created or 0), float(updated or 0)
+    return Head(life.decode(), int(revision), summary.decode(), chat_key and chat_key.decode(), *times)

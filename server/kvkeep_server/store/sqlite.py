@@ -1,76 +1,64 @@
-"""The default store: one SQLite file, which several servers on a machine may share."""
+"""The default store: one SQLite file and a folder beside it. Several servers on one machine may share them."""
 
 import sqlite3
+import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, check_format
+from kvkeep_server.store import sqlite_schema
+from kvkeep_server.store.base import ConflictError, Head, Key, StoreError
+from kvkeep_server.store.part_files import PartFiles
 
-APPLICATION_ID = int.from_bytes(b"kvkp")
-SCHEMA = (
-    """CREATE TABLE sessions (
-        owner TEXT NOT NULL, id TEXT NOT NULL, life TEXT NOT NULL UNIQUE, revision INTEGER NOT NULL,
-        summary TEXT NOT NULL, updated REAL NOT NULL, PRIMARY KEY (owner, id))""",
-    "CREATE INDEX sessions_by_age ON sessions (updated)",
-    """CREATE TABLE turns (
-        life TEXT NOT NULL REFERENCES sessions (life) ON DELETE CASCADE, revision INTEGER NOT NULL,
-        turn BLOB NOT NULL, PRIMARY KEY (life, revision))""",
-    """CREATE TABLE snapshots (
-        life TEXT PRIMARY KEY REFERENCES sessions (life) ON DELETE CASCADE, snapshot BLOB NOT NULL)""",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
-)
+HEAD = "life, revision, summary, chat_key, created, updated"
 THE_SESSION = "owner = ? AND id = ?"
+SETTINGS = (
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "foreign_keys = ON",
+    "secure_delete = ON",
+    "journal_size_limit = 4194304",
+)
+BUSY_SECONDS = 10
 
 
 class SqliteStore:
     def __init__(self, location: str) -> None:
-        path = Path(location).expanduser()
+        path, self._lock = Path(location).expanduser(), threading.Lock()
+        self._has_deleted = True  # an earlier server may have been killed before it could erase
         try:
-            if location != ":memory:":
+            if location == ":memory:":
+                self._scratch = tempfile.TemporaryDirectory(prefix="kvkeep-")
+                self._parts = PartFiles(Path(self._scratch.name))
+            else:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists():
                     path.touch(0o600)
-            self.db = sqlite3.connect(path, timeout=10, isolation_level=None, check_same_thread=False)
-            self._open(location)
+                self._parts = PartFiles(Path(f"{path.resolve()}-parts"))
+            self.db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            sqlite_schema.prepare(self.db, self._parts, location)
+            for setting in SETTINGS:
+                self.db.execute(f"PRAGMA {setting}")
+            # A crash between deleting a session and deleting its files leaves the files behind.
+            for life in self._parts.lives() - {life for (life,) in self.db.execute("SELECT life FROM sessions")}:
+                self._parts.delete(life)
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot open the store {location}: {error}; choose another --store", "store") from error
-
-    def _open(self, location: str) -> None:
-        db = self.db
-        db.execute("BEGIN IMMEDIATE")
-        with db:
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in SCHEMA:
-                    db.execute(statement)
-            if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-                raise sqlite3.DatabaseError("it is another program's database")
-            check_format(db.execute("PRAGMA user_version").fetchone()[0], location)
-        # This one statement does not wait for another server that is opening the same new file.
-        for tries_left in reversed(range(100)):
-            try:
-                db.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not tries_left:
-                    raise
-                time.sleep(0.05)
-        for setting in ("synchronous = FULL", "foreign_keys = ON", "journal_size_limit = 67108864"):
-            db.execute(f"PRAGMA {setting}")
 
     @contextmanager
     def _transaction(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         try:
-            self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            with self.db:
-                yield self.db
+            with self._lock:
+                self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                with self.db:
+                    yield self.db
         except sqlite3.Error as error:
             raise StoreError(f"the session store could not be {'written' if write else 'read'}: {error}") from error
 
     def _head(self, key: Key) -> Head | None:
-        row = self.db.execute(f"SELECT life, revision, summary FROM sessions WHERE {THE_SESSION}", key).fetchone()
+        row = self.db.execute(f"SELECT {HEAD} FROM sessions WHERE {THE_SESSION}", key).fetchone()
         return Head(*row) if row else None
 
     def head(self, key: Key) -> Head | None:
@@ -82,49 +70,99 @@ class SqliteStore:
             if (head := self._head(key)) is None:
                 return None
             rows = db.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (head.life,))
-            return head, [turn for (turn,) in rows]
+            return head, [record for (record,) in rows]
 
-    def append(self, key: Key, head: Head, turn: bytes) -> None:
+    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
+        fields = key._asdict() | vars(head) | {"updated": time.time(), "created": head.created or time.time()}
         with self._transaction(write=True) as db:
+            if replacing:
+                statement = "DELETE FROM sessions WHERE life = :life AND revision = :revision"
+                if not db.execute(statement, vars(replacing)).rowcount:
+                    raise ConflictError
             if head.revision == 1:
-                statement = "INSERT OR IGNORE INTO sessions VALUES (:owner, :session_id, :life, 1, :summary, :now)"
+                statement = f"""INSERT OR IGNORE INTO sessions (owner, id, {HEAD})
+                    VALUES (:owner, :session_id, :life, 1, :summary, :chat_key, :created, :updated)"""
             else:
-                statement = """UPDATE sessions SET revision = :revision, summary = :summary, updated = :now
+                statement = """UPDATE sessions
+                    SET revision = :revision, summary = :summary, chat_key = :chat_key, updated = :updated
                     WHERE life = :life AND revision = :revision - 1"""
-            if not db.execute(statement, key._asdict() | vars(head) | {"now": time.time()}).rowcount:
+            if not db.execute(statement, fields).rowcount:
                 raise ConflictError
-            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (head.life, head.revision, turn))
+            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (head.life, head.revision, record))
+        if replacing:
+            self._forget(replacing.life)
 
-    def save_snapshot(self, key: Key, head: Head, snapshot: bytes) -> None:
-        with self._transaction(write=True) as db:
-            if self._head(key) == head:
-                db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?)", (head.life, snapshot))
+    def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
+        try:
+            self._parts.save(life, name, data)
+        finally:
+            # Checked afterwards, since the session may be deleted while the file is being written.
+            if (head := self.head(key)) is None or head.life != life:
+                self._parts.delete(life)
 
-    def load_snapshot(self, key: Key) -> bytes | None:
-        with self._transaction() as db:
-            row = db.execute(f"SELECT snapshot FROM snapshots JOIN sessions USING (life) WHERE {THE_SESSION}", key)
-            return next((snapshot for (snapshot,) in row), None)
+    def load_part(self, key: Key, life: str, name: str) -> bytes | None:
+        return self._parts.load(life, name)
+
+    def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
+        return self._parts.keep(life, prefix, names)
 
     def delete(self, key: Key) -> bool:
         with self._transaction(write=True) as db:
-            return db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key).rowcount > 0
+            head = self._head(key)
+            db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key)
+        if head:
+            self._forget(head.life)
+        return head is not None
 
-    def page(self, owner: str, after: str, limit: int) -> list[tuple[str, Head]]:
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
+        query = f"""SELECT id, {HEAD} FROM sessions
+            WHERE owner = ? AND id > ? AND (chat_key IS NOT NULL) = ? ORDER BY id LIMIT ?"""
         with self._transaction() as db:
-            query = "SELECT id, life, revision, summary FROM sessions WHERE owner = ? AND id > ? ORDER BY id LIMIT ?"
-            return [(row[0], Head(*row[1:])) for row in db.execute(query, (owner, after, limit))]
+            return [(row[0], Head(*row[1:])) for row in db.execute(query, (owner, after, chats, limit))]
+
+    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
+        query = """SELECT owner, id FROM sessions
+            WHERE owner = ? AND chat_key >= ? AND chat_key < ? ORDER BY updated DESC LIMIT ?"""
+        with self._transaction() as db:
+            return [Key(*row) for row in db.execute(query, (owner, prefix, f"{prefix}~", limit))]
 
     def count(self) -> int:
         with self._transaction() as db:
             return db.execute("SELECT count(*) FROM sessions").fetchone()[0]
 
-    def expire(self, idle_seconds: float, spared: set[Key]) -> list[Key]:
+    def expire(self, idle_seconds: float, spared: set[Key], chats_only: bool = False, most: int = 16) -> list[Key]:
+        kind = "AND chat_key IS NOT NULL" if chats_only else ""
+        query = f"SELECT owner, id, life FROM sessions WHERE updated <= ? {kind} ORDER BY updated LIMIT ?"
         with self._transaction(write=True) as db:
-            query = "SELECT owner, id FROM sessions WHERE updated < ? LIMIT ?"
-            rows = db.execute(query, (time.time() - idle_seconds, 16 + len(spared)))
-            keys = [Key(*row) for row in rows if row not in spared]
-            db.executemany(f"DELETE FROM sessions WHERE {THE_SESSION}", keys)
-            return keys
+            rows = db.execute(query, (time.time() - idle_seconds, most + len(spared)))
+            oldest = [(Key(owner, id), life) for owner, id, life in rows if (owner, id) not in spared][:most]
+            db.executemany(f"DELETE FROM sessions WHERE {THE_SESSION}", [key for key, _ in oldest])
+        for _, life in oldest:
+            self._forget(life)
+        return [key for key, _ in oldest]
+
+    def erase_deleted(self) -> None:
+        """Deleting overwrites a session in the database, but the write-ahead log has older copies until it is
+        emptied.
+        """
+        if not self._has_deleted:
+            return
+        with self._lock:
+            self._has_deleted = False
+            try:
+                self.db.execute("PRAGMA busy_timeout = 50")  # a backup may be reading; turns must not wait for it
+                self.db.executescript("PRAGMA incremental_vacuum")
+                self._has_deleted = bool(self.db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+            except sqlite3.Error:
+                self._has_deleted = True
+            finally:
+                self.db.execute(f"PRAGMA busy_timeout = {1000 * BUSY_SECONDS}")
 
     def close(self) -> None:
-        self.db.close()
+        self.erase_deleted()
+        with self._lock:
+            self.db.close()
+
+    def _forget(self, life: str) -> None:
+        self._parts.delete(life)
+        self._has_deleted = True

@@ -6,6 +6,9 @@ scores over those columns. A column that it does not see gets a weight of exactl
 
 from typing import Any
 
+from numba import float32
+
+from kvkeep.backends.cpu.entries import rotary_position
 from kvkeep.backends.cpu.memory import get_float, get_int, kernel, prefetch, set_float, set_int, zero_bytes
 from kvkeep.backends.cpu.records import chunk_at, row_at, span_at
 from kvkeep.backends.cpu.tiles import (
@@ -51,30 +54,34 @@ def whole_panels(count: int) -> int:
 
 
 @kernel
-def visible(op: Any, step: Any, chunk: Any, row: int) -> tuple[int, int, int, int]:
-    """The token's pinned range and window, cut to the model's own sliding window."""
+def visible(op: Any, step: Any, chunk: Any, held: int, row: int) -> tuple[int, int, int, int]:
+    """The start and end of the token's pinned columns and of its window, cut to the model's own sliding window."""
     token = row_at(step.rows, row)
-    end = chunk.held + row - chunk.first_row + 1
+    end = held + row - chunk.first_row + 1
     start = max(token.window_start, end - op.reach)
-    return max(chunk.pin_start, token.pin_end - (op.reach - (end - start))), token.pin_end, start, end
+    return max(0, token.pin_end - (op.reach - (end - start))), token.pin_end, start, end
 
 
 @kernel
-def list_entries(op: Any, step: Any, chunk: Any, head: int, start: int, end: int, entries: int, turns: int) -> None:
-    """Write the addresses of the entries and of their rotations, repeating the last to fill a square."""
+def list_entries(
+    step: Any, chunk: Any, cache_head: int, start: int, end: int, pinned: bool, entries: int, turns: int
+) -> None:
+    """List the addresses of columns [start, end) and of their rotations. The last is repeated to fill a square."""
     entry_bytes, rotation_bytes = 2 * step.row_bytes, 4 * step.head_dim
-    stored = chunk.kv + (op.layer * step.kv_heads + head) * chunk.capacity * entry_bytes
-    fresh = step.fresh + head * step.row_count * entry_bytes
-    held = max(0, min(end, chunk.held) - start)
-    order, rotations = chunk.order, chunk.rotations
-    for column in range(held):
-        slot = get_int(order, start + column)
-        set_int(entries, column, stored + slot * entry_bytes)
-        set_int(turns, column, rotations + slot * rotation_bytes)
-    for column in range(held, end - start):
-        row = chunk.first_row + start + column - chunk.held
-        set_int(entries, column, fresh + row * entry_bytes)
-        set_int(turns, column, step.rotations + row * rotation_bytes)
+    held, order, rotations = get_int(chunk.held, cache_head), chunk.order, step.rotations
+    stored = chunk.slab + get_int(chunk.head_starts, cache_head) * entry_bytes
+    fresh = step.fresh + (cache_head * step.row_count + chunk.first_row - held) * entry_bytes
+    for column in range(start, min(end, held)):
+        set_int(entries, column - start, stored + get_int(order, column) * entry_bytes)
+    for column in range(max(start, held), end):
+        set_int(entries, column - start, fresh + column * entry_bytes)
+    if chunk.positions:
+        for column in range(start, end):
+            set_int(turns, column - start, rotations + rotary_position(chunk, cache_head, column) * rotation_bytes)
+    else:
+        offset = 0 if pinned else chunk.position_offset
+        for column in range(start, end):
+            set_int(turns, column - start, rotations + (offset + column) * rotation_bytes)
     for column in range(end - start, end - start + (start - end) % SQUARE):
         set_int(entries, column, get_int(entries, column - 1))
         set_int(turns, column, get_int(turns, column - 1))
@@ -125,14 +132,13 @@ def exponentiate(line: int, start: int, end: int, count: int, peak: float) -> fl
 
 
 @kernel
-def tally(target: int, line: int, start: int, end: int, share: float) -> None:
-    for at in range(start, end, LANES):
-        lanes = min(LANES, end - at)
-        if lanes == LANES:
-            store(target, at, load(target, at) + load(line, at) * splat(share))
-        else:
-            for lane in range(at, end):
-                set_float(target, lane, get_float(target, lane) + get_float(line, lane) * share)
+def add_scaled(target: int, keep: float, source: int, share: float, start: int, end: int) -> None:
+    """target = target * keep + source * share, over [start, end). It touches nothing beyond `end`."""
+    whole = end - (end - start) % LANES
+    for at in range(start, whole, LANES):
+        store(target, at, load(target, at) * splat(keep) + load(source, at) * splat(share))
+    for at in range(whole, end):
+        set_float(target, at, get_float(target, at) * keep + get_float(source, at) * share)
 
 
 @kernel
@@ -163,29 +169,37 @@ def attend_rows(op: Any, step: Any, head: int, begin: int, end: int, scratch: in
     entries = shares + 64 * lines
     turns, scores = entries + 2 * stride, entries + 4 * stride
 
-    chunk = chunk_at(step.chunks, row_at(step.rows, begin).chunk)
-    pin_start, window_start = chunk.pin_start, visible(op, step, chunk, begin)[2]
-    _, pin_end, _, window_end = visible(op, step, chunk, end - 1)
-    pins, window = pin_end - pin_start, window_end - window_start
-    gap = whole_panels(pins + LANES) if pins else 0  # the window's first column
-    place = 4 * (head * step.row_count + begin) * group * size
-    list_entries(op, step, chunk, head, pin_start, pin_end, entries, turns)
-    list_entries(op, step, chunk, head, window_start, window_end, entries + 8 * gap, turns + 8 * gap)
-    score(step, step.pin_queries + place, lines, entries, turns, pins, scratch, scores)
-    score(step, step.queries + place, lines, entries + 8 * gap, turns + 8 * gap, window, scratch, scores + 4 * gap)
+    chunk, cache_head = chunk_at(step.chunks, row_at(step.rows, begin).chunk), op.layer * step.kv_heads + head
+    held = get_int(chunk.held, cache_head)
+    window_start = visible(op, step, chunk, held, begin)[2]
+    _, pins, _, window_end = visible(op, step, chunk, held, end - 1)
+    window = window_end - window_start
+    gap = whole_panels(pins + LANES) if pins else 0  # where the window begins in a line of scores
+    offset = 4 * (head * step.row_count + begin) * group * size
+    list_entries(step, chunk, cache_head, 0, pins, True, entries, turns)
+    list_entries(step, chunk, cache_head, window_start, window_end, False, entries + 8 * gap, turns + 8 * gap)
+    score(step, step.pin_queries + offset, lines, entries, turns, pins, scratch, scores)
+    score(step, step.queries + offset, lines, entries + 8 * gap, turns + 8 * gap, window, scratch, scores + 4 * gap)
 
+    one, zero = float32(1), float32(0)
     for line in range(lines):
         row = begin + line // group
-        a, b, c, d = visible(op, step, chunk, row)
-        a, b, c, d = a - pin_start, b - pin_start, c - window_start, d - window_start
+        pin_start, pin_end, start, stop = visible(op, step, chunk, held, row)
+        start, stop = start - window_start, stop - window_start
         pinned, recent = scores + line * stride, scores + line * stride + 4 * gap
-        peak = max(highest(pinned, a, b), highest(recent, c, d))
-        total = exponentiate(pinned, a, b, pins, peak) + exponentiate(recent, c, d, window, peak)
+        if chunk.biases:
+            biases = chunk.biases + 4 * (get_int(chunk.head_starts, cache_head) + window_start)
+            add_scaled(recent, one, biases, one, start, stop)
+        peak = max(highest(pinned, pin_start, pin_end), highest(recent, start, stop))
+        total = exponentiate(pinned, pin_start, pin_end, pins, peak) + exponentiate(recent, start, stop, window, peak)
         set_float(shares, line, 1 / total)
         for index in range(row_at(step.rows, row).tally_count):
-            target = chunk.tallies + 4 * ((index * step.layers + op.layer) * step.kv_heads + head) * chunk.tally_length
-            tally(target + 4 * pin_start, pinned, a, b, 1 / (total * group))
-            tally(target + 4 * window_start, recent, c, d, 1 / (total * group))
+            tally = chunk.tallies + 4 * (index * chunk.tally_size + get_int(chunk.tally_starts, cache_head))
+            share, decay = float32(1 / (total * group)), chunk.decay if line % group == 0 else one
+            if decay != one:  # the columns that the model's own sliding window hides fade too
+                add_scaled(tally, decay, tally, zero, 0, window_start + start)
+            add_scaled(tally, one, pinned, share, pin_start, pin_end)
+            add_scaled(tally + 4 * window_start, decay, recent, share, start, stop)
 
     zero_bytes(sums, lines * sums_stride)
     add_values(step, sums, lines, scores, entries, pins)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
 from kvkeep.backends.cpu import records, vectors
-from kvkeep.backends.cpu.buffers import Arena, CpuSlab
+from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.packing import in_panel_order, pack
 from kvkeep.backends.cpu.program import Program, Rows
 from kvkeep.backends.cpu.threads import Team
 from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.host import HostSlab
 from kvkeep.backends.layers import Attention, Linear
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
@@ -34,17 +35,16 @@ class CpuBackend(Backend):
 
     def __init__(self, shape: Shape, precision: Precision, threads: int | None) -> None:
         super().__init__(shape, precision)
-        self.slot_bytes += 4 * shape.head_dim
         self.team, self.arena = Team(threads or DEFAULT_THREADS), Arena()
         # Torch only scores and moves entries here, and its idle threads would spin against the team.
         torch.set_num_threads(1)
 
-    def slab(self, capacity: int) -> Slab:
-        return CpuSlab(self, capacity)
+    def slab(self, slots: int) -> Slab:
+        return HostSlab(self, slots)
 
-    def embedding(self, tokens: Tensor, places: Tensor | None) -> Callable[[Any], Any]:
+    def embedding(self, tokens: Tensor, position_table: Tensor | None) -> Callable[[Any], Any]:
         # Copies, so that replacing the checkpoint's files cannot change a running model.
-        self._places = None if places is None else places.float().numpy().copy()
+        self._position_table = None if position_table is None else position_table.float().numpy().copy()
         # numpy has no bfloat16, and a look-up through torch takes several times as long.
         self._tokens = (tokens.view(torch.uint16) if tokens.dtype == torch.bfloat16 else tokens).numpy().copy()
         return lambda program: program.rows("input", self.shape.width)
@@ -83,7 +83,7 @@ class CpuBackend(Backend):
 
         def record(qkv: Rows, program: Program) -> Rows:
             target = program.rows("attention", self.shape.heads * self.shape.head_dim)
-            for code in (records.PREPARE, records.ATTEND, records.COMMIT):
+            for code in (records.PREPARE, records.ATTEND):
                 program.record(qkv, target, {"code": code, **fields})
             return target
 
@@ -99,8 +99,8 @@ class CpuBackend(Backend):
             x = source.values[: len(tokens), :width]
             found = self._tokens[tokens]
             x[:] = (found.astype(np.uint32) << 16).view(np.float32) if found.dtype == np.uint16 else found
-            if self._places is not None:
-                x += np.concatenate([self._places[chunk.place :][: len(chunk.tokens)] for chunk in chunks])
+            if self._position_table is not None:
+                x += np.concatenate([self._position_table[chunk.table_row :][: len(chunk.tokens)] for chunk in chunks])
             program.describe(chunks, len(tokens))
             program.run()
             return result.values[: len(tokens), :width]
@@ -122,7 +122,7 @@ class CpuBackend(Backend):
 
     def _program(self) -> Program:
         kv = self.precision.kv
-        return Program(self.team, self.shape, KINDS[kv], self.row_length * kv.itemsize)
+        return Program(self.team, self.shape, kv, KINDS[kv], self.row_length)
 
     def _floats(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else self.arena.add(tensor.float())

@@ -1,21 +1,12 @@
 """The memory that kernels work in."""
 
-import mmap
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvkeep.backends.base import Backend, Integers
-
-SLACK = 256  # kernels load whole vectors and panels, so they read this far past the end of a row
-
-
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed, aligned bytes that go back to the system when they are dropped, as the heap's need not."""
-    pages = mmap.mmap(-1, size + SLACK, flags=mmap.MAP_PRIVATE)
-    return np.frombuffer(pages, np.uint8)[:size]
+from kvkeep.backends.host import SLACK, allocate
+from kvkeep.backends.shape import Shape
 
 
 class Buffer:
@@ -29,11 +20,6 @@ class Buffer:
         if size > len(self.bytes):
             self.bytes = allocate(size + size // 2)
             self.address = self.bytes.ctypes.data
-        return self.address
-
-    def hold(self, values: NDArray[np.generic]) -> int:
-        self.fit(values.nbytes)
-        self.bytes[: values.nbytes] = values.reshape(-1).view(np.uint8)
         return self.address
 
 
@@ -58,22 +44,22 @@ class Arena:
         return room.ctypes.data
 
 
-class CpuSlab:
-    """Entries [layers, kv_heads, slots, 2, row], and for each slot the rotation of its keys."""
+class RotationTable:
+    """The rotation of every rotary position from 0 up, shared by all sessions. It grows on demand."""
 
-    def __init__(self, backend: Backend, capacity: int) -> None:
-        self.capacity, self._shape = capacity, backend.shape
-        memory, split = allocate(capacity * backend.slot_bytes), capacity * 4 * backend.shape.head_dim
-        self._rotations = memory[:split].view(np.complex64).reshape(capacity, -1)
-        stored = torch.from_numpy(memory[split:]).view(backend.precision.kv)
-        self._rows = stored.view(self._shape.layers, self._shape.kv_heads, capacity, 2, -1)
-        self.rotations_address, self.address = memory.ctypes.data, stored.data_ptr()
+    STEP = 4096
 
-    def read(self, slots: Tensor) -> Tensor:
-        layers, heads = self._rows.shape[:2]
-        flat = torch.arange(layers * heads).view(layers, heads, 1) * self.capacity + slots
-        return self._rows.flatten(0, 2).index_select(0, flat.flatten()).unflatten(0, flat.shape)
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._rows = shape.rotations(np.arange(0))
+        self._address = 0
 
-    def write(self, rows: Tensor, ordinals: Integers) -> None:
-        self._rows[:, :, : len(ordinals)] = rows
-        self._rotations[: len(ordinals)] = self._shape.rotations(ordinals)
+    def fit(self, positions: int) -> int:
+        """Make the table cover this many positions, and return its address."""
+        if positions > len(self._rows):
+            known, size = self._rows, positions + -positions % self.STEP
+            memory = allocate(size * 4 * self._shape.head_dim)
+            self._rows, self._address = memory.view(np.complex64).reshape(size, -1), memory.ctypes.data
+            self._rows[: len(known)] = known
+            self._rows[len(known) :] = self._shape.rotations(np.arange(len(known), size))
+        return self._address

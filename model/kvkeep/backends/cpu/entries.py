@@ -1,12 +1,13 @@
-"""The kernels around attention: rounding a token's K/V to the stored precision before it, and storing them after.
+"""The kernel before attention: it rotates a token's queries, and rounds its K/V to the stored precision.
 
-A step's `fresh` buffer is [kv_heads, rows, 2, row], and its `queries` are [kv_heads, rows, group, head_dim].
+A step's `fresh` buffer is [cache_heads, rows, 2, row]. Its `queries` are [kv_heads, rows, group, head_dim], and its
+`plain_queries` [layers, heads, rows, head_dim].
 """
 
 from typing import Any
 
 from kvkeep.backends.cpu.linear import normalise
-from kvkeep.backends.cpu.memory import copy_bytes, kernel, set_float
+from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, set_float
 from kvkeep.backends.cpu.records import chunk_at, row_at
 from kvkeep.backends.cpu.vectors import (
     FLOAT16,
@@ -44,38 +45,41 @@ def encode(kind: int, target: int, source: int, count: int) -> None:
 
 
 @kernel
+def rotary_position(chunk: Any, cache_head: int, column: int) -> int:
+    if chunk.positions:
+        return get_int(chunk.positions, get_int(chunk.head_starts, cache_head) + column)
+    return chunk.position_offset + column
+
+
+@kernel
 def prepare_task(op: Any, step: Any, row: int) -> None:
     size, group = step.head_dim, step.heads // step.kv_heads
     head_bytes = 4 * size
     source = op.source + row * op.source_stride
+    token = row_at(step.rows, row)
+    chunk = chunk_at(step.chunks, token.chunk)
     for head in range(step.heads):
         query = source + head * head_bytes
         if op.norm:
             normalise(query, query, size, op.norm, 0, op.eps)
-        place = ((head // group * step.row_count + row) * group + head % group) * head_bytes
+        cache_head = op.layer * step.kv_heads + head // group
+        column = get_int(chunk.held, cache_head) + row - chunk.first_row
+        rotation = step.rotations + rotary_position(chunk, cache_head, column) * head_bytes
+        # For the pinned keys, the query's position is its rank among the columns that it attends to.
+        pin_rotation = step.rotations + (token.pin_end + column - token.window_start) * head_bytes
+        offset = ((head // group * step.row_count + row) * group + head % group) * head_bytes
         for at in range(0, size, LANES):
             values = load(query, at) * splat(op.scale)
-            store_before(step.queries + place, at, rotate(values, load(step.rotations, row * size + at)), size)
-            store_before(step.pin_queries + place, at, rotate(values, load(step.pin_rotations, row * size + at)), size)
+            store_before(step.queries + offset, at, rotate(values, load(rotation, at)), size)
+            if token.pin_end:
+                store_before(step.pin_queries + offset, at, rotate(values, load(pin_rotation, at)), size)
+            if step.plain_queries:
+                plain = step.plain_queries + ((op.layer * step.heads + head) * step.row_count + row) * head_bytes
+                store_before(plain, at, values, size)
     for head in range(step.kv_heads):
         key = source + (step.heads + head) * head_bytes
         if op.key_norm:
             normalise(key, key, size, op.key_norm, 0, op.eps)
-        entry = step.fresh + (head * step.row_count + row) * 2 * step.row_bytes
+        entry = step.fresh + ((op.layer * step.kv_heads + head) * step.row_count + row) * 2 * step.row_bytes
         encode(step.kv_kind, entry, key, size)
         encode(step.kv_kind, entry + step.row_bytes, key + step.kv_heads * head_bytes, size)
-
-
-@kernel
-def commit_task(op: Any, step: Any, row: int) -> None:
-    token = row_at(step.rows, row)
-    if token.slot < 0:
-        return
-    chunk = chunk_at(step.chunks, token.chunk)
-    entry_bytes, rotation_bytes = 2 * step.row_bytes, 4 * step.head_dim
-    for head in range(step.kv_heads):
-        target = chunk.kv + ((op.layer * step.kv_heads + head) * chunk.capacity + token.slot) * entry_bytes
-        copy_bytes(target, step.fresh + (head * step.row_count + row) * entry_bytes, entry_bytes)
-    # All layers share the rotations, and until the last has attended they need that of the entry being replaced.
-    if op.layer == step.layers - 1:
-        copy_bytes(chunk.rotations + token.slot * rotation_bytes, step.rotations + row * rotation_bytes, rotation_bytes)

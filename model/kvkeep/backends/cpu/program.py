@@ -1,18 +1,22 @@
 """A forward pass, recorded once as a list of operations and then run natively for each step."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.backends.cpu import attention
-from kvkeep.backends.cpu.buffers import Buffer, CpuSlab, allocate
+from kvkeep.backends.cpu.buffers import Buffer, RotationTable
 from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
-from kvkeep.backends.cpu.records import OP, STEP
+from kvkeep.backends.cpu.records import CHUNK, OP, ROW, STEP
 from kvkeep.backends.cpu.threads import LINE, Team
 from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.host import HostSlab, allocate
 from kvkeep.backends.shape import Shape
 
 SPAN_LINES = 96  # queries that share one transposition of the keys
@@ -32,16 +36,17 @@ class Rows:
 
 
 class Program:
-    def __init__(self, team: Team, shape: Shape, kv_kind: int, row_bytes: int) -> None:
-        self._team, self._shape, self._row_bytes = team, shape, row_bytes
+    def __init__(self, team: Team, shape: Shape, kv: torch.dtype, kv_kind: int, row_length: int) -> None:
+        self._team, self._shape, self._kv, self._row_length = team, shape, kv, row_length
         self._recorded: list[tuple[Rows, Rows, dict[str, Any]]] = []
         self._rows: dict[tuple[str, int], Rows] = {}
         self._capacity = 0
-        self._scratch, self._counters, self._fresh, self._queries, self._rotations = (Buffer() for _ in range(5))
+        self._scratch, self._counters, self._fresh, self._queries, self._plain_queries = (Buffer() for _ in range(5))
+        self._rotations = RotationTable(shape)
         self._record = np.zeros(1, STEP)
         self._step, self._address = self._record[0], self._record.ctypes.data
         self._set(layers=shape.layers, heads=shape.heads, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
-        self._set(threads=team.size, kv_kind=kv_kind, row_bytes=row_bytes)
+        self._set(threads=team.size, kv_kind=kv_kind, row_bytes=row_length * kv.itemsize)
 
     def rows(self, role: str, width: int) -> Rows:
         """The same rows serve one role in every layer."""
@@ -69,38 +74,48 @@ class Program:
         self._fit_scratch(SUMS_BYTES + BAND * max(source.stride for source, _, _ in self._recorded))
 
     def describe(self, chunks: Sequence[Chunk], count: int) -> None:
-        """Tell attention about the step's chunks."""
+        """Describe the step's chunks to the attention kernels, and tell each chunk where its results will be."""
         shape, group = self._shape, self._shape.heads // self._shape.kv_heads
         span_rows = max(1, SPAN_LINES // group)
-        rows, ordinals = np.zeros((count, 5), np.int64), np.empty((2, count), np.int64)
-        records, spans, first, longest = [], [], 0, 0
+        rows = np.zeros((count, ROW.itemsize // 8), np.int64)
+        fresh = self._tensor(self._fresh, self._kv, shape.cache_heads, count, 2, self._row_length)
+        plain_queries = None
+        if any(chunk.wants_queries for chunk in chunks):
+            size = shape.layers, shape.heads, count, shape.head_dim
+            plain_queries = self._tensor(self._plain_queries, torch.float32, *size)
+        records, spans, first, most_columns, most_positions = [], [], 0, 0, 0
         for index, chunk in enumerate(chunks):
-            slab, held, end = cast(CpuSlab, chunk.slab), len(chunk.order), first + len(chunk.tokens)
+            end = first + len(chunk.tokens)
             own = rows[first:end]
-            own[:, 0], own[:, 1], own[:, 2], own[:, 3] = index, chunk.window_starts, chunk.pin_ends, chunk.slots
-            ordinals[0, first:end], ordinals[1, first:end] = chunk.ordinals[held:], chunk.pin_ordinals
-            tallies, rows_a_task = (0, 0), span_rows
-            if chunk.tallies is not None and chunk.tally_counts is not None:
-                # A tally is summed in stream order, so one thread must take all its tokens.
-                own[:, 4], rows_a_task = chunk.tally_counts, count
-                tallies = chunk.tallies.data_ptr(), chunk.tallies.shape[-1]
-            stored = slab.address, slab.capacity, slab.rotations_address
-            records.append((*stored, chunk.order.ctypes.data, held, first, chunk.pin_start, *tallies))
-            spans += [(begin, min(begin + rows_a_task, end)) for begin in range(first, end, rows_a_task)]
-            first, longest = end, max(longest, len(chunk.ordinals))
-        self._tables = tables = rows, np.array(records, np.int64), np.array(spans, np.int64)
+            own[:, 0], own[:, 1], own[:, 2] = index, chunk.window_starts, chunk.pin_ends
+            if chunk.tallies:
+                own[:, 3] = chunk.tallies.counts
+            records.append(_chunk_record(chunk, first))
+            # A tally is summed in stream order, so one thread must take all of the chunk's tokens.
+            task_rows = count if chunk.tallies else span_rows
+            spans += [(begin, min(begin + task_rows, end)) for begin in range(first, end, task_rows)]
+            chunk.fresh = fresh[:, first:end]
+            if plain_queries is not None:
+                chunk.queries = plain_queries[:, :, first:end]
+            columns = len(chunk.order) + len(chunk.tokens)
+            positions = chunk.position_offset + columns if chunk.positions is None else int(chunk.positions.max()) + 1
+            first, most_columns, most_positions = end, max(most_columns, columns), max(most_positions, positions)
+        self._tables = tables = rows, np.array(records, CHUNK), np.array(spans, np.int64)
         # Pins and windows overlap by a span at most. The odd 64 bytes keep lines from sharing cache sets.
-        columns = longest + span_rows + 4 * PANEL
+        columns = most_columns + span_rows + 4 * PANEL
         score_stride = 4 * (columns - columns % PANEL) + 64
         self._fit_scratch(attention.scratch_bytes(shape.head_dim, min(count, span_rows) * group, score_stride))
-        head_bytes = 4 * shape.head_dim
-        rotations = self._rotations.hold(shape.rotations(ordinals).astype(np.complex64))
-        queries = self._queries.fit(2 * count * shape.heads * head_bytes)
+        query_bytes = 4 * count * shape.heads * shape.head_dim
+        queries = self._queries.fit(2 * query_bytes)
         self._set(rows=tables[0].ctypes.data, chunks=tables[1].ctypes.data, spans=tables[2].ctypes.data)
         self._set(span_count=len(spans), span_rows=span_rows, score_stride=score_stride)
-        self._set(rotations=rotations, pin_rotations=rotations + count * head_bytes)
-        self._set(queries=queries, pin_queries=queries + count * shape.heads * head_bytes)
-        self._set(fresh=self._fresh.fit(count * shape.kv_heads * 2 * self._row_bytes))
+        self._set(rotations=self._rotations.fit(most_positions), queries=queries, pin_queries=queries + query_bytes)
+        self._set(fresh=self._fresh.address, plain_queries=0 if plain_queries is None else self._plain_queries.address)
+
+    def _tensor(self, buffer: Buffer, dtype: torch.dtype, *size: int) -> Tensor:
+        count = math.prod(size)
+        buffer.fit(count * dtype.itemsize)
+        return torch.frombuffer(buffer.bytes, dtype=dtype, count=count).view(size)
 
     def run(self) -> None:
         self._team.run(self._address)
@@ -113,3 +128,21 @@ class Program:
     def _set(self, **fields: int) -> None:
         for name, value in fields.items():
             self._step[name] = value
+
+
+def _chunk_record(chunk: Chunk, first_row: int) -> tuple[float, ...]:
+    """The chunk's fields, in the order of `records.CHUNK`."""
+    tallies: tuple[float, ...] = 0, 0, 0, 1.0
+    if own := chunk.tallies:
+        tallies = own.sums.ctypes.data, own.head_starts.ctypes.data, own.sums.shape[-1], own.decay
+    return (
+        cast(HostSlab, chunk.slab).address,
+        first_row,
+        chunk.head_starts.ctypes.data,
+        chunk.held.ctypes.data,
+        chunk.order.ctypes.data,
+        chunk.position_offset,
+        0 if chunk.positions is None else chunk.positions.ctypes.data,
+        0 if chunk.biases is None else chunk.biases.ctypes.data,
+        *tallies,
+    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvkeep.backends.cpu.memory import record_reader
 
-LINEAR, PREPARE, ATTEND, COMMIT = range(4)
+LINEAR, PREPARE, ATTEND = range(3)
 PLAIN, SWIGLU, GELU = range(3)
 
 
@@ -15,7 +15,7 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype(fields, align=True)
 
 
-# One operation of a program. Attention's three share their fields; its `norm` is the queries'.
+# One operation of a program. Attention's two operations share their fields; its `norm` is the queries'.
 OP = record(
     "code source source_stride target target_stride norm "
     "weights kind panels strip_bytes inputs depth bias norm_bias activation accumulate "
@@ -25,12 +25,14 @@ OP = record(
 # One run of a program.
 STEP = record(
     "program ops threads counters scratch scratch_bytes row_count "
-    "rows chunks spans span_count span_rows score_stride rotations pin_rotations queries pin_queries fresh "
+    "rows chunks spans span_count span_rows score_stride rotations queries pin_queries plain_queries fresh "
     "layers heads kv_heads head_dim kv_kind row_bytes"
 )
-# One session's part of a step, and one token of it: see `Chunk`.
-CHUNK = record("kv capacity rotations order held first_row pin_start tallies tally_length")
-ROW = record("chunk window_start pin_end slot tally_count")
+# One session's part of a step, and one token of it: see `Chunk`. An array that is absent has the address 0.
+CHUNK = record(
+    "slab first_row head_starts held order position_offset positions biases tallies tally_starts tally_size", "decay"
+)
+ROW = record("chunk window_start pin_end tally_count")
 # The rows that one task attends for.
 SPAN = record("begin end")
 

@@ -14,10 +14,10 @@ import numba
 import numpy as np
 
 from kvkeep.backends.cpu.attention import attend_task
-from kvkeep.backends.cpu.entries import commit_task, prepare_task
+from kvkeep.backends.cpu.entries import prepare_task
 from kvkeep.backends.cpu.linear import BAND, linear_task
 from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
-from kvkeep.backends.cpu.records import ATTEND, LINEAR, PREPARE, op_at, step_at
+from kvkeep.backends.cpu.records import ATTEND, LINEAR, op_at, step_at
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
@@ -84,10 +84,8 @@ def work(step: Any, thread: int) -> None:
                     band = linear_task(op, step, task, scratch, band)
                 elif op.code == ATTEND:
                     attend_task(op, step, task, scratch)
-                elif op.code == PREPARE:
-                    prepare_task(op, step, task)
                 else:
-                    commit_task(op, step, task)
+                    prepare_task(op, step, task)
                 finished += 1
         if finished:
             atomic_add(done, finished)

@@ -6,60 +6,65 @@ from torch import Tensor
 from kvkeep.backends.layers import Attention
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.batch import Group
+from kvkeep.backends.reference.pool import Pool
 
 
 def attend(
     layer: Attention,
     queries: Tensor,
     fresh: Tensor,
-    stored: Tensor,
+    pool: Pool,
     group: Group,
     frequencies: Tensor,
     precision: Precision,
 ) -> Tensor:
-    """Gives [sessions * tokens, heads * head_dim], and stores the group's fresh entries.
+    """Return [sessions * tokens, heads * head_dim].
 
-    queries: [rows, kv_heads, query heads of each, head_dim]; fresh: [rows, kv_heads, 2, row]; stored: the pool's layer.
+    queries: [rows, kv_heads, query heads of each, head_dim], scaled; fresh: [kv_heads, rows, 2, row].
+    In the einsums, h is the KV head, g its query head, s the session, t the token, c the column and d the channel.
     """
-    dtype, tokens = queries.dtype, group.queries.shape[-1]
-    if "turns" not in group.shared:
-        ordinals = group.columns[1], group["ordinal"], group["pin_ordinal"]
-        group.shared["turns"] = tuple(_turns(each, frequencies, dtype) for each in ordinals)
-    if layer.reach not in group.shared:
-        group.shared[layer.reach] = _masks(group, layer.reach)
-    (key_turns, query_turns, pin_turns), (pinned, recent) = group.shared["turns"], group.shared[layer.reach]
+    inputs, dtype = group.inputs, queries.dtype
+    heads = slice(layer.layer * len(fresh), (layer.layer + 1) * len(fresh))
+    width, tokens = inputs["order"].shape[1], inputs["row"].shape[1]
 
-    queries, fresh = queries[group["row"]] * layer.scale, fresh[group["row"]].permute(2, 0, 1, 3, 4)
-    entries = precision.decode(torch.cat([stored[:, group.columns[2, :, :-tokens]], fresh], 2), dtype)
-    keys, values = rotate(entries[..., 0, :], key_turns), entries[..., 1, :]
+    held, padded = inputs["held"][heads, :, None], torch.arange(width + tokens, device=queries.device)
+    columns = torch.where(padded < width, padded, held + padded - width)  # [h, s, c]
+    real = (padded < held) | (padded >= width)
+    positions = inputs["positions"][heads] if "positions" in inputs else inputs["position_offset"][:, None] + columns
 
-    def scores(turns: Tensor) -> Tensor:
-        return torch.einsum("sthgd,hscd->hgstc", rotate(queries, turns[:, :, None, None]), keys)
+    slots = (inputs["head_start"][heads, :, None] + inputs["order"]) * real[..., :width]
+    pages = inputs["pages"].expand(len(fresh), -1, -1).gather(2, slots // pool.page_slots)
+    stored = pool.rows[(pages * pool.page_slots + slots % pool.page_slots) * real[..., :width]]
+    entries = precision.decode(torch.cat([stored, fresh[:, inputs["row"]]], 2), dtype)
+    queries, keys, values = queries[inputs["row"]].permute(2, 3, 0, 1, 4), entries[..., 0, :], entries[..., 1, :]
 
-    weights = scores(query_turns).where(recent, scores(pin_turns).where(pinned, -torch.inf)).softmax(-1)
-    if group.tally_count:
-        counted = group["tallies"][..., None] > torch.arange(group.tally_count, device=weights.device)
-        group.tallied.append(torch.einsum("hstc,stk->skhc", weights.mean(1), counted.to(dtype)))
-    stored[:, group["slot"]] = fresh
+    def scores(query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        rotated = rotate(queries, query_positions[:, None], frequencies), rotate(keys, key_positions, frequencies)
+        return torch.einsum("hgstd,hscd->hgstc", *rotated)
+
+    own, window_start, pin_end = columns[..., width:], inputs["window_start"], inputs["pin_end"]
+    pinned, recent = _masks(columns, own, window_start, pin_end, layer.reach)
+    logits = scores(pin_end + own - window_start, columns).where(pinned, -torch.inf)
+    logits = scores(positions[..., width:], positions).where(recent, logits)
+    if "biases" in inputs:
+        logits = logits + inputs["biases"][heads, None, :, None]
+    weights = logits.where(real[:, None, :, None], -torch.inf).softmax(-1)
+    if "tally_weights" in inputs:
+        group.tallied.append(torch.einsum("hstc,stk->skhc", weights.mean(1), inputs["tally_weights"].to(dtype)))
     return torch.einsum("hgstc,hscd->sthgd", weights, values).flatten(2).flatten(0, 1)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+    angles = positions[..., None] * frequencies
+    turns = torch.complex(angles.cos().to(x.dtype), angles.sin().to(x.dtype))
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
 
 
-def _turns(ordinals: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
-    angles = ordinals[..., None] * frequencies
-    return torch.complex(angles.cos().to(dtype), angles.sin().to(dtype))
-
-
-def _masks(group: Group, reach: int | None) -> tuple[Tensor, Tensor]:
-    """Which columns each token sees as pinned, and which in its window: [sessions, tokens, columns]."""
-    own, start, pin_start, pin_end = (
-        group[name][..., None] for name in ("index", "window_start", "pin_start", "pin_end")
-    )
+def _masks(columns: Tensor, own: Tensor, start: Tensor, pin_end: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
+    """The columns that each token attends to as pinned, and those in its window. Both are [h, 1, s, t, c]."""
+    column, own, start, pin_end = columns[:, :, None], own[..., None], start[..., None], pin_end[..., None]
+    pinned = column < pin_end
     if reach is not None:
         start = start.maximum(own + 1 - reach)
-        pin_start = pin_start.maximum(pin_end - reach + (own + 1 - start))
-    column = group.columns[0][:, None]
-    return (pin_start <= column) & (column < pin_end), (start <= column) & (column <= own)
+        pinned = pinned & (column >= pin_end - reach + (own + 1 - start))
+    return pinned[:, None], ((start <= column) & (column <= own))[:, None]

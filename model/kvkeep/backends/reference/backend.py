@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,7 +28,7 @@ class ReferenceBackend(Backend):
         super().__init__(shape, precision)
         self.name, self.device = f"reference-{device.type}", device
         cuda = device.type == "cuda"
-        self.tally_dtype = self._dtype = torch.float32 if cuda else torch.float64
+        self._dtype, self.tally_dtype = (torch.float32, np.float32) if cuda else (torch.float64, np.float64)
         narrow = torch.bfloat16 if precision.weights == torch.int8 else precision.weights
         self._product_dtype = narrow if cuda else self._dtype
         self.capture = capture_on_cuda if cuda else None
@@ -37,12 +38,12 @@ class ReferenceBackend(Backend):
         if threads:
             torch.set_num_threads(threads)
 
-    def slab(self, capacity: int) -> Slab:
-        return self._pool.take(capacity)
+    def slab(self, slots: int) -> Slab:
+        return self._pool.take(slots)
 
-    def embedding(self, tokens: Tensor, places: Tensor | None) -> Callable[[Any], Any]:
+    def embedding(self, tokens: Tensor, position_table: Tensor | None) -> Callable[[Any], Any]:
         table = tokens.to(self.device, copy=True)
-        learned = None if places is None else places.to(self.device, copy=True)
+        learned = None if position_table is None else position_table.to(self.device, copy=True)
 
         def embed(batch: Batch) -> Tensor:
             x = table[batch.tokens[0]].to(self._dtype)
@@ -71,11 +72,14 @@ class ReferenceBackend(Backend):
         def apply(qkv: Tensor, batch: Batch) -> Tensor:
             heads = qkv.unflatten(1, (-1, shape.head_dim))
             queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-            queries = query_norm(queries).unflatten(1, (shape.kv_heads, -1))
-            fresh = self.precision.encode(torch.stack([key_norm(keys), values], 2))
-            stored = self._pool.rows[attention.layer]
+            queries = query_norm(queries) * attention.scale
+            if batch.wants_queries:
+                batch.queries.append(queries.transpose(0, 1))
+            fresh = self.precision.encode(torch.stack([key_norm(keys), values], 2)).transpose(0, 1)
+            batch.fresh.append(fresh)
+            queries = queries.unflatten(1, (shape.kv_heads, -1))
             parts = [
-                attend(attention, queries, fresh, stored, group, self._frequencies, self.precision)
+                attend(attention, queries, fresh, self._pool, group, self._frequencies, self.precision)
                 for group in batch.groups
             ]
             return torch.cat(parts)[batch.tokens[2]]
@@ -84,20 +88,19 @@ class ReferenceBackend(Backend):
 
     def reader(self, forward: Callable[[Any], Any]) -> Callable[[Sequence[Chunk]], Floats]:
         def run(batch: Batch) -> Tensor:
+            batch.fresh, batch.queries = [], []
             for group in batch.groups:
-                group.shared, group.tallied = {}, []
+                group.tallied = []
             return forward(batch).float()
 
         graphs = Graphs(run, lambda step: self.capture(step) if self.capture else step)
 
         def read(chunks: Sequence[Chunk]) -> Floats:
             count = sum(len(chunk.tokens) for chunk in chunks)
-            if self.capture and count == len(chunks):
-                hidden = graphs.run(Batch.pad(chunks, self.device, in_buckets=True), self._pool.rows)
-            else:
-                hidden = run(batch := Batch.pad(chunks, self.device))
-                for group in batch.groups:
-                    group.add_to_tallies()
+            graphed = self.capture is not None and count == len(chunks)
+            batch = Batch.pad(chunks, self.device, in_buckets=graphed)
+            hidden = graphs.run(batch, self._pool.rows) if graphed else run(batch)
+            batch.hand_back(chunks)
             return hidden[:count].cpu().numpy()
 
         return read

@@ -2,67 +2,87 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from kvkeep.backends.base import Chunk
-from kvkeep.backends.reference.pool import SPARE, PoolSlab
+from kvkeep.backends.base import Chunk, Tallies
+from kvkeep.backends.reference.pool import PoolSlab
 
-QUERY_FIELDS = ("row", "index", "ordinal", "pin_ordinal", "window_start", "pin_start", "pin_end", "slot", "tallies")
-UNSEEN = -1
+BUCKET = 256
 
 
 @dataclass
 class Group:
+    """Chunks padded to one size. A padded session has `width` columns for held entries, and then its own tokens'.
+
+    | input | shape |
+    |---|---|
+    | row, window_start, pin_end | [sessions, tokens] |
+    | head_start, held | [cache_heads, sessions] |
+    | position_offset | [sessions] |
+    | order, pages | [sessions, width], [sessions, the most pages] |
+    | positions, biases (if any chunk has them) | [cache_heads, sessions, width + tokens] |
+    | tally_weights (likewise) | [sessions, tokens, tallies] |
+    """
+
     chunks: list[Chunk]
-    queries: Tensor  # [QUERY_FIELDS, sessions, tokens]
-    columns: Tensor  # [index, ordinal, slot; sessions, held + tokens]
-    tally_count: int
-    # Filled by the forward pass: what the layers share, and the attention that they add to the tallies.
-    shared: dict[object, tuple[Tensor, ...]] = field(default_factory=dict)
-    tallied: list[Tensor] = field(default_factory=list)
+    inputs: dict[str, Tensor]
+    tallied: list[Tensor] = field(default_factory=list)  # each layer adds [sessions, tallies, kv_heads, columns]
 
     @classmethod
-    def pad(cls, members: list[tuple[int, Chunk]], sessions: int, held: int, device: torch.device) -> Self:
-        """Each member is a chunk and its first row. Padding tokens see only themselves."""
-        tokens = max(len(chunk.tokens) for _, chunk in members)
-        queries = np.zeros((len(QUERY_FIELDS), sessions, tokens), np.int64)
-        columns = np.zeros((3, sessions, held + tokens), np.int64)
-        columns[0, :, :held] = UNSEEN
-        columns[0, :, held:] = queries[1] = queries[4] = held + np.arange(tokens)
-        for member, (first, chunk) in enumerate(members):
-            slots, m, n = cast(PoolSlab, chunk.slab).slots, len(chunk.order), len(chunk.tokens)
-            own = m + np.arange(n), chunk.ordinals[m:]
-            sees = chunk.pin_ordinals, chunk.window_starts, chunk.pin_start, chunk.pin_ends
-            targets = np.where(chunk.slots < 0, SPARE, slots[chunk.slots])
-            counts = 0 if chunk.tally_counts is None else chunk.tally_counts
-            queries[:, member, :n] = np.broadcast_arrays(first + np.arange(n), *own, *sees, targets, counts)
-            columns[:, member, :m] = np.arange(m), chunk.ordinals[:m], slots[chunk.order]
-            columns[:2, member, held : held + n] = own
-        tensors = (torch.from_numpy(table).to(device) for table in (queries, columns))
-        return cls([chunk for _, chunk in members], next(tensors), next(tensors), int(queries[-1].max()))
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.queries[QUERY_FIELDS.index(name)]
+    def pad(cls, members: list[tuple[int, Chunk]], in_buckets: bool, device: torch.device) -> Self:
+        """Each member is a chunk and its first row in the step."""
+        chunks = [chunk for _, chunk in members]
+        slabs = [cast(PoolSlab, chunk.slab) for chunk in chunks]
+        sessions, tokens = len(chunks), max(len(chunk.tokens) for chunk in chunks)
+        width, pages = max(len(chunk.order) for chunk in chunks), max(len(slab.pages) for slab in slabs)
+        if in_buckets:
+            sessions, width, pages = _power_of_two(sessions), width + -width % BUCKET, pages + -pages % BUCKET
+        heads = len(chunks[0].held)
+        inputs = {
+            "row": _stack([first + np.arange(len(chunk.tokens)) for first, chunk in members], sessions, tokens),
+            "window_start": _stack([chunk.window_starts for chunk in chunks], sessions, tokens),
+            "pin_end": _stack([chunk.pin_ends for chunk in chunks], sessions, tokens),
+            "head_start": _stack([chunk.head_starts for chunk in chunks], sessions, heads).T,
+            "held": _stack([chunk.held for chunk in chunks], sessions, heads).T,
+            "position_offset": _stack([np.array(chunk.position_offset) for chunk in chunks], sessions),
+            "order": _stack([chunk.order for chunk in chunks], sessions, width),
+            "pages": _stack([slab.pages for slab in slabs], sessions, pages),
+        }
+        size = sessions, heads, width + tokens
+        if any(chunk.positions is not None for chunk in chunks):
+            inputs["positions"] = _stack([_positions(chunk, width) for chunk in chunks], *size).swapaxes(0, 1)
+        if any(chunk.biases is not None for chunk in chunks):
+            inputs["biases"] = _stack([_biases(chunk, width) for chunk in chunks], *size).swapaxes(0, 1)
+        if count := max(len(chunk.tallies.sums) if chunk.tallies else 0 for chunk in chunks):
+            weights = [_tally_weights(chunk.tallies) if chunk.tallies else np.zeros((0, 0)) for chunk in chunks]
+            inputs["tally_weights"] = _stack(weights, sessions, tokens, count)
+        return cls(chunks, {name: torch.from_numpy(table).to(device) for name, table in inputs.items()})
 
     def add_to_tallies(self) -> None:
-        if not self.tally_count:
+        if not self.tallied:
             return
-        added = torch.stack(self.tallied, 2)  # [sessions, tallies, layers, kv_heads, columns]
-        fresh = self.columns.shape[-1] - self.queries.shape[-1]
-        for chunk, own in zip(self.chunks, added, strict=False):
-            if chunk.tallies is not None:
-                m, n, own = len(chunk.order), len(chunk.tokens), own[: len(chunk.tallies)]
-                chunk.tallies[: len(own), ..., : m + n] += torch.cat([own[..., :m], own[..., fresh : fresh + n]], -1)
+        width = self.inputs["order"].shape[1]
+        for chunk, added in zip(self.chunks, torch.cat(self.tallied, 2).cpu().numpy(), strict=False):
+            if tallies := chunk.tallies:
+                columns, real = _columns(chunk, width)
+                targets = (tallies.head_starts[:, None] + columns)[real]
+                tallies.sums *= tallies.decay ** len(chunk.tokens)
+                tallies.sums[:, targets] += added[: len(tallies.sums), :, : real.shape[1]][:, real]
 
 
 @dataclass
 class Batch:
-    tokens: Tensor  # [token, place, its row among the groups' padded rows; tokens]
+    tokens: Tensor  # [token, its row in a learned position table, its row among the groups' padded rows; tokens]
     groups: list[Group]
+    wants_queries: bool
+    # Each layer adds its part: [kv_heads, tokens, 2, row], and if they are wanted [heads, tokens, head_dim].
+    fresh: list[Tensor] = field(default_factory=list)
+    queries: list[Tensor] = field(default_factory=list)
 
     @classmethod
     def pad(cls, chunks: Sequence[Chunk], device: torch.device, in_buckets: bool = False) -> Self:
@@ -74,15 +94,58 @@ class Batch:
             members = [pair for pair in zip(firsts, chunks, strict=False) if (len(pair[1].tokens) == 1) == single]
             if not members:
                 continue
-            sessions, held = len(members), max(len(chunk.order) for _, chunk in members)
-            if in_buckets:
-                sessions, held = _power_of_two(sessions), held + -held % 256
-            before, group = sum(group["row"].numel() for group in groups), Group.pad(members, sessions, held, device)
+            before, group = sum(group.inputs["row"].numel() for group in groups), Group.pad(members, in_buckets, device)
             for member, (first, chunk) in enumerate(members):
-                steps, padded = np.arange(len(chunk.tokens)), before + member * group.queries.shape[-1]
-                tokens[:, first + steps] = chunk.tokens, chunk.place + steps, padded + steps
+                steps, padded = np.arange(len(chunk.tokens)), before + member * group.inputs["row"].shape[1]
+                tokens[:, first + steps] = chunk.tokens, chunk.table_row + steps, padded + steps
             groups.append(group)
-        return cls(torch.from_numpy(tokens).to(device), groups)
+        return cls(torch.from_numpy(tokens).to(device), groups, any(chunk.wants_queries for chunk in chunks))
+
+    def hand_back(self, chunks: Sequence[Chunk]) -> None:
+        """After the forward pass, give each chunk its results."""
+        fresh, queries = torch.cat(self.fresh), torch.stack(self.queries) if self.queries else None
+        first = 0
+        for chunk in chunks:
+            rows = slice(first, first := first + len(chunk.tokens))
+            chunk.fresh = fresh[:, rows]
+            if queries is not None:
+                chunk.queries = queries[:, :, rows].float()
+        for group in self.groups:
+            group.add_to_tallies()
+
+
+def _stack(tables: Sequence[NDArray[Any]], *size: int) -> NDArray[Any]:
+    """Stack the tables, padding every axis with zeros."""
+    stacked = np.zeros(size, tables[0].dtype)
+    for index, table in enumerate(tables):
+        stacked[index, ...][tuple(map(slice, table.shape))] = table
+    return stacked
+
+
+def _columns(chunk: Chunk, width: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """For each head and padded column: the chunk's own column, and whether it is real and not padding."""
+    padded, held = np.arange(width + len(chunk.tokens)), chunk.held[:, None]
+    real = (padded < held) | (padded >= width)
+    return np.where(padded < width, padded, held + padded - width) * real, real
+
+
+def _positions(chunk: Chunk, width: int) -> NDArray[np.int64]:
+    columns, _ = _columns(chunk, width)
+    if chunk.positions is None:
+        return chunk.position_offset + columns
+    return chunk.positions[chunk.head_starts[:, None] + columns]
+
+
+def _biases(chunk: Chunk, width: int) -> NDArray[np.float32]:
+    if chunk.biases is None:
+        return np.zeros((0, 0), np.float32)
+    return chunk.biases[chunk.head_starts[:, None] + _columns(chunk, width)[0]]
+
+
+def _tally_weights(tallies: Tallies) -> NDArray[np.float64]:
+    """[tokens, tallies]: how much of each token's attention is in each tally when the chunk ends."""
+    later_tokens = np.arange(len(tallies.counts))[::-1, None]
+    return (tallies.counts[:, None] > np.arange(len(tallies.sums))) * float(tallies.decay) ** later_tokens
 
 
 def _power_of_two(count: int) -> int:

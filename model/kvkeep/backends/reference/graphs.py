@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvkeep.backends.reference.batch import Batch
+from kvkeep.backends.reference.batch import Batch, Group
 
 KEPT_GRAPHS = 32
 Replay = Callable[[], Tensor]
@@ -33,26 +33,25 @@ class Graphs:
         self._pool: Tensor | None = None
 
     def run(self, batch: Batch, pool: Tensor) -> Tensor:
+        """Run the step, and leave its other results in `batch`, as a plain forward pass does."""
         if pool is not self._pool:
             self._graphs.clear()
             self._pool = pool
         (group,) = batch.groups
-        key = group.columns.shape, group.tally_count
+        key = batch.wants_queries, *((name, table.shape) for name, table in group.inputs.items())
         if key not in self._graphs:
             # The first step of a shape runs plainly, which also warms up the libraries before the capture.
             result = self._forward(batch)
-            group.add_to_tallies()
-            group.chunks = []
-            self._graphs[key] = batch, self._capture(lambda: self._forward(batch))
+            fixed = Batch(batch.tokens, [Group([], group.inputs)], batch.wants_queries)
+            self._graphs[key] = fixed, self._capture(lambda: self._forward(fixed))
             if len(self._graphs) > KEPT_GRAPHS:
                 self._graphs.popitem(last=False)
             return result
         self._graphs.move_to_end(key)
         fixed, replay = self._graphs[key]
         fixed.tokens.copy_(batch.tokens)
-        fixed.groups[0].queries.copy_(group.queries)
-        fixed.groups[0].columns.copy_(group.columns)
+        for name, table in group.inputs.items():
+            fixed.groups[0].inputs[name].copy_(table)
         result = replay()
-        group.tallied = fixed.groups[0].tallied
-        group.add_to_tallies()
+        batch.fresh, batch.queries, group.tallied = fixed.fresh, fixed.queries, fixed.groups[0].tallied
         return result

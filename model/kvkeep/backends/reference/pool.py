@@ -1,5 +1,6 @@
 """One tensor for all sessions' entries, so that a batch gathers them in one operation."""
 
+import threading
 import weakref
 from collections import deque
 
@@ -9,37 +10,42 @@ from torch import Tensor
 
 from kvkeep.backends.base import Backend, Integers
 
-SPARE = 0  # the slot that padding reads, and that takes entries which nobody keeps
-
 
 class Pool:
-    """`rows` is [layers, kv_heads, slots, 2, row]. It grows as needed; freed slots are reused."""
+    """`rows` is [pages * page_slots, 2, row]. It grows as needed, and freed pages are reused. Padding reads page 0."""
 
     def __init__(self, backend: Backend) -> None:
-        size = (backend.shape.layers, backend.shape.kv_heads, 1, 2, backend.row_length)
+        self.page_slots = backend.shape.cache_heads
+        size = self.page_slots, 2, backend.row_length
         self.rows = torch.zeros(size, dtype=backend.precision.kv, device=backend.device)
+        self.lock = threading.Lock()  # growing replaces `rows`, and a write meanwhile would be lost
         self._free: deque[int] = deque()
 
-    def take(self, count: int) -> "PoolSlab":
-        if (lacking := count - len(self._free)) > 0:
-            layers, heads, size, *row = self.rows.shape
-            added = max(lacking, size // 4)
-            self.rows = torch.cat([self.rows, self.rows.new_zeros(layers, heads, added, *row)], 2)
-            self._free.extend(range(size, size + added))
-        slots = [self._free.popleft() for _ in range(count)]
-        slab = PoolSlab(self, np.array(slots, np.int64))
-        weakref.finalize(slab, self._free.extend, slots)
+    def take(self, slots: int) -> "PoolSlab":
+        count = -(-slots // self.page_slots)
+        with self.lock:
+            if (lacking := count - len(self._free)) > 0:
+                size = len(self.rows) // self.page_slots
+                added = max(lacking, size // 4)
+                self.rows = torch.cat([self.rows, self.rows.new_zeros(added * self.page_slots, *self.rows.shape[1:])])
+                self._free.extend(range(size, size + added))
+            pages = [self._free.popleft() for _ in range(count)]
+        slab = PoolSlab(self, np.array(pages, np.int64))
+        weakref.finalize(slab, self._free.extend, pages)
         return slab
 
 
 class PoolSlab:
-    def __init__(self, pool: Pool, slots: Integers) -> None:
-        self._pool, self.slots, self.capacity = pool, slots, len(slots)
+    def __init__(self, pool: Pool, pages: Integers) -> None:
+        self._pool, self.pages = pool, pages
 
-    def read(self, slots: Tensor) -> Tensor:
-        rows = self._pool.rows
-        layer, head = torch.arange(rows.shape[0])[:, None, None], torch.arange(rows.shape[1])[:, None]
-        return rows[layer, head, torch.from_numpy(self.slots)[slots.cpu()]]
+    def read(self, slots: Integers) -> Tensor:
+        return self._pool.rows[self._in_pool(slots)]
 
-    def write(self, rows: Tensor, ordinals: Integers) -> None:
-        self._pool.rows[:, :, torch.from_numpy(self.slots[: len(ordinals)])] = rows.to(self._pool.rows.device)
+    def write(self, slots: Integers, rows: Tensor) -> None:
+        with self._pool.lock:
+            self._pool.rows[self._in_pool(slots)] = rows.to(self._pool.rows.device)
+
+    def _in_pool(self, slots: Integers) -> Tensor:
+        page, within = np.divmod(slots, self._pool.page_slots)
+        return torch.from_numpy(self.pages[page] * self._pool.page_slots + within)

@@ -15,8 +15,8 @@ def held_after(session: Session, request: TurnRequest, recalled: int = 0) -> lis
     """
     policy, state = request.policy, None if request.rebuild else session.state
     end = len(session.log.tokens) + len(request.prompt)
-    # The last sampled token is read only by the next turn.
-    alive = [*state.kept, (state.position - 1, end)] if state else [(0, end)]
+    # The newest token read is always held, and everything after it is still to be read.
+    alive = [*state.kept, (state.kept[-1][1], end)] if state and state.kept else [(0, end)]
     edge = end + recalled - getattr(policy, "window", 0)
     for event in () if request.rebuild else reversed(session.log.events):
         if event.at <= edge or getattr(event, "rebuild", False):

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from kvkeep.conversation.rendering.renderer import Message, Rendered
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.rendering.renderer import Rendered
 from kvkeep.policies.base import Policy
 from kvkeep.text.vocabulary import Vocabulary
 
 
 def find_question(vocabulary: Vocabulary, messages: Sequence[Message], rendered: Rendered, policy: Policy) -> range:
-    """The last message's tokens, if it is the user's.
+    """Return the tokens of the last message, if it is the user's.
 
-    Of one so long that recalled text would leave the window before its end, only the last line: a pasted document
-    tends to be followed by the question about it.
+    Recalled text is read just before the question, and must still be in the window when the reply begins. So of a
+    very long message, only the last line counts: a pasted document tends to be followed by the question about it.
     """
     if not messages or messages[-1].role != "user":
         return range(0)

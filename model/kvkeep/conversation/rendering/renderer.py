@@ -1,101 +1,103 @@
-"""Renders a turn's new messages alone, as the continuation of a stream, so that its cost is flat in the history."""
+"""Turns messages into tokens. A turn's new messages are rendered alone, so the cost does not grow with the history."""
 
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
+from kvkeep.conversation.messages import Message, Role
 from kvkeep.conversation.rendering.encoder import Encoder
 from kvkeep.conversation.rendering.template import Template
+from kvkeep.conversation.transcript import Place
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST
 
-# Each content goes through the template between marks, which show where it went. They are lone surrogates, which no
-# accepted text has.
+# Each content goes through the template between two numbered marks, which show where it ended up. The marks are lone
+# surrogates, which no accepted text has.
 OPEN, CLOSE, END = "\ud801", "\ud802", "\ud803"
 MARK = re.compile(f"([{OPEN}{CLOSE}])([0-9]+){END}")
 
-
-class Message(NamedTuple):
-    role: Literal["system", "user", "assistant"]
-    content: str
-
-
-# Stands for whatever the stream holds already.
-EARLIER = (Message("user", "a"), Message("assistant", "b"))
-
-
-class Place(NamedTuple):
-    """Where a message lies among the tokens."""
-
-    start: int  # of its header
-    content: range
-    clean: bool  # no token straddles its content's end, so that a stream can be cut there
+# To render what follows a stream, the template gets a short stand-in for it that ends in a message of the same role.
+QUESTION, REPLY = Message("user", "a"), Message("assistant", "b")
+STAND_INS: dict[Role, list[Message]] = {
+    "user": [QUESTION],
+    "assistant": [QUESTION, REPLY],
+    "system": [QUESTION, REPLY, Message("system", "c")],
+}
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """Positions count from the first of these tokens."""
+
     tokens: list[int]
     places: list[Place]
-    reply_start: int  # of the generation prompt
-    first: int  # at a stream's start, what `first: auto` means
+    reply_start: int  # of the generation prompt, which is the header of the reply
+    first: int  # what `first: auto` means, if these tokens open a stream
 
 
 class Renderer:
     def __init__(self, model: Model) -> None:
         self._template, self._tokenizer = Template(model.folder), model.tokenizer
         self._encoder, self._end_tokens = Encoder(model.tokenizer), model.end_tokens
-        spaced = [{"role": role, "content": f"{content} \t"} for role, content in (*EARLIER, EARLIER[0])]
+        sample = [QUESTION, REPLY, QUESTION]
+        spaced = [{"role": each.role, "content": f"{each.content} \t"} for each in sample]
         self._keeps_space = "b \t" in self._template.render(spaced)  # at the end of a reply
-        text, edges = self._render([*EARLIER, EARLIER[0]])
+        text, edges = self._render(sample)
         closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
         # The token that ends a message, and the space after it.
         self._closer = re.compile(re.escape(closer[0]) + r"\s*" if closer else r"\n+")
 
-    def render(self, messages: Sequence[Message], after: int | None = None) -> Rendered:
-        """The messages and the generation prompt. `after` is the last token of the stream that they continue.
+    def render(self, messages: Sequence[Message], after: int | None = None, after_role: Role = "assistant") -> Rendered:
+        """Render the messages and the generation prompt.
 
-        Such a stream is taken to end in a reply, which is closed first if the model did not close it.
+        If they continue a stream, `after` is its last token, which ends the content of a message of `after_role`. The
+        result then begins by closing that message, unless the model has closed it with an end token.
         """
         for index, message in enumerate(messages):
             try:
                 self._tokenizer.check(message.content, f"messages[{index}]")
             except InputError as error:
                 raise InputError(str(error), "messages") from None
-        text, edges = self._render_opening(messages) if after is None else self._render([*EARLIER, *messages])
-        cuts = [0]
-        if after is not None:
-            cuts, edges = [edges[1][1]], edges[2:]
+        if after is None:
+            cuts, (text, edges) = [0], self._render_opening(messages)
+        else:
+            stand_in = STAND_INS[after_role]
+            text, edges = self._render([*stand_in, *messages])
+            cuts, edges = [edges[len(stand_in) - 1][1]], edges[len(stand_in) :]
+        # Cut the text into three parts for each message: what closes the one before, its header, and its content.
+        # The generation prompt counts as one more message, with no content.
         for start, stop in [*edges, (len(text), len(text))]:
             closers = [found.end() for found in self._closer.finditer(text, cuts[-1], start)]
             opens = len(cuts) == 1 and after is None
             cuts += [closers[-1] if closers else cuts[-1] if opens else start, start, stop]
-        # Each message is now three parts: what closes the one before, its header, and its content.
         tokens, at, clean = self._encoder.encode([text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True)])
-        closed = 0
+        closed = 0  # the tokens that the stream has already
         if after in self._end_tokens and after in tokens[: at[1]]:
             closed = tokens.index(after) + 1
         at = [position - closed for position in at]
-        places = [Place(at[i], range(at[i + 1], at[i + 2]), clean[i + 2]) for i in range(1, len(at), 3)]
+        places = [Place(at[i], at[i + 1], at[i + 2] + (not clean[i + 2]), clean[i + 2]) for i in range(1, len(at), 3)]
         roles = [*(message.role for message in messages), "assistant"]
         spoken = next(index for index, role in enumerate(roles) if role != "system")
         return Rendered(tokens[closed:], places[:-1], places[-1].start, max(DEFAULT_FIRST, places[spoken].start))
 
     def _render_opening(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
-        """Some templates move the system message to the last question. Here it stays in the first, to be pinned."""
+        """Render the start of a stream.
+
+        Some templates move the system message into the last user message. It is kept in the first, where it is pinned.
+        """
         text, edges = self._render(messages)
         reply = next((index for index, message in enumerate(messages) if message.role == "assistant"), 0)
         if reply < 2 or messages[0].role != "system" or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
             return text, edges
-        (text, edges), (rest, later) = self._render(messages[:reply]), self._render([EARLIER[0], *messages[reply:]])
-        cut = len(os.path.commonprefix([self._render(EARLIER[:1])[0], rest[: later[1][0]]]))  # noqa: RUF071
+        (text, edges), (rest, later) = self._render(messages[:reply]), self._render([QUESTION, *messages[reply:]])
+        cut = len(os.path.commonprefix([self._render([QUESTION])[0], rest[: later[1][0]]]))  # noqa: RUF071
         shift = len(text) - cut
         return text + rest[cut:], edges + [(start + shift, stop + shift) for start, stop in later[1:]]
 
     def _render(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the [start, end) of each content in it."""
+        """Return the text, and the [start, end) of each message's content in it."""
         marked = [
             {
                 "role": role,
@@ -119,9 +121,9 @@ class Renderer:
 
 
 def _mark(content: str, index: int, to_the_end: bool) -> str:
-    """The marks go inside any space at the ends, which the template may want to trim.
+    """Put marks around a content. They go inside any space at its ends, so that the template can still trim that.
 
-    A stream is cut at a reply's closing mark, so that one goes `to_the_end` if the template leaves the space.
+    With `to_the_end`, the closing mark comes after the space: a stream is cut at that mark, and must not lose any.
     """
     start = len(content) - len(content.lstrip())
     stop = len(content) if to_the_end else max(start, len(content.rstrip()))

@@ -1,28 +1,22 @@
-"""The /sessions routes."""
+"""The routes that list, describe, fork and delete sessions."""
 
 import asyncio
-import json
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Path, Query
+from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
-from kvkeep.engine.request import TurnRequest
-from kvkeep.text.stream import LOOK_BACK
-from kvkeep_server.api.bodies import CacheReply, Spec, Strict, Usage
-from kvkeep_server.api.reading import SESSION_ID, Caller, JsonRoute, PlainCaller, PolicyCaller, SessionId
+from kvkeep.conversation.fields import SpecField, Strict
+from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.results import CacheReply, LastTurn
+from kvkeep.conversation.saving.records import Summary, summarise
+from kvkeep_server.api.reading import SESSION_ID, Caller, JsonRoute, KeyInPath, PlainCaller, PolicyCaller, SessionId
 from kvkeep_server.api.sending import whole
 from kvkeep_server.sessions.directory import unknown_session
+from kvkeep_server.sessions.record import Record
 from kvkeep_server.store.base import Head, Key
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
-TOKENS_A_PAGE = 8192
-
-
-class LastTurn(Usage):
-    finish_reason: Literal["stop", "length", "aborted"]
-    aborted: bool
-    start: int = Field(description="The position of its first token.")
 
 
 class SessionReply(BaseModel):
@@ -33,8 +27,15 @@ class SessionReply(BaseModel):
     busy: bool = Field(description="A turn is running on this server. The other fields are from before it.")
 
 
+class ListedSession(SessionReply):
+    created: float = Field(description="In seconds since 1970.")
+    updated: float = Field(description="The time of its last turn.")
+    chat: bool = Field(description="A /v1 route made it.")
+    stored: bool = Field(description="It is in the store, and so survives a restart.")
+
+
 class SessionPage(BaseModel):
-    sessions: list[SessionReply]
+    sessions: list[ListedSession]
     next: str | None = Field(description="The `after` of the next page, if there is one.")
 
 
@@ -43,30 +44,9 @@ class Deleted(BaseModel):
     deleted: Literal[True] = True
 
 
-class TokensReply(BaseModel):
-    start: int
-    token_ids: list[int]
-    pieces: list[str]
-
-
 class ForkBody(Strict):
     session_id: SessionId = Field(description="The copy's name.")
-    policy: Spec = None
-
-
-async def _key(caller: PlainCaller, session_id: Annotated[str, Path(pattern=SESSION_ID)]) -> Key:
-    return Key(caller.owner, session_id)
-
-
-Named = Annotated[Key, Depends(_key)]
-
-
-def _view(caller: Caller, session_id: str, head: Head) -> SessionReply:
-    summary, record = json.loads(head.summary), caller.service.memory.named.get(Key(caller.owner, session_id))
-    state, busy = summary["state"], record is not None and record.holder is not None
-    return SessionReply(
-        session_id=session_id, cache=CacheReply(**state), kept=state["kept"], last_turn=summary["last_turn"], busy=busy
-    )
+    policy: SpecField = None
 
 
 @router.get("")
@@ -74,62 +54,74 @@ async def list_sessions(
     caller: PlainCaller,
     after: Annotated[str | None, Query(pattern=SESSION_ID)] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    chats: Annotated[bool, Query(description="List the chats of the /v1 routes too.")] = False,
 ) -> SessionPage:
     """This API key's sessions, by id."""
-    archive = caller.service.archive
-    page = await archive.call(archive.store.page, caller.owner, after or "", limit + 1)
-    sessions = [_view(caller, *found) for found in page[:limit]]
-    return SessionPage(sessions=sessions, next=sessions[-1].session_id if len(page) > limit else None)
+    archive, after, found = caller.service.archive, after or "", dict[str, Head | Record]()
+    if chats:
+        found |= {each.key.session_id: each for each in caller.service.chats.unstored(caller.owner) if each.key}
+    for kind in {False, chats}:
+        found.update(await archive.call(archive.store.page, caller.owner, after, limit + 1, kind))
+    names = sorted(name for name in found if name > after)
+    page = [_listed(caller, name, found[name]) for name in names[:limit]]
+    return SessionPage(sessions=page, next=page[-1].session_id if len(names) > limit else None)
 
 
 @router.get("/{session_id}")
-async def get_session(key: Named, caller: PlainCaller) -> SessionReply:
+async def get_session(key: KeyInPath, caller: PlainCaller) -> SessionReply:
     service = caller.service
-    running = await service.directory.settled(key)
+    running = await service.directory.running(key)
+    record = service.memory.named.get(key)
+    if record and record.is_remembered and (record.has_unsaved_turns or not record.head):
+        return _describe(caller, key.session_id, record)
     if head := await service.archive.call(service.archive.store.head, key):
-        return _view(caller, key.session_id, head)
-    if running and (policy := running.session.log.policy):
-        empty = CacheReply(policy=policy.spec(), position=0, entries=0, evicted=0, bytes=0)
-        return SessionReply(session_id=key.session_id, cache=empty, kept=[], last_turn=None, busy=True)
+        return _describe(caller, key.session_id, head)
+    if running and running.session.log.policy:
+        return _describe(caller, key.session_id, running)
     raise unknown_session(key)
 
 
 @router.delete("/{session_id}")
-async def delete_session(key: Named, caller: PlainCaller) -> Deleted:
+async def delete_session(key: KeyInPath, caller: PlainCaller) -> Deleted:
     """Forget a session. A turn that is running ends with an error."""
     await asyncio.shield(caller.service.directory.delete(key))
     return Deleted(session_id=key.session_id)
 
 
-@router.get("/{session_id}/tokens")
-async def get_tokens(
-    key: Named,
-    caller: PlainCaller,
-    start: Annotated[int, Query(ge=0)] = 0,
-    end: Annotated[int | None, Query(ge=0)] = None,
-) -> TokensReply:
-    """The session's stream from `start` to `end`: 8,192 tokens at most."""
-    stop = start + TOKENS_A_PAGE if end is None else min(end, start + TOKENS_A_PAGE)
-    async with caller.service.directory.hold(key) as record:
-        if not record.head:
-            raise unknown_session(key)
-        stream = record.session.log.tokens
-        tokens, before = stream[start:stop].tolist(), stream[max(0, start - LOOK_BACK) : start]
-    pieces = await asyncio.to_thread(caller.service.model.tokenizer.pieces, tokens, before)
-    return TokensReply(start=start, token_ids=tokens, pieces=pieces)
-
-
 @router.post("/{session_id}/fork")
-async def fork_session(key: Named, body: ForkBody, caller: PolicyCaller) -> SessionReply:
+async def fork_session(key: KeyInPath, body: ForkBody, caller: PolicyCaller) -> SessionReply:
     """Copy a session, to try another policy on the same history."""
     service, fork = caller.service, Key(caller.owner, body.session_id)
     await asyncio.shield(service.directory.copy(key, fork))
-    if caller.names_policy(body.policy):
+    if policies := caller.policies(body.policy):
         try:
-            await whole(
-                caller.request, service.start(fork, lambda copy: TurnRequest([], caller.policy(body.policy, copy)))
-            )
+            await whole(caller.request, service.start(fork, Generate(policies=policies)))
         except Exception:
             await service.directory.delete(fork)
             raise
     return await get_session(fork, caller)
+
+
+def _describe(caller: Caller, session_id: str, source: Head | Record) -> SessionReply:
+    toolkit, record = caller.service.toolkit, caller.service.memory.named.get(Key(caller.owner, session_id))
+    if isinstance(source, Head):
+        summary = Summary.model_validate_json(source.summary)
+    else:
+        summary = summarise(toolkit, source.conversation.state)
+    if summary.state:
+        cache, kept = CacheReply(**dict(summary.state)), summary.state.kept
+    else:  # its first turn is running, or it was rewound to its start
+        policy = (record and record.session.log.policy) or toolkit.default_policy.resolve(toolkit.model.shape.context)
+        cache, kept = CacheReply(policy=policy.spec(), position=0, entries=0, evicted=0, bytes=0), []
+    busy = record is not None and record.holder is not None
+    return SessionReply(session_id=session_id, cache=cache, kept=kept, last_turn=summary.last_turn, busy=busy)
+
+
+def _listed(caller: Caller, session_id: str, source: Head | Record) -> ListedSession:
+    return ListedSession(
+        **dict(_describe(caller, session_id, source)),
+        created=round(source.created, 3),
+        updated=round(source.updated, 3),
+        chat=isinstance(source, Record) or source.chat_key is not None,
+        stored=isinstance(source, Head),
+    )

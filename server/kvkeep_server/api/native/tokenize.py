@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from kvkeep_server.api.bodies import Strict
+from kvkeep.conversation.fields import Strict
 from kvkeep_server.api.reading import JsonRoute, PlainCaller
 
 router = APIRouter(route_class=JsonRoute)
@@ -23,7 +23,7 @@ async def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
     """The tokens that a text has as the first prompt of a session."""
 
     def reply() -> TokenizeReply:
-        tokens = caller.tokens(body.prompt, opening=True)
+        tokens = caller.service.toolkit.tokenize(body.prompt, opening=True)
         return TokenizeReply(token_ids=tokens, pieces=caller.service.model.tokenizer.pieces(tokens))
 
     return await caller.service.workers.run(caller.size, reply)

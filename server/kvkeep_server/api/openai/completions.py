@@ -9,18 +9,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from kvkeep.engine.request import TurnRequest
+from kvkeep.conversation.fields import PromptField
+from kvkeep.conversation.results import CacheReply
 from kvkeep.engine.scoring import Scorer
-from kvkeep.engine.session import Session
 from kvkeep.engine.turn import Token
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, check_limit
 from kvkeep_server import limits
-from kvkeep_server.api.bodies import CacheReply
-from kvkeep_server.api.messages import Prompter
 from kvkeep_server.api.openai import replies
 from kvkeep_server.api.openai.fields import MOST_RIVALS, CompletionFields, OpenAIRoute
-from kvkeep_server.api.reading import Caller, PolicyCaller, Prompt
-from kvkeep_server.api.sending import EventStream, whole
+from kvkeep_server.api.reading import Caller, PolicyCaller
+from kvkeep_server.api.sending import STREAMS, EventStream, whole
 from kvkeep_server.sessions.job import Job
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
@@ -30,7 +28,7 @@ MOST_LOGPROBS = 1 << 19  # in one reply, rivals included
 
 
 class CompletionBody(CompletionFields):
-    prompt: Prompt | Annotated[list[Prompt], Field(fail_fast=True)] = Field(
+    prompt: PromptField | Annotated[list[PromptField], Field(fail_fast=True)] = Field(
         description="Text or token ids, or a list of either."
     )
     max_tokens: int = Field(16, ge=0)
@@ -58,24 +56,23 @@ class CompletionReply(replies.Heading):
     cache: CacheReply = Field(description="Of the first prompt.")
 
 
-@router.post("/completions", response_model=CompletionReply, responses=replies.STREAMS)
+@router.post("/completions", response_model=CompletionReply, responses=STREAMS)
 async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     """Continue a text, or score it."""
     body.refuse_unsupported()
-    limits.check_limit("max_tokens", body.max_tokens, limits.MAX_TOKENS, "tokens", "lower it")
     prompts = await caller.service.workers.run(caller.size, partial(_prompts, body, caller))
     service, jobs = caller.service, list[Job]()
     head = replies.heading("cmpl", "text_completion", service.model.name)
     if body.stream:
-        job = service.start(None, partial(_prepare, body, caller, prompts[0]))
+        job = _start(body, caller, prompts[0])
         choices = _choices(Writer(body, caller, job), job)
-        events = replies.chunks(job, head, body.stream_options, choices, partial(CacheReply.of, job))
+        events = replies.chunks(job, head, body.stream_options, choices)
         return await EventStream.start(caller.request, job, events)
     size = min(AT_ONCE, service.settings.max_running)
     try:
         for first in range(0, len(prompts), size):
             for prompt in prompts[first : first + size]:
-                jobs.append(service.start(None, partial(_prepare, body, caller, prompt)))
+                jobs.append(_start(body, caller, prompt))
             for job in jobs[first:]:
                 await whole(caller.request, job)
     finally:
@@ -89,7 +86,7 @@ async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
             )
             for index, job in enumerate(jobs)
         ]
-        cache = CacheReply.of(jobs[0])
+        cache = jobs[0].planned.cache()
         return CompletionReply(**head, choices=choices, usage=replies.usage(jobs), cache=cache).model_dump_json()
 
     return Response(await asyncio.to_thread(reply), media_type="application/json")
@@ -99,41 +96,41 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
     many = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     given: Any = body.prompt if many else [body.prompt]
     remedy = "send them in several requests"
-    limits.check_limit("prompt", len(given), MOST_PROMPTS, "prompts", remedy)
-    limits.check_limit("prompt", sum(map(len, given)), limits.PROMPT_CHARACTERS, "characters or ids", remedy)
+    check_limit("prompt", len(given), MOST_PROMPTS, "prompts", remedy)
+    check_limit("prompt", sum(map(len, given)), limits.PROMPT_CHARACTERS, "characters or ids", remedy)
     if body.stream and len(given) > 1:
         raise InputError(f"prompt has several prompts, and a stream takes one; {remedy}", "prompt")
     if len(given) > 1:
         texts = [prompt for prompt in given if isinstance(prompt, str)]
-        limits.check_text("prompt", texts, caller.service.model.tokenizer, remedy)
-    prompts = [caller.tokens(prompt, opening=True) for prompt in given]
+        caller.service.toolkit.check_size("prompt", texts, remedy)
+    prompts = [caller.service.toolkit.tokenize(prompt, opening=True) for prompt in given]
     if not all(prompts):
         raise InputError("prompt is empty; send some text or token ids", "prompt")
-    limits.check_limit("prompt", sum(map(len, prompts)), limits.PROMPT_TOKENS, "tokens", remedy)
+    check_limit("prompt", sum(map(len, prompts)), limits.PROMPT_TOKENS, "tokens", remedy)
     if body.logprobs is not None:
         count = sum(len(prompt) * body.echo + body.max_tokens for prompt in prompts) * (1 + body.logprobs)
-        limits.check_limit("logprobs", count, MOST_LOGPROBS, "numbers to give", "ask for fewer")
+        check_limit("logprobs", count, MOST_LOGPROBS, "numbers to give", "ask for fewer")
     return prompts
 
 
-def _prepare(body: CompletionBody, caller: Caller, prompt: list[int], session: Session) -> TurnRequest:
-    scored, rivals = body.logprobs is not None, body.logprobs or 0
-    return body.request(
-        caller.service.model,
-        prompt,
-        caller.policy(body.policy, session),
-        body.max_tokens,
-        logprobs=scored,
-        top_logprobs=rivals,
-        observer=Scorer(prompt, rivals) if scored and body.echo else None,
+def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
+    request = body.request(
+        caller,
+        prompt=prompt,
+        max_tokens=body.max_tokens,
+        logprobs=body.logprobs is not None,
+        top_logprobs=body.logprobs or 0,
+        score_prompt=body.echo and body.logprobs is not None,
+        may_recall=False,
     )
+    return caller.service.start(None, request)
 
 
 class Writer:
     """A choice's text and logprobs, whole or a part at a time. With `echo`, the first part begins with the prompt."""
 
     def __init__(self, body: CompletionBody, caller: Caller, job: Job) -> None:
-        self._body, self._job, self._vocabulary = body, job, Prompter.of(caller).vocabulary
+        self._body, self._job, self._vocabulary = body, job, caller.service.toolkit.vocabulary
         self._begun, self._offset = False, 0
 
     def add(self, tokens: Sequence[Token]) -> dict[str, Any]:
@@ -169,10 +166,11 @@ class Writer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-async def _choices(writer: Writer, job: Job) -> AsyncIterator[tuple[int, dict[str, Any]]]:
+async def _choices(writer: Writer, job: Job) -> AsyncIterator[replies.Part]:
     made = 0
     async for token in job.tokens():
         made += 1
         # The first part may hold a long prompt.
-        yield made, writer.add([token]) if made > 1 else await asyncio.to_thread(writer.add, [token])
-    yield made, await asyncio.to_thread(writer.add, []) | {"finish_reason": replies.finish_reason(job)}
+        yield replies.Part(made, writer.add([token]) if made > 1 else await asyncio.to_thread(writer.add, [token]))
+    last = await asyncio.to_thread(writer.add, []) | {"finish_reason": replies.finish_reason(job)}
+    yield replies.Part(made, last, {"cache": job.planned.cache().model_dump()})

@@ -9,13 +9,10 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvkeep.engine.request import TurnRequest
-from kvkeep.errors import InputError
-from kvkeep.models.load import Model
-from kvkeep.policies.base import Policy
-from kvkeep_server import limits
-from kvkeep_server.api.bodies import SamplingFields, Spec
-from kvkeep_server.api.reading import JsonRoute
+from kvkeep.conversation.fields import SamplingFields, SpecField
+from kvkeep.conversation.requests import Generate
+from kvkeep.errors import InputError, check_limit
+from kvkeep_server.api.reading import Caller, JsonRoute
 from kvkeep_server.errors import ApiError, as_api_error
 
 MOST_RIVALS = 20
@@ -85,7 +82,7 @@ class CompletionFields(SamplingFields):
     model_config = ConfigDict(extra="allow")
 
     model: str = Field("", description="Any name: there is one model, and the reply names it.")
-    policy: Spec = None
+    policy: SpecField = None
     top_p: float = Field(1.0, ge=0, le=1, description="0 is greedy.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -98,7 +95,7 @@ class CompletionFields(SamplingFields):
 
     def refuse_unsupported(self) -> None:
         extras = self.model_extra or {}
-        limits.check_limit("body", len(extras), 64, "unknown fields", "leave them out")
+        check_limit("body", len(extras), 64, "unknown fields", "leave them out")
         for name, value in extras.items():
             if name in UNSUPPORTED:
                 if value not in UNSUPPORTED[name]:
@@ -107,17 +104,10 @@ class CompletionFields(SamplingFields):
             elif meant := difflib.get_close_matches(name[:80], type(self).model_fields, 1, 0.85):
                 raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
 
-    def request(self, model: Model, prompt: list[int], policy: Policy, max_tokens: int, **more: Any) -> TurnRequest:
-        sampling = dataclasses.replace(self.sampling(), logit_bias=self._biases(model.tokenizer.size))
-        return TurnRequest(
-            prompt,
-            policy,
-            max_tokens=max_tokens,
-            sampling=sampling,
-            stop=self.stops(),
-            ignore_eos=self.ignore_eos,
-            **more,
-        )
+    def request(self, caller: Caller, **more: Any) -> Generate:
+        sampling = dataclasses.replace(self.sampling(), logit_bias=self._biases(caller.service.model.tokenizer.size))
+        policies = caller.policies(self.policy)
+        return Generate(policies=policies, sampling=sampling, stop=self.stops(), ignore_eos=self.ignore_eos, **more)
 
     def _biases(self, size: int) -> dict[int, float]:
         for key in self.logit_bias:

@@ -2,17 +2,16 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, Literal
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from kvkeep_server.api.bodies import CacheReply, Usage
+from kvkeep.conversation.results import Usage
 from kvkeep_server.api.openai.fields import StreamOptions
 from kvkeep_server.sessions.job import Job
 
 FinishReason = Literal["stop", "length"]
-STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
 class PromptDetails(BaseModel):
@@ -44,24 +43,28 @@ def usage(jobs: Sequence[Job], made: int | None = None) -> CompletionUsage:
     """`made` counts the tokens generated so far, of a turn that is still running."""
     prompt = sum(job.turn.start + len(job.turn.request.prompt) for job in jobs)
     made = sum(len(job.turn.tokens) for job in jobs) if made is None else made
-    details = PromptDetails(cached_tokens=sum(job.turn.session.reused for job in jobs))
+    details = PromptDetails(cached_tokens=sum(job.turn.reused for job in jobs))
     return CompletionUsage(
         prompt_tokens=prompt, completion_tokens=made, total_tokens=prompt + made, prompt_tokens_details=details
     )
 
 
+class Part(NamedTuple):
+    """A part of a streamed choice. The last one has a finish_reason, and `extras`."""
+
+    made: int  # the tokens generated so far
+    choice: dict[str, Any]
+    extras: dict[str, Any] | None = None  # kvkeep's own fields, such as `cache`
+
+
 async def chunks(
-    job: Job,
-    head: dict[str, Any],
-    options: StreamOptions,
-    choices: AsyncIterator[tuple[int, dict[str, Any]]],
-    cache: Callable[[], CacheReply],
+    job: Job, head: dict[str, Any], options: StreamOptions, parts: AsyncIterator[Part]
 ) -> AsyncIterator[dict[str, Any]]:
-    """A chunk for each choice, which comes with the count of tokens so far. The last has a finish_reason."""
-    async for made, choice in choices:
-        chunk = head | {"choices": [{"index": 0, "logprobs": None, "finish_reason": None} | choice]}
+    extras: dict[str, Any] = {}
+    async for part in parts:
+        chunk = head | {"choices": [{"index": 0, "logprobs": None, "finish_reason": None} | part.choice]}
         if options.include_usage:
-            chunk["usage"] = usage([job], made).model_dump() if options.continuous_usage_stats else None
-        yield chunk | {"cache": cache().model_dump()} if choice.get("finish_reason") else chunk
+            chunk["usage"] = usage([job], part.made).model_dump() if options.continuous_usage_stats else None
+        yield chunk | (extras := part.extras or {})
     if options.include_usage:
-        yield head | {"choices": [], "usage": usage([job]).model_dump(), "cache": cache().model_dump()}
+        yield head | {"choices": [], "usage": usage([job]).model_dump()} | extras

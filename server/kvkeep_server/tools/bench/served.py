@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep.errors import KvkeepError
 from kvkeep_server.tools.bench.contestant import Trial
+from kvkeep_server.tools.events import events
 
 START_SECONDS = 600
 
@@ -28,7 +29,7 @@ class Served:
 
         def trial() -> float:
             with self.client.stream("POST", "/generate", json=body | {"stream": True}) as response:
-                times = [time.perf_counter() for line in response.raise_for_status().iter_lines() if line]
+                times = [time.perf_counter() for _ in events(response.raise_for_status())]
             return count / (times[count] - times[0])
 
         return trial

@@ -9,6 +9,7 @@ from typing import Any, Self
 import httpx
 
 from kvkeep.errors import InputError
+from kvkeep_server.tools.events import events
 
 
 class RefusedError(InputError):
@@ -43,14 +44,14 @@ class RemoteSession:
         # As ASCII, since a terminal can give text that is not valid UTF-8, and the server names that fault well.
         content = json.dumps({"session_id": self._id, "stream": True} | body)
         with self._reaching(), self._http.stream("POST", "/generate", content=content) as response:
-            for line in _checked(response).iter_lines():
-                if line == "data: [DONE]":
-                    return
-                if line.startswith("data: "):
-                    if "error" in (event := json.loads(line.removeprefix("data: "))):
-                        raise RefusedError(event["error"]["message"])
-                    yield event
-        raise RefusedError("the reply broke off; try again")
+            is_done = False
+            for event in events(_checked(response)):
+                if "error" in event:
+                    raise RefusedError(event["error"]["message"])
+                is_done = event.get("done", False)
+                yield event
+        if not is_done:
+            raise RefusedError("the reply broke off; try again")
 
     def cache(self) -> dict[str, Any] | None:
         """None until a turn has left something."""

@@ -19,7 +19,7 @@ HELP = """\
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Conversation:
+class TerminalChat:
     def __init__(
         self, session: RemoteSession, policy: str | None, system: str | None, settings: dict[str, Any]
     ) -> None:
@@ -63,7 +63,7 @@ class Conversation:
 
 
 def converse(session: RemoteSession, policy: str | None, system: str | None, settings: dict[str, Any]) -> None:
-    model, conversation = session.model(), Conversation(session, policy, system, settings)
+    model, chat = session.model(), TerminalChat(session, policy, system, settings)
     session.resolve(policy)
     _note(f"{model} at {session.url}. /help lists the commands.")
     with contextlib.suppress(ImportError):  # line editing, which Windows lacks
@@ -75,9 +75,9 @@ def converse(session: RemoteSession, policy: str | None, system: str | None, set
             name, _, argument = line.partition(" ")
             try:
                 if re.fullmatch("/[a-z]+", name):
-                    conversation.command(name, argument.strip())
+                    chat.command(name, argument.strip())
                 elif line:
-                    conversation.say(line)
+                    chat.say(line)
             except RefusedError as error:
                 typer.secho(CONTROLS.sub("", str(error)), fg="red", err=True)
 

@@ -1,7 +1,6 @@
 """The requests of a run, and what can become of one."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import httpx
 
 from kvkeep.errors import InputError
+from kvkeep_server.tools.events import events_async
 
 # Stays under the usual limit of 1,024 open files. Further turns wait here, and that wait counts in their times.
 MOST_CONNECTIONS = 512
@@ -129,22 +129,15 @@ class Client:
 
 async def _read_stream(response: httpx.Response, due: float) -> Result:
     result = Result("failed", 200, "the stream ended before the turn did")
-    pending = b""
-    # Not `aiter_lines`, which also breaks at U+2028 and other characters that a model may write.
-    async for chunk in response.aiter_bytes():
+    async for event in events_async(response):
         now = time.perf_counter() - due
-        *lines, pending = (pending + chunk).split(b"\n")
-        for line in lines:
-            if not line.startswith(b"data: {"):
-                continue
-            event = json.loads(line.removeprefix(b"data: "))
-            if "error" in event:
-                result.problem = f"in mid-stream: {_one_line(event['error']['message'])}"
-            elif event.get("done"):
-                result.outcome, result.problem, result.seconds = "finished", "", now
-                result.prompt_tokens = int(event["usage"]["prompt_tokens"])
-            else:
-                result.token_times += [now] * len(event["token_ids"])
+        if "error" in event:
+            result.problem = f"in mid-stream: {_one_line(event['error']['message'])}"
+        elif event.get("done"):
+            result.outcome, result.problem, result.seconds = "finished", "", now
+            result.prompt_tokens = int(event["usage"]["prompt_tokens"])
+        else:
+            result.token_times += [now] * len(event["token_ids"])
     return result
 
 

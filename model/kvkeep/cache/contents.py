@@ -1,0 +1,87 @@
+"""A cache's entries as a value: what a copy, a policy switch and a snapshot carry."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeep.backends.base import Backend, Integers, Slab
+from kvkeep.backends.host import HostSlab
+
+PIECE_SLOTS = 1024  # K/V is moved this many slots at a time, so that a move needs almost no memory of its own
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Arrays of size `total` list the entries head by head, and within a head oldest first.
+
+    The K/V stays in `slab`. If that is a live cache's, it is valid only until the cache next changes: see `copy`.
+    """
+
+    counts: Integers  # [cache_heads] the entries in each head
+    read_indices: Integers  # [total], or just one head's if all heads hold the same tokens
+    slab: Slab
+    slots: Integers | None  # [total] where the entries lie in the slab; None if they fill it in order
+    tokens_read: int
+    table_row: int
+    rewritten_at: int = 0  # see `Cache.rewritten_at`
+    # Other values that a cache keeps for each entry, by name, as [..., total].
+    extras: dict[str, NDArray[np.floating]] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def entries(self) -> int:
+        """The mean over heads, which caches keep a whole number."""
+        return self.total // len(self.counts)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a copy."""
+        assert isinstance(self.slab, HostSlab)
+        return self.slab.nbytes + self.read_indices.nbytes + sum(extra.nbytes for extra in self.extras.values())
+
+    def all_read_indices(self) -> Integers:
+        shared = len(self.read_indices) != self.total
+        return np.tile(self.read_indices, len(self.counts)) if shared else self.read_indices
+
+    def all_slots(self) -> Integers:
+        return np.arange(self.total) if self.slots is None else self.slots
+
+    def in_every_head(self) -> Integers:
+        """The read indices that all heads hold."""
+        if len(self.read_indices) != self.total:
+            return self.read_indices
+        values, counts = np.unique(self.read_indices, return_counts=True)
+        return values[counts == len(self.counts)]
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """Select the entries where `kept` [total] is true. No K/V is copied."""
+        heads = np.repeat(np.arange(len(self.counts)), self.counts)
+        return replace(
+            self,
+            counts=np.bincount(heads[kept], minlength=len(self.counts)),
+            read_indices=self.all_read_indices()[kept],
+            slots=self.all_slots()[kept],
+            extras={name: extra[..., kept] for name, extra in self.extras.items()},
+        )
+
+    def copy(self, backend: Backend) -> Self:
+        """Copy the K/V into main memory of its own."""
+        slab = HostSlab(backend, self.total)
+        self.move_to(slab, np.arange(self.total))
+        return replace(self, slab=slab, slots=None)
+
+    def move_to(self, slab: Slab, targets: Integers) -> None:
+        """Write the K/V into these slots. They may be in the same slab, if the entries keep their order."""
+        sources = self.all_slots()
+        if slab is self.slab:
+            # In this order, no entry is overwritten before it has been moved.
+            order = np.concatenate((np.flatnonzero(targets < sources), np.flatnonzero(targets > sources)[::-1]))
+            sources, targets = sources[order], targets[order]
+        for first in range(0, len(sources), PIECE_SLOTS):
+            piece = slice(first, first + PIECE_SLOTS)
+            slab.write(targets[piece], self.slab.read(sources[piece]))

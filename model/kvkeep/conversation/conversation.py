@@ -1,0 +1,206 @@
+"""The one object between a request and the engine. The library, every route and `compare` all go through it."""
+
+from dataclasses import replace
+
+from kvkeep.conversation.drafting import Draft, draft_turn
+from kvkeep.conversation.planned import PlannedTurn
+from kvkeep.conversation.recall.question import find_question
+from kvkeep.conversation.requests import Generate, Request, Rewind, Score
+from kvkeep.conversation.state import Change, ConversationState
+from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.engine.log import LogSize
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.scoring import Scorer
+from kvkeep.engine.session import CacheState, Session
+from kvkeep.engine.turn import Turn
+from kvkeep.errors import ContextError, InputError, PositionError
+from kvkeep.policies.base import DEFAULT_FIRST, Policy
+
+DEFAULT_REPLY_TOKENS = 2048  # a cache that evicts never fills, so nothing else would stop a model that rambles
+
+
+class Conversation:
+    """A session, with its messages. One turn at a time goes through three steps:
+
+    1. `plan` turns a request into a turn for the engine.
+    2. The caller runs that turn.
+    3. `finish` makes its result the conversation's `state`, or `abandon` puts everything back.
+    """
+
+    def __init__(self, toolkit: Toolkit, state: ConversationState | None = None) -> None:
+        self.toolkit, self.state = toolkit, state or ConversationState()
+        self.session = Session(self.state.log, self.state.first, self.state.cache)
+
+    def branch(self) -> "Conversation":
+        """Copy the conversation as it was after its last finished turn. Of the K/V, only the checkpoint is shared."""
+        state, checkpoint = self.state, self.session.checkpoint
+        copy = Conversation(self.toolkit, replace(state, log=state.log.copy(state.size)))
+        if self.session.log is state.log:
+            copy.session.checkpoint = checkpoint
+            copy.session.go_back(copy.session.log)
+        return copy
+
+    def fork(self) -> "Conversation":
+        """Copy the conversation with its K/V. No turn may be running."""
+        copy = self.branch()
+        copy.session.resume = self.session.reader.snapshot() if self.session.reader else self.session.resume
+        return copy
+
+    def plan(self, request: Request) -> PlannedTurn:
+        """Tokenise, render and search for recall, which can take a while. A bad request raises and changes nothing."""
+        try:
+            if isinstance(request, Rewind):
+                return self._plan_rewind(request)
+            return self._plan_score(request) if isinstance(request, Score) else self._plan_generate(request)
+        except BaseException:
+            self._restore(self.state)
+            raise
+
+    def finish(self, planned: PlannedTurn) -> bool:
+        """Call it when the engine has ended the turn. Returns False if the turn left no trace."""
+        if (state := planned.outcome()) is None:
+            self.abandon(planned)
+            return False
+        self.state = state
+        return True
+
+    def abandon(self, planned: PlannedTurn) -> None:
+        """Take back a turn that is not in the engine, whether or not it has run or been finished."""
+        if planned.turn:
+            planned.turn.undo()
+        self._restore(planned.before)
+
+    def _restore(self, state: ConversationState) -> None:
+        session, self.state = self.session, state
+        session.log, session.first, session.state = state.log, state.first, state.cache
+        if session.reader:
+            session.reader.log = state.log
+
+    def _plan_generate(self, request: Generate) -> PlannedTurn:
+        toolkit, session, position = self.toolkit, self.session, self.state.size.tokens
+        if request.expect_position not in (None, position):
+            problem = f"the session holds {position} tokens, not {request.expect_position}"
+            raise PositionError(f"{problem}; GET it to see its last turn", "expect_position")
+        draft = draft_turn(toolkit, self.state, request)
+        first, policy = self._choose_policy(request, draft)
+        change = self._cut(draft.kept_tokens, draft.kept_messages)
+        turn_request = TurnRequest(
+            draft.prompt,
+            policy,
+            first=first,
+            rebuild=request.rebuild,
+            max_tokens=self._max_tokens(request, draft, policy),
+            sampling=request.sampling,
+            stop=request.stop,
+            ignore_eos=request.ignore_eos,
+            logprobs=request.logprobs,
+            top_logprobs=request.top_logprobs,
+            roles=draft.roles(),
+            unread=draft.unread,
+            checkpoint_at=self._checkpoint_position(request, draft) or None,
+            observer=Scorer(draft.prompt, request.top_logprobs) if request.score_prompt else None,
+        )
+        if request.may_recall:
+            turn_request = toolkit.recaller.add_recall(session, turn_request, self._question(request, draft, policy))
+        return PlannedTurn(toolkit, self.state, session, change, Turn(toolkit.model, session, turn_request), draft)
+
+    def _choose_policy(self, request: Generate, draft: Draft) -> tuple[int, Policy]:
+        """Return what `first: auto` means, and the resolved policy."""
+        state, toolkit = self.state, self.toolkit
+        # A history's policy is the one that its request names, or the default, since its client knows no session.
+        earlier = state.cache.policy if state.cache and not request.history else None
+        if draft.kept_tokens or not draft.rendered:
+            first = state.first or DEFAULT_FIRST
+            return first, toolkit.choose_policy(request.policies, first, earlier)
+        first, given = draft.rendered.first, draft.messages[0].role == "system"
+        size = ("the" if given else "the template's own") + f" system message has {first} tokens"
+        try:
+            policy = toolkit.choose_policy(request.policies, first, earlier)
+        except InputError as error:
+            toolkit.choose_policy(request.policies, DEFAULT_FIRST, earlier)  # raises if the spec itself is at fault
+            raise InputError(f"{size}, too many to pin ({error}); or send a shorter one", "messages") from error
+        if given and policy.limit is not None and first > policy.limit:
+            problem = f"{size}, more than the budget of {policy.limit} under {policy}"
+            raise InputError(f"{problem}; shorten it, raise the budget, or pin it with sink:first=auto", "messages")
+        return first, policy
+
+    def _max_tokens(self, request: Generate, draft: Draft, policy: Policy) -> int:
+        context = self.toolkit.model.shape.context
+        room = context - draft.kept_tokens - len(draft.prompt) if policy.limit is None else DEFAULT_REPLY_TOKENS
+        if request.history and room < 1:
+            problem = f"messages fill the model's context of {context} tokens"
+            raise ContextError(f"{problem}; use a policy that evicts, such as sink", "messages")
+        return min(DEFAULT_REPLY_TOKENS, room) if request.max_tokens is None else request.max_tokens
+
+    def _checkpoint_position(self, request: Generate, draft: Draft) -> int:
+        """Where to keep a copy of the cache, so that taking the newest message back needs no replay. 0: nowhere."""
+        if request.history:
+            return draft.last_question_start()
+        return min(self.state.read_position, draft.kept_tokens) if request.messages and not request.rebuild else 0
+
+    def _question(self, request: Generate, draft: Draft, policy: Policy) -> range | None:
+        """The part of the prompt that recall is for. None: all of a plain prompt."""
+        if request.messages is None and request.history is None:
+            return None
+        assert draft.rendered
+        found = find_question(self.toolkit.vocabulary, draft.messages, draft.rendered, policy)
+        shift = draft.rendered_at - draft.kept_tokens
+        return range(found.start + shift, found.stop + shift)
+
+    def _cut(self, position: int, messages: int) -> Change:
+        """Make the session's stream end at `position`. The log is copied, so that `_restore` can bring it back."""
+        state, session = self.state, self.session
+        if position == state.size.tokens:
+            return Change(state.size, messages)
+        erases = position < state.read_position
+        size = state.log.size_at(position) if position else LogSize()
+        if not erases:  # an event may stand right where the unread tokens began
+            size = size._replace(events=state.size.events)
+        session.go_back(state.log.copy(size))
+        session.first = state.first if position else None
+        if erases or not state.cache:
+            resume, session.state = session.resume, None
+            if resume and resume.position == position:
+                session.state = CacheState.of_snapshot(resume, session.log, self.toolkit.model.backend)
+        else:
+            removed = state.size.tokens - position
+            session.state = replace(state.cache, position=position, context_used=state.cache.context_used - removed)
+        return Change(size, messages, erases)
+
+    def _plan_score(self, request: Score) -> PlannedTurn:
+        toolkit, state = self.toolkit, self.state
+        policy = toolkit.choose_policy(request.policies, DEFAULT_FIRST)
+        if policy.recall_tokens and request.policies:
+            raise InputError("/score reads one text and has no turns to recall for; leave recall out", "policy")
+        tokens = toolkit.tokenize(request.prompt, opening=True)
+        if len(tokens) < 2:
+            raise InputError(f"prompt has {len(tokens)} tokens; send at least 2, as the first is not scored", "prompt")
+        policy = policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy
+        turn = Turn(toolkit.model, self.session, TurnRequest(tokens, policy, observer=Scorer(tokens)))
+        return PlannedTurn(toolkit, state, self.session, Change(), turn, Draft(0, tokens, 0))
+
+    def _plan_rewind(self, request: Rewind) -> PlannedTurn:
+        state, session = self.state, self.session
+        position = _rewind_position(state, request)
+        size = state.log.size_at(position) if position else LogSize()
+        size = state.size if position == state.size.tokens else size
+        last = state.log.turn_ends[size.turn_ends - 1] if size.turn_ends else None
+        unread = last.unread if last and last.position == position else 0
+        session.go_back(state.log.copy(size), read_limit=position - unread)
+        session.first, session.state = state.first if position else None, None
+        policy, turn = session.log.policy, None
+        if policy:
+            turn = Turn(self.toolkit.model, session, TurnRequest([], policy, unread=unread))
+        kept = len(state.transcript.within((0, position)))
+        return PlannedTurn(self.toolkit, state, session, Change(size, kept, erased=True), turn, None)
+
+
+def _rewind_position(state: ConversationState, request: Rewind) -> int:
+    if (request.position is None) == (request.messages is None):
+        raise InputError("give either position or messages: the number of tokens or of messages to keep", "position")
+    param, count, held = "position", request.position or 0, state.size.tokens
+    if request.messages is not None:
+        param, count, held = "messages", request.messages, len(state.transcript)
+    if not 0 <= count <= held:
+        raise InputError(f"{param} is {count}, and the session has {held}; give a number from 0 to {held}", param)
+    return state.transcript.places[count - 1].end if request.messages else count

@@ -1,0 +1,101 @@
+"""The validated fields of a turn, which `Session.generate` and the HTTP routes share."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from kvkeep.conversation.messages import read_messages
+from kvkeep.conversation.requests import Generate
+from kvkeep.engine.sampling import Sampling
+from kvkeep.errors import InputError
+from kvkeep.policies.registry import Spec
+
+SpecField = Annotated[
+    str | dict[str, Any] | None,
+    Field(
+        description="A policy spec. Default: the session's, else the server's.", examples=["sink:first=4,window=252"]
+    ),
+]
+PromptField = str | Annotated[list[int], Field(fail_fast=True)]
+Stop = Annotated[str, Field(min_length=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class MessageFields(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    role: str = Field(description="system, developer, user or assistant.", examples=["user"])
+    content: str | list[dict[str, Any]] | None = Field(None, description="Text, or parts of type `text`.")
+
+
+MessagesField = Annotated[list[MessageFields], Field(fail_fast=True)]
+
+
+class SamplingFields(Strict):
+    temperature: float = Field(1.0, ge=0, le=1000, description="0 is greedy.")
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1, description="0 and -1 mean no limit.")
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a random one.")
+    stop: Stop | Annotated[list[Stop], Field(fail_fast=True)] | None = None
+    ignore_eos: bool = False
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+
+    def sampling(self) -> Sampling:
+        fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
+        fields["seed"] = secrets.randbits(63) if self.seed is None else self.seed
+        return Sampling(**fields)
+
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class GenerateFields(SamplingFields):
+    prompt: PromptField = Field("", description="Text or token ids; in a session, only what is new.")
+    messages: MessagesField | None = Field(None, description="In place of `prompt`: a chat's new messages.")
+    rebuild: bool = Field(False, description="First read the session's whole stream again under this policy.")
+    expect_position: int | None = Field(None, ge=0, description="409 unless the session holds this many tokens.")
+    max_tokens: int = Field(128, ge=0, description="0 reads the prompt and generates nothing.")
+    logprobs: bool = False
+
+    def request(self, policies: Sequence[Spec]) -> Generate:
+        if self.messages is not None and "prompt" in self.model_fields_set:
+            raise InputError("the request has both prompt and messages; send one of them", "messages")
+        return Generate(
+            prompt=self.prompt,
+            messages=None if self.messages is None else read_messages(list(map(dict, self.messages))),
+            policies=policies,
+            rebuild=self.rebuild,
+            expect_position=self.expect_position,
+            max_tokens=self.max_tokens,
+            sampling=self.sampling(),
+            stop=self.stops(),
+            ignore_eos=self.ignore_eos,
+            logprobs=self.logprobs,
+        )
+
+
+def describe_fault(faults: Sequence[Any], skip: int = 0) -> tuple[str, str | None]:
+    """Turn pydantic's errors into one message and the field's name. `skip` drops leading parts of each location."""
+    # A field that takes several types has a fault for each. The one that got furthest says the most.
+    same_field = [fault for fault in faults if fault["loc"][: skip + 1] == faults[0]["loc"][: skip + 1]]
+    fault = max(same_field, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    if not (path := fault["loc"][skip:]):
+        return fault["msg"], None
+    param = str(path[0])[:80]
+    where = param + "".join(f"[{step}]" for step in path[1:] if isinstance(step, int))
+    if fault["type"] == "extra_forbidden":
+        return f"unknown field {str(path[-1])[:80]!r}; remove it, or look up its name in the docs", param
+    if fault["type"] == "string_unicode":
+        return f"{where} has a lone surrogate; send both halves of the pair, or neither", param
+    if fault["type"].endswith("_type") and len(fault["loc"]) == len(faults[0]["loc"]):
+        return f"{where}: {' or '.join(dict.fromkeys(each['msg'] for each in same_field))}", param
+    return f"{where}: {fault['msg']}", param

@@ -1,0 +1,115 @@
+"""A conversation's turn, from its planning to its result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from kvkeep.conversation.drafting import Draft
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.results import CacheReply, Delta, LastTurn, Reply, ScoreReply, Timing, Usage
+from kvkeep.conversation.state import Change, ConversationState
+from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.conversation.transcript import Place, Transcript
+from kvkeep.engine.scoring import Scorer
+from kvkeep.engine.session import Session
+from kvkeep.engine.turn import Token, Turn
+
+
+@dataclass
+class PlannedTurn:
+    toolkit: Toolkit
+    before: ConversationState
+    session: Session
+    change: Change
+    turn: Turn | None  # for the engine; None if there is nothing to read
+    draft: Draft | None  # None for a rewind
+    after: ConversationState | None = None  # once it is finished
+
+    def outcome(self) -> ConversationState | None:
+        """The conversation after the turn, or None if the turn failed or was stopped before it had added anything."""
+        turn, session, log = self.turn, self.session, self.session.log
+        if turn and not turn.is_kept:
+            return None
+        transcript = self._transcript()
+        read_no_message = self.draft and self.draft.rendered and transcript.end <= self.draft.kept_tokens
+        if turn and turn.outcome == "aborted" and read_no_message:
+            return None
+        last_turn = None
+        if turn and self.draft:
+            ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": turn.start}
+            last_turn = LastTurn.model_validate(ending | dict(self._usage(len(log.tokens))))
+        self.after = ConversationState(log, log.size, transcript, session.first, session.state, last_turn)
+        return self.after
+
+    def _transcript(self) -> Transcript:
+        earlier, draft, kept = self.before.transcript, self.draft, self.change.messages
+        if draft is None:
+            return earlier.first(kept).extended(
+                *self._read_part(earlier.messages[kept:][:1], earlier.places[kept:][:1])
+            )
+        if not draft.rendered and not earlier:
+            return earlier
+        transcript = earlier.first(kept).extended(*self._read_part(draft.messages, draft.places))
+        # A plain prompt and the generated text both belong to the reply, which an earlier turn may have begun.
+        reply = Message("assistant", "") if draft.rendered else earlier.messages[-1]
+        place = draft.reply_place if draft.rendered else earlier.places[-1]
+        tokens, turn = self.session.log.tokens, cast(Turn, self.turn)
+        if len(tokens) <= place.end and draft.rendered:
+            return transcript
+        text = self.toolkit.model.tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)]) + turn.text
+        return transcript.extended([reply._replace(content=reply.content + text)], [place._replace(end=len(tokens))])
+
+    def _read_part(self, messages: Sequence[Message], places: Sequence[Place]) -> tuple[list[Message], list[Place]]:
+        """Those of the messages that the stream holds. If it ends inside one, that one is cut short."""
+        tokens = self.session.log.tokens
+        whole = sum(place.end <= len(tokens) for place in places)
+        found = list(messages[:whole]), list(places[:whole])
+        if whole < len(places) and places[whole].content_start < len(tokens):
+            content = self.toolkit.model.tokenizer.decode(tokens[places[whole].content_start :])
+            found[0].append(messages[whole]._replace(content=content))
+            found[1].append(places[whole]._replace(end=len(tokens), is_clean=True))
+        return found
+
+    def _usage(self, position: int) -> Usage:
+        """The tokens that the turn added to the stream."""
+        turn = cast(Turn, self.turn)
+        made = len(turn.tokens)
+        return Usage(
+            prompt_tokens=position - turn.start - made, completion_tokens=made, total_tokens=position - turn.start
+        )
+
+    def delta(self, token: Token, logprobs: bool) -> Delta:
+        scores = [token.logprob or 0.0] if logprobs else None
+        return Delta(text=token.text, token_ids=[token.id], entries=token.entries, logprobs=scores)
+
+    def cache(self) -> CacheReply:
+        """This and the methods below are for a turn that has been finished."""
+        assert self.turn and self.after and self.after.cache
+        recall, learned = self.turn.request.recall, self.turn.model.shape.learned_positions
+        recalled = list(recall.spans) if recall else []
+        return CacheReply.of(self.after.cache, recalled=recalled, restarts=self.turn.restarts if learned else None)
+
+    def reply(self, arrived_at: float, logprobs: bool) -> Reply:
+        assert self.turn and self.after
+        turn, tokens = self.turn, self.turn.tokens
+        return Reply(
+            text=turn.text,
+            token_ids=[token.id for token in tokens],
+            finish_reason="stop" if turn.outcome == "stop" else "length",
+            usage=self._usage(self.after.size.tokens),
+            cache=self.cache(),
+            timing=Timing(
+                queue_seconds=round(turn.began_at - arrived_at, 6),
+                first_token_seconds=round(tokens[0].time - arrived_at, 6) if tokens else None,
+                per_token_seconds=round((tokens[-1].time - tokens[0].time) / (len(tokens) - 1), 6)
+                if tokens[1:]
+                else None,
+            ),
+            logprobs=[token.logprob or 0.0 for token in tokens] if logprobs else None,
+        )
+
+    def score(self) -> ScoreReply:
+        scorer = cast(Scorer, cast(Turn, self.turn).request.observer)
+        perplexity = math.exp(min(scorer.loss, 700))
+        return ScoreReply(loss=scorer.loss, perplexity=perplexity, logprobs=scorer.logprobs, cache=self.cache())

@@ -1,0 +1,50 @@
+"""What a conversation can be asked to do. These are plain values, which any thread may make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvkeep.conversation.history import History
+from kvkeep.conversation.messages import Message
+from kvkeep.engine.sampling import Sampling
+from kvkeep.policies.registry import Spec
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Read a prompt, or new `messages`, or what is new in a whole `history`, and then generate."""
+
+    prompt: Prompt = ""
+    messages: Sequence[Message] | None = None
+    history: History | None = None
+    policies: Sequence[Spec] = ()  # every spec that the request gives; they must agree
+    rebuild: bool = False
+    expect_position: int | None = None
+    max_tokens: int | None = 0  # None: `DEFAULT_REPLY_TOKENS`, or as many as the context has room for
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+    score_prompt: bool = False  # give the prompt's tokens logprobs too
+    may_recall: bool = True
+
+
+@dataclass(frozen=True)
+class Score:
+    """Measure how well the model predicts a text."""
+
+    prompt: Prompt
+    policies: Sequence[Spec] = ()
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """Go back to a position, or to the end of so many messages."""
+
+    position: int | None = None
+    messages: int | None = None
+
+
+Request = Generate | Score | Rewind

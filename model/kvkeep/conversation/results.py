@@ -1,0 +1,88 @@
+"""What a conversation gives back. The library returns these objects, and the HTTP routes send them as JSON."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from kvkeep.conversation.transcript import MessageState
+from kvkeep.engine.session import CacheState
+
+
+def unless_absent(description: str) -> Any:
+    """A field that is left out of the JSON when it is None."""
+    return Field(None, exclude_if=lambda value: value is None, description=description)
+
+
+class CacheReply(BaseModel):
+    """The session after a turn."""
+
+    policy: dict[str, Any]
+    position: int = Field(description="The tokens in the session's stream.")
+    entries: int = Field(description="Kept for each layer and K/V head.")
+    evicted: int
+    bytes: int
+    recalled: list[tuple[int, int]] = Field([], description="The [start, end) ranges read again for this turn.")
+    restarts: int | None = unless_absent("Only with learned positions: how often their table ran out in this turn.")
+
+    @classmethod
+    def of(cls, state: CacheState, **of_the_turn: Any) -> Self:
+        return cls(**vars(state) | {"policy": state.policy.spec()} | of_the_turn)
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class LastTurn(Usage):
+    finish_reason: Literal["stop", "length", "aborted"]
+    aborted: bool
+    start: int = Field(description="The position of its first token.")
+
+
+class Timing(BaseModel):
+    queue_seconds: float
+    first_token_seconds: float | None = Field(description="From the request's arrival.")
+    per_token_seconds: float | None = Field(description="The mean time between tokens.")
+
+
+class Reply(BaseModel):
+    """A finished turn."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+    cache: CacheReply
+    timing: Timing
+    logprobs: list[float] | None = unless_absent("If asked for: one for each generated token.")
+
+
+class Delta(BaseModel):
+    """One token of a streamed turn."""
+
+    text: str = Field(description="It may be empty, while a character or a stop string is incomplete.")
+    token_ids: list[int]
+    entries: int
+    logprobs: list[float] | None = unless_absent("If asked for.")
+
+
+class ScoreReply(BaseModel):
+    """How well the model predicts a text."""
+
+    loss: float = Field(description="In nats a token.")
+    perplexity: float
+    logprobs: list[float] = Field(description="One for each token after the first.")
+    cache: CacheReply
+
+
+class TranscriptMessage(BaseModel):
+    """A message of a session, and what has become of it."""
+
+    role: str
+    content: str
+    start: int = Field(description="The position of its first token, which is part of the template's header.")
+    end: int = Field(description="The position after its content.")
+    pinned: bool
+    state: MessageState

@@ -1,0 +1,71 @@
+"""Checks that a conversation from a file is one that the engine can replay. Each raises ValueError with the reason."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from kvkeep.backends.shape import Shape
+from kvkeep.conversation.state import ConversationState
+from kvkeep.engine.log import Log, Recall, Switch
+from kvkeep.errors import InputError
+
+
+def check_state(state: ConversationState, shape: Shape) -> None:
+    log, cache, length = state.log, state.cache, len(state.log.tokens)
+    _require(bool(length) == bool(log.events) == bool(cache) == (state.first is not None), "a part of it is missing")
+    for tokens in (log.tokens, *(event.tokens for event in log.events if isinstance(event, Recall))):
+        _require(np.max(tokens, initial=0) < shape.vocabulary, "it has a token id that the model does not have")
+    _check_events(log, shape)
+    _require_rising((role.at for role in log.roles), length, "roles")
+    _require_rising(
+        (at for place in state.transcript.places for at in (place.start, place.content_start)), length, "messages"
+    )
+    _require_rising((place.end for place in state.transcript.places), length, "messages")
+    _require(
+        all(place.content_start <= place.end for place in state.transcript.places), "a message ends before it begins"
+    )
+    _require_rising((end.position for end in log.turn_ends), length, "turns")
+    _require_rising((end.events for end in log.turn_ends), len(log.events), "turns")
+    for end in log.turn_ends:
+        _require(end.events > 0 and log.events[end.events - 1].at <= end.position - end.unread, "a turn ends too early")
+        _require(
+            all(event.at >= end.position - end.unread for event in log.events[end.events : end.events + 1]),
+            "a turn ends too late",
+        )
+    if cache:
+        _require((cache.position, cache.policy) == (length, log.policy), "its summary disagrees with its log")
+        _require(cache.entries <= (cache.policy.limit or shape.context), "it has more entries than its policy keeps")
+        _require_rising((at for span in cache.kept for at in span), length, "kept spans")
+        _require(all(event.at <= state.read_position for event in log.events), "it has an event that was never read")
+
+
+def _check_events(log: Log, shape: Shape) -> None:
+    if not log.events:
+        return
+    opening = log.events[0]
+    _require(isinstance(opening, Switch) and opening.rebuild and not opening.at, "it does not begin with a policy")
+    _require_rising((event.at for event in log.events), len(log.tokens), "events")
+    for event in log.events:
+        if isinstance(event, Recall):
+            _require(0 < len(event.tokens) <= shape.context, "a recall is empty or larger than the context")
+            _require(all(start <= end <= event.at for start, end in event.spans), "a recall lies outside the stream")
+    switches = [event for event in log.events if isinstance(event, Switch)]
+    for switch, end in zip(switches, [*(each.at for each in switches[1:]), len(log.tokens)], strict=True):
+        policy, length = switch.policy, end - (0 if switch.rebuild else switch.at)
+        try:
+            _require(policy.resolve(shape.context).spec() == policy.spec(), f"the policy {policy} lacks a parameter")
+        except InputError as error:
+            raise ValueError(error) from error
+        pins_too_many = shape.learned_positions and 2 * len(policy.pinned) >= shape.context
+        runs_for_ever = policy.limit is not None and not pins_too_many
+        _require(runs_for_ever or length <= shape.context, f"it has more tokens under {policy} than the context holds")
+
+
+def _require_rising(numbers: Iterable[int], most: int, name: str) -> None:
+    _require(all(one <= other for one, other in pairwise([*numbers, most])), f"its {name} are out of order or range")
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,41 @@
+"""The session file, which `Session.save` writes and the export route sends. It holds the log, and no K/V."""
+
+import re
+import zlib
+
+from pydantic import ValidationError
+
+from kvkeep.conversation.fields import describe_fault
+from kvkeep.conversation.saving.checks import check_state
+from kvkeep.conversation.saving.records import Summary, decode_state, encode_record, summarise
+from kvkeep.conversation.state import Change, ConversationState
+from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.errors import InputError
+
+FORMAT = 1
+
+
+def encode_file(toolkit: Toolkit, state: ConversationState) -> bytes:
+    """A line with the format, a line with the summary, one record, and the CRC-32 of all that."""
+    summary = summarise(toolkit, state).model_dump_json().encode()
+    data = b"\n".join([b"kvkeep session %d" % FORMAT, summary, encode_record(state, Change())])
+    return data + zlib.crc32(data).to_bytes(4, "little")
+
+
+def decode_file(toolkit: Toolkit, data: bytes) -> ConversationState:
+    """The file may come from anyone, so nothing in it is trusted."""
+    if not (opening := re.match(rb"kvkeep session ([0-9]{1,9})\s", data)):
+        raise InputError("this is not a kvkeep session file; give one that `save` or the export route wrote", "file")
+    if int(opening[1]) > FORMAT:
+        raise InputError(f"this session file has format {int(opening[1])}, from a later kvkeep; upgrade kvkeep", "file")
+    if zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "little") != data[-4:]:
+        remedy = "copy it again, as binary data (with curl, --data-binary)"
+        raise InputError(f"this session file is damaged or incomplete: its checksum is wrong; {remedy}", "file")
+    summary, _, record = data[opening.end() : -4].partition(b"\n")
+    try:
+        state = decode_state(toolkit, Summary.model_validate_json(summary), [record])
+        check_state(state, toolkit.model.shape)
+    except ValueError as error:
+        reason = describe_fault(error.errors())[0] if isinstance(error, ValidationError) else error
+        raise InputError(f"this session file is not valid ({reason}); export the session again", "file") from error
+    return state

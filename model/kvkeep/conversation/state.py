@@ -1,0 +1,59 @@
+"""A conversation between two turns: all that must be saved to have it again."""
+
+from dataclasses import dataclass, field
+
+from kvkeep.conversation.results import LastTurn, TranscriptMessage
+from kvkeep.conversation.transcript import Transcript, state_of
+from kvkeep.engine.log import Log, LogSize, Span
+from kvkeep.engine.session import CacheState
+
+
+@dataclass(frozen=True)
+class ConversationState:
+    """Any thread may read it, even during the next turn. That turn only adds to `log`, beyond `size`."""
+
+    log: Log = field(default_factory=Log)
+    size: LogSize = field(default_factory=LogSize)
+    transcript: Transcript = field(default_factory=Transcript)
+    first: int | None = None  # what `first: auto` means
+    cache: CacheState | None = None  # None while the stream is empty
+    last_turn: LastTurn | None = None
+
+    @property
+    def read_position(self) -> int:
+        """How far the cache has read. The last sampled token, for one, is read only by the next turn."""
+        return self.cache.kept[-1][1] if self.cache and self.cache.kept else 0
+
+    def held(self) -> list[Span]:
+        """The spans that every head holds, and the tokens still to be read."""
+        kept = self.cache.kept if self.cache else []
+        return [*kept[:-1], (kept[-1][0], self.size.tokens)] if kept else [(0, self.size.tokens)]
+
+    def kept_messages(self) -> list[int]:
+        """The indexes of the messages that are wholly in the cache."""
+        return [index for span in self.held() for index in self.transcript.within(span)]
+
+    def messages(self, start: int = 0, stop: int | None = None) -> list[TranscriptMessage]:
+        held, pinned = self.held(), self.cache.policy.pinned if self.cache else range(0)
+        return [
+            TranscriptMessage(
+                role=message.role,
+                content=message.content,
+                start=place.start,
+                end=place.end,
+                pinned=pinned.start <= place.start and place.end <= pinned.stop,
+                state=state_of(place, held),
+            )
+            for message, place in zip(
+                self.transcript.messages[start:stop], self.transcript.places[start:stop], strict=True
+            )
+        ]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What a turn left as it was: the log up to `size`, and so many messages."""
+
+    size: LogSize = field(default_factory=LogSize)
+    messages: int = 0
+    erased: bool = False  # it removed tokens that had been read, so that earlier snapshots no longer fit the log

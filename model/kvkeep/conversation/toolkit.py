@@ -1,0 +1,87 @@
+"""What all conversations with one model share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvkeep.conversation.messages import Message, Role
+from kvkeep.conversation.recall.recaller import Recaller
+from kvkeep.conversation.rendering.renderer import Rendered, Renderer
+from kvkeep.conversation.requests import Prompt
+from kvkeep.errors import InputError, check_limit
+from kvkeep.models.load import Model
+from kvkeep.policies.base import LARGEST, Policy
+from kvkeep.policies.registry import Registry, Spec
+from kvkeep.text.vocabulary import Vocabulary
+
+PIECE_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class PromptLimits:
+    """The largest prompt that a turn may have. A server sets these; the library has none."""
+
+    tokens: int = LARGEST
+    characters: int = LARGEST
+
+
+class Toolkit:
+    """The model, the known policies, and the means to tokenise, render and recall. It is thread-safe."""
+
+    def __init__(
+        self, model: Model, policies: Registry, default_policy: Spec = "sink", limits: PromptLimits | None = None
+    ) -> None:
+        self.model, self.policies, self._limits = model, policies, limits or PromptLimits()
+        self.default_policy = policies.parse(default_policy)
+        self.default_policy.resolve(model.shape.context)
+        self.vocabulary = Vocabulary(model.tokenizer)
+        self.recaller = Recaller(self.vocabulary)
+
+    @cached_property
+    def reads(self) -> str:
+        """Equal for two models if each can replay the other's logs: they have the same tokens and context length."""
+        return f"{self.model.tokenizer.digest()}/{self.model.shape.context}"
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        """Made on first use, so that a model with no template, or a broken one, still serves plain prompts."""
+        return Renderer(self.model)
+
+    def choose_policy(self, specs: Sequence[Spec], first: int, otherwise: Policy | None = None) -> Policy:
+        """Resolve the policy that all the specs name. Without specs it is `otherwise`, or else the default."""
+        named = list(map(self.policies.parse, specs)) or [otherwise or self.default_policy]
+        policy, *others = (each.resolve(self.model.shape.context, first) for each in named)
+        for other in others:
+            if other != policy:
+                raise InputError(f"the request names two policies, {policy} and {other}; send one", "policy")
+        return policy
+
+    def tokenize(self, prompt: Prompt, opening: bool) -> list[int]:
+        """`opening` adds what the model expects at the start of a stream, such as a BOS token."""
+        remedy = "send it over several turns of a session"
+        if isinstance(prompt, str):
+            self.check_size("prompt", [prompt], remedy)
+            prompt = self.model.tokenizer.encode(prompt, opening=opening) if prompt else []
+        check_limit("prompt", len(prompt), self._limits.tokens, "tokens", remedy)
+        return list(prompt)
+
+    def render(self, messages: Sequence[Message], after: int | None, after_role: Role = "assistant") -> Rendered:
+        """See `Renderer.render`."""
+        remedy = "leave out the oldest, or send them over several turns"
+        self.check_size("messages", [message.content for message in messages], remedy)
+        rendered = self._renderer.render(messages, after, after_role)
+        check_limit("messages", len(rendered.tokens), self._limits.tokens, "new tokens", remedy)
+        return rendered
+
+    def check_size(self, param: str, texts: Sequence[str], remedy: str) -> None:
+        """Refuse text that has far too many tokens, without tokenising it whole: that could take a gigabyte."""
+        characters, tokens = sum(map(len, texts)), 0
+        check_limit(param, characters, self._limits.characters, "characters", remedy)
+        if 4 * characters <= self._limits.tokens:
+            return
+        for text in texts:
+            for at in range(0, len(text), PIECE_CHARACTERS):
+                # A lone surrogate is reported later, with its place in the whole text.
+                piece = text[at : at + PIECE_CHARACTERS].encode(errors="ignore").decode()
+                tokens += len(self.model.tokenizer.inner.encode_batch_fast([piece])[0]) - 8  # a cut may add a few
+                check_limit(param, tokens, self._limits.tokens, "tokens or more", remedy)

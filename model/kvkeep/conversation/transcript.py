@@ -1,0 +1,71 @@
+"""A conversation's messages, and where each lies in its stream."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kvkeep.backends.base import Integers
+from kvkeep.conversation.history import fingerprints
+from kvkeep.conversation.messages import Message
+from kvkeep.engine.log import Span
+
+MessageState = Literal["kept", "partly", "evicted"]
+
+
+class Place(NamedTuple):
+    """A message's positions. The template's tokens that close it come after `end`."""
+
+    start: int  # of its header
+    content_start: int
+    end: int
+    is_clean: bool = True  # its last token holds none of the template's text, so the stream can be cut at `end`
+
+    @property
+    def content(self) -> range:
+        return range(self.content_start, self.end)
+
+    def shifted(self, by: int) -> "Place":
+        return Place(self.start + by, self.content_start + by, self.end + by, self.is_clean)
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """It is never changed in place, so other threads may read it during a turn."""
+
+    messages: list[Message] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    fingerprints: Integers = field(default_factory=lambda: fingerprints([]))
+
+    def __len__(self) -> int:
+        return len(self.messages)
+
+    @property
+    def end(self) -> int:
+        return self.places[-1].end if self.places else 0
+
+    def first(self, count: int) -> "Transcript":
+        return Transcript(self.messages[:count], self.places[:count], self.fingerprints[:count])
+
+    def extended(self, messages: Sequence[Message], places: Sequence[Place]) -> "Transcript":
+        hashes = np.concatenate((self.fingerprints, fingerprints(messages)))
+        return Transcript([*self.messages, *messages], [*self.places, *places], hashes)
+
+    def within(self, span: Span) -> range:
+        """The indexes of the messages that lie wholly in the span."""
+        first = bisect_left(self.places, span[0], key=lambda place: place.start)
+        return range(first, bisect_right(self.places, span[1], key=lambda place: place.end))
+
+    def through_last_reply(self, count: int) -> int:
+        """Of the first `count` messages, the number up to the last reply at which the stream can be cut."""
+        while count and not (self.messages[count - 1].role == "assistant" and self.places[count - 1].is_clean):
+            count -= 1
+        return count
+
+
+def state_of(place: Place, held: Sequence[Span]) -> MessageState:
+    """`held` are the spans that the cache holds or has yet to read."""
+    inside = sum(max(0, min(end, place.end) - max(start, place.start)) for start, end in held)
+    return "kept" if inside == place.end - place.start else "partly" if inside else "evicted"

@@ -1,0 +1,58 @@
+"""Converts between positions in the stream and a cache's read indices. They differ once text has been recalled."""
+
+from array import array
+from bisect import bisect_right
+
+import numpy as np
+
+from kvkeep.backends.base import Integers
+from kvkeep.engine.log import Log, Recall, Span
+
+RECALLED = -1  # the position given for a recalled token, which is not part of the stream
+
+
+class ReadOrder:
+    """What a cache has read, as a list of runs. A run is a stretch of the stream, or the tokens of one recall."""
+
+    def __init__(self) -> None:
+        # For each run: its first read index, the position at which it begins, and its recall if it is one.
+        self._read_indices, self._positions = array("q", [0]), array("q", [0])
+        self._recalls: list[Recall | None] = [None]
+        self._is_recall = array("b", [False])
+
+    def add_recall(self, recall: Recall) -> None:
+        start = self.read_index(recall.at)
+        self._add_run(start, recall.at, recall)
+        self._add_run(start + len(recall.tokens), recall.at, None)
+
+    def read_index(self, position: int) -> int:
+        run = bisect_right(self._positions, position) - 1
+        return self._read_indices[run] + position - self._positions[run]
+
+    def positions(self, read_indices: Integers) -> Integers:
+        runs = self._runs(read_indices)
+        offsets = np.frombuffer(self._positions, np.int64)[runs] - np.frombuffer(self._read_indices, np.int64)[runs]
+        return np.where(np.frombuffer(self._is_recall, bool)[runs], RECALLED, read_indices + offsets)
+
+    def spans(self, read_indices: Integers) -> list[Span]:
+        """The parts of the stream that these rising read indices cover."""
+        positions = self.positions(read_indices)
+        positions = positions[positions != RECALLED]
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+        return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+
+    def tokens(self, read_indices: Integers, log: Log) -> list[int]:
+        tokens = []
+        for index, run in zip(read_indices.tolist(), self._runs(read_indices).tolist(), strict=True):
+            offset, recall = index - self._read_indices[run], self._recalls[run]
+            tokens.append(recall.tokens[offset] if recall else log.tokens[self._positions[run] + offset])
+        return tokens
+
+    def _runs(self, read_indices: Integers) -> Integers:
+        return np.frombuffer(self._read_indices, np.int64).searchsorted(read_indices, "right") - 1
+
+    def _add_run(self, read_index: int, position: int, recall: Recall | None) -> None:
+        self._read_indices.append(read_index)
+        self._positions.append(position)
+        self._recalls.append(recall)
+        self._is_recall.append(recall is not None)

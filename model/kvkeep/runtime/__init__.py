@@ -1,0 +1,1 @@
+"""The public library: `load` gives a runtime, which makes sessions. docs/library.md describes it."""

@@ -1,0 +1,68 @@
+"""A loaded model, with the engine that runs its sessions."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.results import ScoreReply
+from kvkeep.conversation.saving.file import decode_file
+from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.engine.thread import EngineThread
+from kvkeep.errors import InputError
+from kvkeep.models.load import BackendName, Device, Width, load_model
+from kvkeep.policies.registry import Registry, Spec
+from kvkeep.runtime.session import Session
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    policy: Spec = "sink",
+    plugin: str | Iterable[str] = (),
+    weights: Width = "auto",
+    kv: Width = "auto",
+    device: Device = "auto",
+    backend: BackendName = "auto",
+    threads: int | None = None,
+) -> "Runtime":
+    """Load a model from the hub or a folder. The arguments mean the same as the flags of `kvkeep serve`."""
+    policies = Registry([plugin] if isinstance(plugin, str) else plugin)
+    policies.parse(policy)  # a bad spec should not cost a download
+    loaded = load_model(os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads)
+    return Runtime(Toolkit(loaded, policies, policy))
+
+
+class Runtime:
+    """A model and its engine. Sessions that are used from several threads share its batches. `load` makes one."""
+
+    def __init__(self, toolkit: Toolkit) -> None:
+        self._toolkit, self._engine = toolkit, EngineThread(toolkit.model)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the engine, and any turns that are running. Sessions can still be saved."""
+        self._engine.stop()
+
+    def session(self, policy: Spec | None = None) -> Session:
+        """Start an empty session. Without a policy, it gets the one that `load` was given."""
+        return Session(self._engine, Conversation(self._toolkit), policy)
+
+    def open(self, path: str | os.PathLike[str]) -> Session:
+        """Open a file that `Session.save` or the export route wrote. Its first turn reads the log again."""
+        try:
+            data = Path(path).expanduser().read_bytes()
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}", "path") from error
+        return Session(self._engine, Conversation(self._toolkit, decode_file(self._toolkit, data)))
+
+    def score(self, prompt: str | Sequence[int], policy: Spec | None = None) -> ScoreReply:
+        """Measure how well the model predicts a text under a policy."""
+        return self.session(policy)._score(prompt)

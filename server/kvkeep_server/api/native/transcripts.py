@@ -1,0 +1,97 @@
+"""The routes for a session's past: its tokens and messages, rewinding, export and import."""
+
+import asyncio
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, Field
+
+from kvkeep.conversation.fields import Strict
+from kvkeep.conversation.requests import Rewind
+from kvkeep.conversation.results import TranscriptMessage
+from kvkeep.conversation.saving.file import decode_file, encode_file
+from kvkeep.text.stream import LOOK_BACK
+from kvkeep_server import limits
+from kvkeep_server.api.native.sessions import SessionReply, get_session
+from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller, read_limited
+from kvkeep_server.api.sending import whole
+
+router = APIRouter(prefix="/sessions", route_class=JsonRoute)
+TOKENS_A_PAGE = 8192
+FILE = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+class TokensReply(BaseModel):
+    start: int
+    token_ids: list[int]
+    pieces: list[str]
+
+
+class MessagePage(BaseModel):
+    messages: list[TranscriptMessage]
+    next: int | None = Field(description="The `after` of the next page, if there is one.")
+
+
+class RewindBody(Strict):
+    position: int | None = Field(None, ge=0, description="The number of tokens to keep.")
+    messages: int | None = Field(None, ge=0, description="Or the number of messages to keep.")
+
+
+@router.get("/{session_id}/tokens")
+async def get_tokens(
+    key: KeyInPath,
+    caller: PlainCaller,
+    start: Annotated[int, Query(ge=0)] = 0,
+    end: Annotated[int | None, Query(ge=0)] = None,
+) -> TokensReply:
+    """The session's stream from `start` to `end`: 8,192 tokens at most."""
+    state = await caller.service.directory.read(key)
+    stop = min(start + TOKENS_A_PAGE, state.size.tokens if end is None else min(end, state.size.tokens))
+    tokens, before = state.log.tokens[start:stop].tolist(), state.log.tokens[max(0, start - LOOK_BACK) : start]
+    pieces = await asyncio.to_thread(caller.service.model.tokenizer.pieces, tokens, before)
+    return TokensReply(start=start, token_ids=tokens, pieces=pieces)
+
+
+@router.get("/{session_id}/messages")
+async def get_messages(
+    key: KeyInPath,
+    caller: PlainCaller,
+    after: Annotated[int, Query(ge=0, description="The number of messages to skip.")] = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> MessagePage:
+    """The session's transcript, oldest first, evicted messages included."""
+    state, stop = await caller.service.directory.read(key), after + limit
+    return MessagePage(messages=state.messages(after, stop), next=stop if stop < len(state.transcript) else None)
+
+
+@router.post("/{session_id}/rewind")
+async def rewind_session(key: KeyInPath, body: RewindBody, caller: PlainCaller) -> SessionReply:
+    """Forget the end of a session. It is then as it was at that point."""
+    await whole(caller.request, caller.service.start(key, Rewind(body.position, body.messages)))
+    return await get_session(key, caller)
+
+
+@router.get("/{session_id}/export", response_class=Response, responses={200: FILE})
+async def export_session(key: KeyInPath, caller: PlainCaller) -> Response:
+    """The session as a file, which PUT and the library's `open` take. It has the log, and no K/V."""
+    state = await caller.service.directory.read(key)
+    data = await asyncio.to_thread(encode_file, caller.service.toolkit, state)
+    headers = {"Content-Disposition": f'attachment; filename="{key.session_id}.kvkeep"'}
+    return Response(data, headers=headers, media_type="application/octet-stream")
+
+
+async def import_session(key: KeyInPath, caller: PlainCaller, request: Request) -> SessionReply:
+    """Make a new session from an exported file. Its first turn reads the log again."""
+    service = caller.service
+    data = await read_limited(request, limits.FILE_BYTES, "open it with the library, and rewind it to a shorter one")
+    state = await service.workers.run(len(data), partial(decode_file, service.toolkit, data))
+    await asyncio.shield(service.directory.create(key, state))
+    return await get_session(key, caller)
+
+
+# Its body is not JSON, and has a limit of its own.
+router.add_api_route(
+    "/{session_id}", import_session, methods=["PUT"], route_class_override=APIRoute, openapi_extra={"requestBody": FILE}
+)

@@ -1,0 +1,60 @@
+"""The parts of a SQLite store's sessions, as files in a folder beside the database.
+
+They are large and are only a cache. As files they never hold the database's write lock, and need no fsync.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from kvkeep_server.store.base import StoreError
+
+
+class PartFiles:
+    """Each life has a folder, with a file for each part."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def lives(self) -> set[str]:
+        return set(os.listdir(self._folder)) if self._folder.is_dir() else set()
+
+    def save(self, life: str, name: str, data: bytes) -> None:
+        with _as_store_error():
+            self._folder.mkdir(0o700, exist_ok=True)
+            (folder := self._folder / life).mkdir(0o700, exist_ok=True)
+            # A draft that a crash leaves behind has the part's prefix, so `keep` removes it.
+            descriptor, draft = tempfile.mkstemp(prefix=f"{name}.", dir=folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(data)
+                os.replace(draft, folder / name)
+            except OSError:
+                Path(draft).unlink(missing_ok=True)
+                raise
+
+    def load(self, life: str, name: str) -> bytes | None:
+        with _as_store_error(), contextlib.suppress(FileNotFoundError):
+            return (self._folder / life / name).read_bytes()
+        return None
+
+    def keep(self, life: str, prefix: str, names: Collection[str]) -> bool:
+        with _as_store_error():
+            found = {path.name: path for path in (self._folder / life).glob(f"{prefix}*")}
+            for name in found.keys() - names:
+                found[name].unlink(missing_ok=True)
+        return found.keys() >= set(names)
+
+    def delete(self, life: str) -> None:
+        shutil.rmtree(self._folder / life, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _as_store_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"the session store's files failed: {error}") from error
