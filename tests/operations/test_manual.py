@@ -10,6 +10,8 @@ import pytest
 import typer
 from pydantic import TypeAdapter
 
+import kvkeep
+from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.models.load import load_model
 from kvkeep_server import cli, limits
 from kvkeep_server.api.openai import completions
@@ -141,3 +143,18 @@ def test_the_openai_example_goes_on_from_its_cache(server):
     code = blocks("chat.md", "python")[0].replace("http://127.0.0.1:8000", server.url)
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert int(printed.split()[-1]) > len("Answer briefly. What is a glacier?")
+
+
+@pytest.mark.parametrize("page", ["README.md", "library.md"])
+def test_the_librarys_examples_run(server, page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert blocks(page, "python")
+    for code in blocks(page, "python"):
+        exec(code.replace(DEFAULT_MODEL, str(server.service.model.folder)), {})
+        assert capsys.readouterr().out
+
+
+def test_the_library_page_has_every_public_name():
+    members = [f"{kind.__name__}.{name}" for kind in (kvkeep.Runtime, kvkeep.Session) for name in vars(kind)]
+    for name in (*kvkeep.__all__, *(name for name in members if "._" not in name)):
+        assert f"`{name}" in TEXT["library.md"]

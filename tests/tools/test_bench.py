@@ -40,9 +40,9 @@ def test_the_command_measures_beside_transformers(tmp_path):
     assert rows["16 streams, in total"]["against"] == "transformers" and "GB/s" in printed
     assert all(row["kvkeep"]["median"] > 0 for row in found["rows"])
     assert rows["KL, lossless weights"]["kvkeep"]["median"] < rows["KL, int8 weights"]["kvkeep"]["median"] < 0.01
-    # 256 slots: 2 layers and 2 heads of 16-byte keys and values, a 48-byte rotation, and 3 integers.
+    # 256 entries: 2 layers and 2 heads of 16-byte keys and values, and 3 integers.
     sessions = rows["idle sessions a GiB, sink at 256 entries, int8 K/V"]["kvkeep"]["median"]
-    assert sessions == pytest.approx(2**30 / (256 * (128 + 48 + 24)))
+    assert sessions == pytest.approx(2**30 / (256 * (128 + 24)))
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
