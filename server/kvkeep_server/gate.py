@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, shows its key, and is logged and counted."""
+"""The middleware that gives each request an id, checks its API key, logs it and counts it."""
 
 import contextvars
 import hashlib
@@ -31,10 +31,10 @@ logger.addFilter(_add_request_id)
 
 
 class Gate:
-    """Plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
+    """The middleware, written as plain ASGI because Starlette's BaseHTTPMiddleware hides disconnects.
 
-    It leaves `owner` in the request's state. A stream, whose status is sent early, leaves its true `status` there,
-    and an error its `code`.
+    It sets `owner` in the request's state, and reads two fields that handlers may set there. `status` is the final
+    status of a streamed response, whose HTTP status is sent before the outcome is known. `code` is an error's code.
     """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
@@ -70,6 +70,10 @@ class Gate:
                 logger.info("%s %.200r %d %.3fs", scope["method"], path, status, time.perf_counter() - began)
 
     def _owner(self, headers: Headers) -> str | None:
+        """Return the digest of the request's API key, or None if the key is missing or wrong.
+
+        If the server has no keys, every request's owner is the empty string.
+        """
         if not self._keys:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -1,4 +1,4 @@
-"""uvicorn, with a drain that ends in an error event instead of a cut connection."""
+"""The uvicorn server. Turns that outlast the shutdown drain end with an error event, not a dropped connection."""
 
 import asyncio
 import socket
@@ -9,7 +9,7 @@ from kvkeep_server.app import create_app
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
 
-LAST_WORD_SECONDS = 4  # after the drain, for interrupted turns to be committed and their clients told
+LAST_WORD_SECONDS = 4  # extra time after the drain, to commit interrupted turns and tell their clients
 
 
 class Listener(uvicorn.Server):
@@ -20,9 +20,9 @@ class Listener(uvicorn.Server):
             app,
             host=settings.host,
             port=settings.port,
-            access_log=False,  # it would hold query strings, and no request ids
+            access_log=False,  # uvicorn's log would include query strings, and lack request ids
             timeout_graceful_shutdown=settings.drain_seconds + LAST_WORD_SECONDS,
-            timeout_keep_alive=75,  # longer than a balancer's usual minute, so that it closes first
+            timeout_keep_alive=75,  # above a load balancer's usual 60 s, so that the balancer closes first
         )
         super().__init__(config)
 

@@ -20,7 +20,7 @@ class Metrics:
 
         def counter(name: str, meaning: str, label: str = "policy", values: Sequence[str] = names) -> Counter:
             metric = Counter(f"kvkeep_{name}", meaning, [label], registry=self.registry)
-            for value in values:  # a series that starts above zero would hide its first increase
+            for value in values:  # create each series at zero, or Prometheus would miss its first increase
                 metric.labels(value)
             return metric
 
@@ -54,7 +54,7 @@ class Metrics:
 
 
 class Meter:
-    """Counts one turn as it goes, so that a long stream shows before it ends."""
+    """Records one turn's metrics token by token, so that a long stream shows up before it ends."""
 
     def __init__(self, metrics: Metrics, policy: str, arrived_at: float) -> None:
         self._metrics, self._policy, self._arrived_at = metrics, policy, arrived_at

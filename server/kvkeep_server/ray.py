@@ -1,4 +1,4 @@
-"""The same app on Ray Serve: `serve run kvkeep_server.ray:build store=redis://HOST replicas=2`."""
+"""Runs the server on Ray Serve: `serve run kvkeep_server.ray:build store=redis://HOST replicas=2`."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 class _Arguments(BaseModel):
-    """Any others are the server's settings."""
+    """The deployment's own arguments. Any other argument is passed on as a server setting."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -40,7 +40,7 @@ def build(args: dict[str, Any]) -> Any:
     @serve.ingress(make_app)
     class Replica:
         def check_health(self) -> None:
-            """Ray replaces a replica whose engine has stalled."""
+            """Raise if the engine has stalled, so that Ray replaces this replica."""
             if self.app.state.service.engine.stalled_seconds() > settings.stall_seconds:  # type: ignore[attr-defined]
                 raise RuntimeError("the engine has stalled")
 
@@ -49,7 +49,8 @@ def build(args: dict[str, Any]) -> Any:
         name="kvkeep",
         num_replicas=arguments.replicas,
         ray_actor_options={"num_cpus": settings.threads, "num_gpus": arguments.gpus},
-        # Ray's defaults would move a busy session away from its cache. Our own queue does the refusing instead.
+        # With Ray's defaults, a busy replica's requests would go to another replica, which lacks the session's cache.
+        # So the limit is high and there is no fallback, and kvkeep's own queue refuses requests under overload.
         max_ongoing_requests=4 * (settings.max_running + settings.max_queue),
         request_router_config=RequestRouterConfig(
             request_router_class=ROUTER, request_router_kwargs={"num_fallback_replicas": 0}
@@ -63,9 +64,9 @@ def _replica_app(settings: Settings, metrics_ports: list[int]) -> FastAPI:
 
     app = create_app(settings)
     logging.getLogger("kvkeep").setLevel(logging.INFO)
-    # Through Ray's proxy, /metrics would reach a different replica each time.
+    # Each replica serves metrics on its own port. Through Ray's proxy, each scrape could reach a different replica.
     for port in metrics_ports:
-        with contextlib.suppress(OSError):  # another replica on this machine has it
+        with contextlib.suppress(OSError):  # another replica on this machine has taken the port
             start_http_server(port, settings.host, app.state.service.metrics.registry)
             break
     return app

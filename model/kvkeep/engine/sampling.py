@@ -1,4 +1,4 @@
-"""From one row of logits to a token. The noise is a function of the seed and the position, and of nothing else."""
+"""Samples a token from one row of logits. The random draw depends only on the seed and the position."""
 
 import hashlib
 from collections import Counter
@@ -11,7 +11,7 @@ from kvkeep.backends.base import Floats
 
 GREEDY_BELOW = 1e-5
 BLOCK = 256
-NEGLIGIBLE = -60.0  # weights are floored here, since exp is slow where its result is subnormal
+NEGLIGIBLE = -60.0  # the floor for log-weights, since exp is slow where its result is subnormal
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,20 @@ class Sampling:
 
 
 def log_normaliser(logits: Floats) -> float:
-    """A token's logprob is its logit minus this."""
+    """Return the log-sum-exp of the logits. A token's logprob is its logit minus this."""
     peak = logits.max()
     return float(peak) + float(np.log(np.exp(np.maximum(logits - peak, NEGLIGIBLE)).sum()))
 
 
 def likeliest(logits: Floats, count: int) -> list[int]:
-    """Best first; of equal logits the lower token, as greedy sampling takes."""
+    """Return the top `count` tokens, best first. Ties go to the lower token id, as in greedy sampling."""
     count = min(count, len(logits))
     candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return candidates[np.argsort(-logits[candidates], kind="stable")][:count].tolist()
 
 
 class Sampler:
-    """For one turn: the penalties count the tokens that it has sampled."""
+    """Samples the tokens of one turn. The penalties count only the tokens that this sampler has produced."""
 
     def __init__(self, sampling: Sampling) -> None:
         self._settings, self._counts = sampling, Counter[int]()
@@ -65,6 +65,7 @@ class Sampler:
         return token
 
     def _adjusted(self, logits: Floats) -> Floats:
+        """Return a copy of the logits with the logit bias and the penalties applied."""
         settings, logits = self._settings, logits.copy()
         logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         tokens, counts = np.array(list(self._counts), np.int64), np.array(list(self._counts.values()))
@@ -74,7 +75,11 @@ class Sampler:
         return logits
 
     def _draw(self, logits: Floats, weights: Floats, uniform: float) -> int:
-        """The likeliest token has weight 1. As in vLLM, min_p applies first, then top_k, then top_p."""
+        """Filter the tokens, and draw one with the random number `uniform`, which is in [0, 1).
+
+        `weights` are probabilities scaled so that the largest is 1. As in vLLM, min_p applies first, then top_k, then
+        top_p.
+        """
         settings = self._settings
         if settings.min_p > 0:
             weights[weights < settings.min_p] = 0

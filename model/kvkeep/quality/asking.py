@@ -15,11 +15,11 @@ from kvkeep.policies.base import Policy
 from kvkeep.policies.registry import Registry
 
 REPLY_TOKENS = 32
-FORKS_BYTES = 1 << 29  # questions are answered together, in as many forks as fit in this
+FORKS_BYTES = 1 << 29  # questions are answered in batches, of as many forks as fit in this much memory
 
 
 class Asker:
-    """It asks in a chat if the model has a template, and otherwise in plain text."""
+    """Asks a model questions about a text: as a chat if the model has a chat template, and otherwise as plain text."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._toolkit = model, Toolkit(model, Registry(), "full")
@@ -41,7 +41,7 @@ class Asker:
         return conversation
 
     def ask(self, conversation: Conversation, questions: Sequence[str], policy: Policy) -> list[Turn]:
-        """Answer greedily. The returned turns' sessions hold no K/V."""
+        """Answer each question greedily, in its own fork. The returned turns' sessions have had their K/V freed."""
         turns: list[Turn] = []
         size = max(1, FORKS_BYTES // (3 * conversation.session.allocated_bytes))
         for first in range(0, len(questions), size):

@@ -1,4 +1,4 @@
-"""The founding experiment's measurements: which caches it tries, and what each does to every sequence."""
+"""The measurements behind `kvkeep study`: the policies it tries, and their loss and attention on each sequence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +12,14 @@ from kvkeep.quality.intervals import Samples
 from kvkeep.quality.reading import Reading, losses
 
 LENGTH = 128
-WINDOW, SIZE = 16, 4  # the window that kept positions are added to, and the positions in a kept block
+WINDOW, SIZE = 16, 4  # the base window that pinned positions are added to, and the length of a pinned block
 WINDOWS = 4, 8, 16, 20, 32, 64
 FIRSTS = 1, 2, 4, 8, 16
 STARTS = 0, 1, 4, 16, 30, 32, 60, 96
 MIDDLE = 60
-LATER = LENGTH // 2  # the first query whose attention to position 0 counts
-# An early block lies outside the window for more queries than a late one. From this query on, all of them do.
+LATER = LENGTH // 2  # attention to position 0 is measured from this query on
+# An early block is outside the window for more queries than a late one, which biases a comparison of the two.
+# The control uses only the queries from this one on, for which every block is outside the window.
 CONTROL = max(STARTS) + SIZE + WINDOW - 1
 
 
@@ -41,19 +42,19 @@ ATTENTION_FROM = {FULL: LATER} | dict.fromkeys(map(block, STARTS), CONTROL)
 
 @dataclass
 class Measurements:
-    losses: dict[Policy, Samples] = field(default_factory=dict)  # [sequences, queries]: of the token after the query
+    losses: dict[Policy, Samples] = field(default_factory=dict)  # [sequences, queries]: next-token loss
     attention: dict[Policy, Samples] = field(default_factory=dict)  # [sequences, layers, positions]
 
     def loss(self, policy: Policy, queries_from: int = 0) -> Samples:
-        """[sequences]"""
+        """Return the mean loss over the queries from `queries_from` on, as [sequences]."""
         return self.losses[policy][:, queries_from:].mean(1)
 
     def sink_mass(self) -> Samples:
-        """[sequences, layers]: on position 0, with nothing evicted."""
+        """Return the attention on position 0 with nothing evicted, as [sequences, layers]."""
         return self.attention[FULL][..., 0]
 
     def block_mass(self, start: int) -> Samples:
-        """[sequences, layers]"""
+        """Return the attention on the kept block that begins at `start`, as [sequences, layers]."""
         return self.attention[block(start)][..., start : start + SIZE].sum(-1)
 
 
@@ -62,7 +63,10 @@ UNIFORM_BLOCK_MASS = SIZE / (SIZE + WINDOW)
 
 
 def measure(model: Model, sequences: Sequence[Sequence[int]], advance: Callable[[int], None]) -> Measurements:
-    """One reading gives a policy's losses and its attention. `advance` is told of the tokens read."""
+    """Read each sequence once under each policy, which gives both its losses and its attention.
+
+    `advance` reports progress: it is called with the number of tokens just read.
+    """
     found = Measurements()
     for policy in POLICIES:
         rows, attention = [], []

@@ -1,4 +1,4 @@
-"""Invented facts of several kinds, with a question for each, and a text with them planted in it."""
+"""Invents facts with a question for each, and plants them in a text."""
 
 import random
 import re
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Kind:
+    """Templates for one kind of fact. `subjects` and `values` are comma-separated lists."""
+
     statement: str
     question: str
     reworded: str  # shares one word with the statement: the noun that ends its subject
     subjects: str
-    values: str = ""  # without any, a number of five digits
+    values: str = ""  # if empty, each value is a random five-digit number
 
 
 KINDS = [
@@ -59,20 +61,20 @@ class Fact:
     question: str
     reworded: str
     answer: str
-    correction: str  # a later statement, which makes the answer `corrected`
+    correction: str  # a later statement that changes the answer to `corrected`
     corrected: str
 
 
 def invent(count: int, seed: int) -> list[Fact]:
-    """The kinds take turns. No two facts have a subject or a value in common."""
-    chance, groups = random.Random(seed), []
+    """Return `count` facts in random order, drawn evenly from the kinds. No two share a subject or a value."""
+    rng, groups = random.Random(seed), []
     for kind in KINDS:
-        subjects = chance.sample(kind.subjects.split(","), k=kind.subjects.count(",") + 1)
+        subjects = rng.sample(kind.subjects.split(","), k=kind.subjects.count(",") + 1)
         pool: Sequence[object] = kind.values.split(",") if kind.values else range(10_000, 100_000)
-        values = list(map(str, chance.sample(pool, k=2 * len(subjects))))
+        values = list(map(str, rng.sample(pool, k=2 * len(subjects))))
         groups.append(list(map(_fact, [kind] * len(subjects), subjects, values[::2], values[1::2])))
     facts = [fact for row in zip(*groups, strict=True) for fact in row][:count]
-    return chance.sample(facts, k=len(facts))
+    return rng.sample(facts, k=len(facts))
 
 
 def _fact(kind: Kind, subject: str, value: str, later: str) -> Fact:
@@ -88,7 +90,10 @@ def _fact(kind: Kind, subject: str, value: str, later: str) -> Fact:
 
 
 def plant(text: str, statements: Sequence[str], until: int) -> str:
-    """The statements, evenly spread over the first `until` characters, each between two sentences if any end near."""
+    """Insert the statements at even intervals in the first `until` characters of the text.
+
+    Each goes between two sentences, if a sentence ends nearby.
+    """
     parts, done, step = [], 0, until / (len(statements) + 1)
     for rank, statement in enumerate(statements, 1):
         at = int(rank * step)

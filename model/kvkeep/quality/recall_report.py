@@ -9,6 +9,7 @@ KINDS = {"direct": "asked in\nits words", "reworded": "asked in\nother words", "
 
 
 def _counts(result: RecallResult, kind: str) -> tuple[int, int, int]:
+    """Count the questions of one kind: those answered right, those whose answer was recalled, and all."""
     answers = [answer for answer in result.answers if answer.kind == kind]
     return sum(each.right for each in answers), sum(each.recalled for each in answers), len(answers)
 

@@ -1,6 +1,6 @@
-"""`kvkeep compare --task recall`: how many facts planted in a user's text each cache gives back.
+"""`kvkeep compare --task recall`: plants facts in a user's text, and counts the right answers under each policy.
 
-A `RecallComparison` is also the layout of its JSON file.
+`RecallComparison` also defines the layout of the JSON output.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from kvkeep.quality.sequences import first_tokens
 FACTS, CORRECTED = 20, 10
 DEFAULT_TOKENS, FEWEST_TOKENS, MOST_TOKENS = 4096, 512, 1 << 18
 DEFAULT_BUDGET = 256
-RECALL_SHARE = 0.4  # of the window, where a spec names no recall
+RECALL_SHARE = 0.4  # the share of the window given to recall, when a spec does not set `recall`
 QUESTION_TOKENS = 96  # left free in the context, for a question and its frame
 PLANTED_SHARE = 0.9  # the text's end has no facts, so that a small window holds none
 
@@ -30,7 +30,7 @@ class Question:
     kind: str  # direct, reworded or corrected
     text: str
     answer: str
-    statement: str  # that holds the answer
+    statement: str  # the planted sentence that contains the answer
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class RecallPlan:
     prompt: list[int]
     questions: list[Question]
     policies: list[Policy]
-    full_reach: int  # `full` reads only so much of the prompt
+    full_reach: int  # how many of the prompt's tokens the `full` policy has room to read
 
     @property
     def steps(self) -> int:
@@ -53,8 +53,8 @@ class Answer:
     question: str
     expected: str
     reply: str
-    right: bool  # the reply has the expected value
-    recalled: bool  # the recalled text has it
+    right: bool  # the reply contains the expected value
+    recalled: bool  # the recalled text contains the expected value
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ class RecallComparison:
 def plan_recall(
     model: Model, text: str, source: str, policies: Sequence[Policy], budgets: Sequence[int], end: int | None, seed: int
 ) -> RecallPlan:
-    """Each policy is tried with recall and without. Refuses what cannot be measured before any time is spent."""
+    """Build the prompt and the questions, and list each policy both with and without recall.
+
+    Input that cannot be measured is refused here, before the model runs.
+    """
     if not FEWEST_TOKENS <= (length := end or DEFAULT_TOKENS) <= MOST_TOKENS:
         raise InputError(f"--end must be from {FEWEST_TOKENS} to {MOST_TOKENS:,} for the recall task", "end")
     tokens = first_tokens(model.tokenizer, text, source, length)[:length]
@@ -97,7 +100,10 @@ def plan_recall(
 
 
 def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]:
-    """The plain facts run through the whole text. Each correction comes several statements after its fact."""
+    """Yield the statements in the order in which they are planted.
+
+    The plain facts are spread over the whole text. Each correction comes several statements after its fact.
+    """
     others = [fact.statement for fact in changed], [fact.correction for fact in changed]
     half = len(changed) // 2
     between = [*others[0][:half], *others[1][:half], *others[0][half:], *others[1][half:]]
@@ -112,9 +118,10 @@ def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
 
 
 def run_recall(model: Model, plan: RecallPlan, advance: Callable[[int], None]) -> RecallComparison:
-    """`full` is asked only about the facts that it reaches."""
+    """Ask the questions under each policy. `full` is asked only about facts in the part of the prompt that it reads."""
     asker, results = Asker(model), []
-    read: dict[str, Conversation] = {}  # the latest reading, under its policy without recall
+    # The latest conversation, keyed by its policy with recall off, so that both variants share one prefill.
+    read: dict[str, Conversation] = {}
     for policy in plan.policies:
         prompt = plan.prompt[: plan.full_reach] if policy.limit is None else plan.prompt
         if (name := str(policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy)) not in read:

@@ -1,4 +1,4 @@
-"""`kvkeep study`: the founding experiment on any model. A `Study` is also the layout of its JSON file."""
+"""`kvkeep study`: runs the founding experiment on any model. `Study` also defines the layout of the JSON output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from kvkeep.quality.verdicts import Verdict, verdicts
 from kvkeep.quality.weights import weight_size
 from kvkeep.training.folder import HELD_OUT
 
-# A hub model reads a sequence under all the policies in seconds, and the character model in a twentieth of one.
+# Reading one sequence under all the policies takes a hub model seconds, but the character model only about 50 ms.
 DEFAULT_SEQUENCES, HELD_OUT_SEQUENCES = 16, 256
 MEMORY_ENTRIES = WINDOW, WINDOW + SIZE, WINDOW + 2 * SIZE, LENGTH, 1024
 
@@ -26,7 +26,7 @@ class Loss:
     policy: str
     entries: int
     loss: float
-    difference: Interval  # from the table's baseline
+    difference: Interval  # this loss minus that of the table's baseline
 
 
 @dataclass(frozen=True)

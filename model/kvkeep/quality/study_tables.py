@@ -1,4 +1,4 @@
-"""A study as text."""
+"""Formats a study's results as text tables."""
 
 from kvkeep.quality.experiment import CONTROL, SIZE, WINDOW
 from kvkeep.quality.report import format_table

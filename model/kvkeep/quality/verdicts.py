@@ -1,4 +1,4 @@
-"""The founding experiment's claims, each judged by the interval of one paired difference."""
+"""Judges each claim of the founding experiment by the confidence interval of a paired difference."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,7 +18,7 @@ class Verdict:
 
 
 def judge(name: str, claim: str, *differences: Samples) -> Verdict:
-    """The claim is that every difference is below zero. The one that speaks most against it decides."""
+    """Judge the claim that every difference is below zero. The least favourable difference decides the verdict."""
     intervals = [Interval.of(samples) for samples in differences]
     if (worst := max(intervals, key=lambda interval: interval.low)).low > 0:
         return Verdict(name, claim, "reversed", worst)

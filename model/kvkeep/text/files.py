@@ -1,4 +1,4 @@
-"""A user's text file."""
+"""Reads and checks a text file that a user supplies."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ MOST_BYTES = 64 << 20
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, without its BOM and with every line ending as a line feed."""
+    """Read a UTF-8 file, dropping any BOM and converting every line ending to a line feed."""
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)

@@ -1,4 +1,4 @@
-"""Tokens to text as they come: whole characters only, and nothing of a stop string."""
+"""Streams tokens as text, without ever emitting a partial character or any part of a stop string."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,13 +7,16 @@ LOOK_BACK = 8
 
 
 class Detokenizer:
-    """Decodes each token after the few before it, since its spaces and its bytes' meaning depend on them."""
+    """An incremental decoder.
+
+    Each token is decoded together with the few before it, because they affect its spacing and the meaning of its bytes.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int]) -> None:
         self._decode = decode
         self._tokens: list[int] = []
-        self._given = 0  # characters of their text
-        # Start after the last whole character: some decoders spoil a whole run of bytes while its end is missing.
+        self._given = 0  # how many characters of those tokens' text need not be returned again
+        # Start after the last whole character: some decoders garble a whole run of byte tokens if its end is missing.
         recent = list(before[-LOOK_BACK:])
         ends = range(len(recent), max(-1, len(recent) - 4), -1)
         end = next((end for end in ends if self._keep(recent[:end])), len(recent))
@@ -22,9 +25,10 @@ class Detokenizer:
             self.add(token)
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the text that it completes, which may be empty."""
         self._tokens.append(token)
         text = self._decode(self._tokens)
-        # No character is this long, so the early bytes of such a run will never become one.
+        # No character takes this many tokens, so the early bytes of such a run are invalid, and need not be held back.
         stuck = len(self._tokens) > 4 * LOOK_BACK
         whole = text[:-1] if stuck and text.endswith(PARTIAL) else text.rstrip(PARTIAL)
         new, self._given = whole[self._given :], max(self._given, len(whole))
@@ -36,7 +40,10 @@ class Detokenizer:
         return new
 
     def _keep(self, tokens: list[int]) -> bool:
-        """Keep the shortest ending that starts with a whole character. True if it ends with one too."""
+        """Keep as context the shortest suffix of `tokens` that starts with a whole character.
+
+        Returns whether it also ends with a whole character.
+        """
         self._tokens, text = [], ""
         for length in range(1, min(len(tokens), LOOK_BACK) + 1):
             self._tokens = tokens[-length:]
@@ -47,7 +54,7 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Holds back exactly the text that may yet turn out to start a stop string."""
+    """Cuts streamed text at the first stop string. It holds back only text that could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops

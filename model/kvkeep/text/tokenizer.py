@@ -26,21 +26,24 @@ class Tokenizer:
         self._alphabet = frozenset(vocabulary) if by_character else None
 
     def encode(self, text: str, *, opening: bool = False, param: str = "prompt") -> list[int]:
-        """`opening` adds what the model expects at the start of a stream, such as a BOS token."""
+        """Tokenise text. `opening` adds what the model expects at the start of a stream, such as a BOS token."""
         self.check(text, param)
-        # Unlike `encode`, this lets other threads run meanwhile.
+        # The batch method releases the GIL, which `inner.encode` does not.
         return self.inner.encode_batch_fast([text], add_special_tokens=opening)[0].ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens))
 
     def pieces(self, tokens: Sequence[int], before: Sequence[int] = ()) -> list[str]:
-        """Each token's text, special tokens included. A character that spans tokens goes to the last of them."""
+        """Return each token's text, special tokens included.
+
+        When a character spans several tokens, it appears in the last one's piece.
+        """
         detokenizer = Detokenizer(partial(self.inner.decode, skip_special_tokens=False), before)
         return [detokenizer.add(token) for token in tokens]
 
     def digest(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
+        """Return a hash of the vocabulary. Two tokenizers have the same digest if their ids mean the same."""
         return hashlib.sha256(json.dumps(sorted(self.inner.get_vocab().items())).encode()).hexdigest()
 
     def check(self, text: str, param: str) -> None:

@@ -1,4 +1,4 @@
-"""What each token stands for by itself."""
+"""The text and the bytes of individual tokens."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ _BYTES |= {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(25
 
 
 class Vocabulary(dict[int, str]):
-    """A token's text in mid-stream, decoded when it is first asked for. Parts of characters are U+FFFD."""
+    """Maps a token id to its text in the middle of a stream, decoded on first use. Partial characters are U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -28,7 +28,7 @@ class Vocabulary(dict[int, str]):
         return text
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """As `Tokenizer.pieces`, and many times faster on a long text."""
+        """Return the same as `Tokenizer.pieces`, but many times faster on a long text."""
         pieces = list(map(self.__getitem__, tokens))
         if PARTIAL in "".join(pieces):
             start = 0
@@ -40,6 +40,7 @@ class Vocabulary(dict[int, str]):
         return pieces
 
     def utf8(self, token: int) -> bytes:
+        """Return the token's raw bytes, even if they are only part of a character."""
         if PARTIAL in self[token]:
             name = self.tokenizer.inner.id_to_token(token) or ""
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):

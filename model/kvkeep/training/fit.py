@@ -1,4 +1,4 @@
-"""From a text to a trained network."""
+"""The training loop, and the split of a text into training and held-out parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Corpus:
 
 
 def split(text: str, source: str, sizes: Sizes) -> Corpus:
-    """Holds out the last tenth."""
+    """Check that the text can be trained on, and hold out its last tenth."""
     check_alphabet(text, frozenset(ALPHABET), source)
     if len(text) < (fewest := 10 * FEWEST_HELD_OUT * sizes.context):
         raise InputError(
@@ -36,7 +36,7 @@ def split(text: str, source: str, sizes: Sizes) -> Corpus:
 
 
 def fit(corpus: Corpus, sizes: Sizes, steps: int, seed: int, on_step: Callable[[float], None]) -> Network:
-    """`on_step` is given each batch's loss."""
+    """Train a new network. `on_step` is called with each batch's loss."""
     tokens, span = _encode(corpus.training), torch.arange(sizes.context + 1)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""A trained character model's folder: a GPT-2 checkpoint, and the held-out text."""
+"""Writes a trained character model's folder: a GPT-2 checkpoint, and the held-out text."""
 
 import json
 import tempfile
@@ -17,13 +17,13 @@ HELD_OUT = "held-out.txt"
 
 
 def check_free(path: Path) -> None:
-    """Refuse a folder that `save_model` would refuse, before the time is spent on training."""
+    """Raise if `save_model` would refuse this path, so that the error comes before training and not after."""
     with _scratch_beside(path):
         pass
 
 
 def save_model(path: Path, network: Network, held_out: str) -> None:
-    """The folder appears whole or not at all, and replaces nothing but an empty one."""
+    """Write the model's folder atomically. The path must not exist, or must be an empty folder."""
     with _scratch_beside(path) as scratch:
         (draft := scratch / "draft").mkdir()
         _write(draft, network, held_out)

@@ -1,4 +1,4 @@
-"""The character model as torch can train it. Its parameters have the names of a GPT-2 checkpoint's."""
+"""The character model as a trainable torch module. Its parameters are named as in a GPT-2 checkpoint."""
 
 import string
 from dataclasses import dataclass
@@ -44,9 +44,9 @@ class Network(nn.Module):
         self.ln_f, self.lm_head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, len(ALPHABET))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, tokens] to logits [batch, tokens, vocabulary]."""
+        """Map tokens [batch, tokens] to logits [batch, tokens, vocabulary]."""
         return self.lm_head(self.ln_f(self.h(self.wte(tokens) + self.wpe(torch.arange(tokens.shape[1])))))
 
     def losses(self, sequences: Tensor) -> Tensor:
-        """[batch, tokens] to the loss of each token but the first, [batch, tokens - 1]."""
+        """Map sequences [batch, tokens] to the loss of each token after the first, [batch, tokens - 1]."""
         return F.cross_entropy(self(sequences[:, :-1]).mT, sequences[:, 1:], reduction="none")

@@ -1,4 +1,7 @@
-"""A linear layer, with its norm before it and its bias, activation and residual after it, as one task per panel."""
+"""A fused linear layer: an optional norm, the matrix product, then bias, activation and residual.
+
+One task computes one panel of output columns for one band of rows.
+"""
 
 import math
 from typing import Any
@@ -20,7 +23,7 @@ from kvkeep.backends.cpu.vectors import (
     store_before,
 )
 
-BAND = 8 * TILE_ROWS  # rows of one task: enough to pay for fetching a panel, few enough to stay in the L2 cache
+BAND = 8 * TILE_ROWS  # rows per task: enough to amortise loading a panel, few enough to stay in the L2 cache
 SUMS_STRIDE = 4 * PANEL
 SUMS_BYTES = TILE_ROWS * SUMS_STRIDE
 GELU_GAIN = 2 * math.sqrt(2 / math.pi)
@@ -28,6 +31,7 @@ GELU_GAIN = 2 * math.sqrt(2 / math.pi)
 
 @kernel
 def normalise(target: int, source: int, count: int, weight: int, bias: int, eps: float) -> None:
+    """Normalise one row: LayerNorm if there is a `bias`, and RMSNorm if its address is 0."""
     mean = splat(0.0)
     if bias:
         for at in range(0, count, LANES):
@@ -45,10 +49,11 @@ def normalise(target: int, source: int, count: int, weight: int, bias: int, eps:
 
 @kernel
 def finish_row(op: Any, target: int, sums: int, panel: int) -> None:
+    """Apply the bias, activation and residual to one row of a panel's sums, and store the result in `target`."""
     if op.bias:
         for at in range(0, PANEL, LANES):
             store(sums, at, load(sums, at) + load(op.bias, panel * PANEL + at))
-    # A swiglu panel holds the gates of its columns, and then their values.
+    # In a SwiGLU panel, the first half of the columns are gates, and the second half are the matching values.
     width = PANEL // 2 if op.activation == SWIGLU else PANEL
     for at in range(0, width, LANES):
         x = load(sums, at)
@@ -62,7 +67,11 @@ def finish_row(op: Any, target: int, sums: int, panel: int) -> None:
 
 @kernel
 def linear_task(op: Any, step: Any, task: int, scratch: int, normalised_band: int) -> int:
-    """Gives the band of rows that the thread's scratch now holds normalised, for its next task to reuse."""
+    """Compute one panel for one band of rows, and return the band's index.
+
+    The thread passes that index back as `normalised_band`. If its next task has the same band, the normalised rows in
+    its scratch are reused.
+    """
     band, panel = divmod(task, op.panels)
     rows = min(BAND, step.row_count - band * BAND)
     source, stride = op.source + band * BAND * op.source_stride, op.source_stride
@@ -74,17 +83,17 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, normalised_band: in
                     store(normalised, at, splat(0.0))
                 normalise(normalised, source + row * stride, op.inputs, op.norm, op.norm_bias, op.eps)
         source = scratch + SUMS_BYTES
-    weights, apart = op.weights + panel * op.strip_bytes, op.panels * op.strip_bytes
+    weights, strip_stride = op.weights + panel * op.strip_bytes, op.panels * op.strip_bytes
     for first in range(0, rows, TILE_ROWS):
         count, left = min(TILE_ROWS, rows - first), source + first * stride
         if op.kind == INT8:
-            times_int8(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
+            times_int8(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         elif op.kind == BFLOAT16:
-            times_bfloat16(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
+            times_bfloat16(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         elif op.kind == FLOAT16:
-            times_float16(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
+            times_float16(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         else:
-            times_float32(count, scratch, SUMS_STRIDE, left, stride, weights, apart, op.depth)
+            times_float32(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         for row in range(count):
             target = op.target + (band * BAND + first + row) * op.target_stride
             finish_row(op, target, scratch + row * SUMS_STRIDE, panel)

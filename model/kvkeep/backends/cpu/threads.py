@@ -1,7 +1,7 @@
 """Runs a program on several threads, in one native call that does not hold the GIL.
 
-An operation is a set of tasks. Each thread starts on its own share and then takes from the others', so a thread that
-the system has put aside, for the HTTP server say, holds up the step by one task at most.
+Each operation is split into tasks. A thread does its own share first, and then steals tasks from the other threads. So
+if the OS preempts a thread, say to run the HTTP server, the step waits for one of its tasks at most.
 """
 
 import hashlib
@@ -21,11 +21,12 @@ from kvkeep.backends.cpu.records import ATTEND, LINEAR, op_at, step_at
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
-# The board: a count that is odd while a step is open, the helpers inside that step, and its address.
+# Offsets into the board, the memory through which threads coordinate. PHASE is a counter that is odd while a step runs,
+# INSIDE counts the threads that are working on that step, and CURRENT holds the step's address.
 PHASE, INSIDE, CURRENT = 0, LINE, 2 * LINE
-SPINS = 2000  # looks at a counter before a waiting thread starts to yield its core
-AHEAD_BYTES = 64 << 10  # of each strip: all four must fit in the L2 cache
-IDLE_YIELDS = 3000  # a millisecond or two: longer than the Python between two steps
+SPINS = 2000  # polls of a counter before a waiting thread starts to yield its core
+AHEAD_BYTES = 64 << 10  # the most to prefetch per strip; a panel's four strips must fit in the L2 cache together
+IDLE_YIELDS = 3000  # before a helper sleeps: 1 to 2 ms, longer than the Python code between two steps takes
 
 
 @kernel
@@ -37,18 +38,19 @@ def task_count(op: Any, step: Any) -> int:
 
 @kernel
 def wait_for(counter: int, value: int) -> None:
-    looks = 0
+    polls = 0
     while atomic_get(counter) != value:
-        looks += 1
-        if looks > SPINS:
+        polls += 1
+        if polls > SPINS:
             yield_cpu()
 
 
 @kernel
 def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetched: int) -> int:
-    """Until `done` reaches `total`, fetch this thread's share of the next weights, so that memory is never idle.
+    """Prefetch this thread's share of the next linear layer's weights, until the counter `done` reaches `total`.
 
-    `fetched` counts the bytes of each strip that have been, and is given back.
+    This keeps the memory bus busy while other threads finish. `fetched` is how many bytes of each strip have been
+    prefetched already. Returns the new count, or 0 if the next operation is the one that uses those weights.
     """
     following = index + 1
     while following < step.ops and op_at(step.program, following).code != LINEAR:
@@ -66,6 +68,7 @@ def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetch
 
 @kernel
 def work(step: Any, thread: int) -> None:
+    """Run one thread's part of a step. All threads finish an operation before any starts the next."""
     threads, scratch = step.threads, step.scratch + thread * step.scratch_bytes
     fetched = 0
     for index in range(step.ops):
@@ -94,12 +97,16 @@ def work(step: Any, thread: int) -> None:
 
 
 def compile_entry(sources: str) -> Any:
-    """Numba's cache notices changes to this file alone, but its key includes a closure's values."""
+    """Compile the threads' entry point. `sources` is a hash of the kernels' source files.
+
+    Numba's disk cache only notices changes to this file, but its key includes the values in a closure. Capturing the
+    hash therefore makes a change to any kernel invalidate the cache.
+    """
 
     @numba.njit("void(int64, int64, int64)", nogil=True, cache=True)
     def take_part(board: int, thread: int, address: int) -> None:
-        """Thread 0 runs the step at `address`. The others help with steps until none has come for a while."""
-        if len(sources) == 0:
+        """Thread 0 runs the step at `address` and returns. Other threads help with steps until idle for a while."""
+        if len(sources) == 0:  # never true; it puts `sources` in the closure
             return
         idle, seen = 0, 0
         while idle < IDLE_YIELDS:
@@ -131,7 +138,10 @@ take_part = compile_entry(hashlib.sha256(b"".join(path.read_bytes() for path in 
 
 
 class Team:
-    """The calling thread and `size - 1` helpers, which sleep when there is no work and end with the team."""
+    """A thread pool: the calling thread and `size - 1` helpers.
+
+    The helpers sleep when there is no work, and exit when the team is garbage-collected.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,7 +1,7 @@
-"""The innermost loops: products whose sums stay in registers, and the transposition of keys.
+"""The innermost loops: matrix products that accumulate in registers, and the transposition of keys.
 
-Each sum runs over its terms in order, one fused multiply-add at a time, whatever the tile's shape. That is why a
-result does not depend on the batch.
+Each sum adds its terms in order, one fused multiply-add at a time, whatever the tile's shape. That is why a result does
+not depend on the batch.
 """
 
 import itertools
@@ -28,16 +28,16 @@ from kvkeep.backends.cpu.vectors import (
 )
 from kvkeep.backends.precision import WEIGHT_GROUP
 
-PANEL = 64  # columns of every product; a multiple of each CPU's tile widths, so that packing is the same on all
+PANEL = 64  # columns per product; a multiple of every CPU's tile widths, so one packing suits all CPUs
 TILE_ROWS = 6
-# A panel's weights lie in strips far apart, since a core reads several streams from memory faster than one.
+# Columns per strip. A panel's strips are stored far apart, because a core reads several memory streams faster than one.
 STRIP = 16
 GROUP_BYTES = STRIP * (2 + WEIGHT_GROUP)  # an int8 strip is a run of groups: bfloat16 scales, then the weights
 PREFETCH_BYTES = 1024
 
 
 def vector_registers(triple: str, features: str) -> tuple[int, int]:
-    """How many the target has, and the floats in each."""
+    """Return the number of vector registers on the target CPU, and the number of floats in each."""
     if triple.startswith(("aarch64", "arm64")):
         return 32, 4
     return (32, 16) if "+avx512f" in features else (16, 8)
@@ -48,13 +48,16 @@ REGISTERS, SQUARE = vector_registers(TRIPLE, FEATURES)
 
 
 def tile_width(rows: int) -> int:
-    """The most columns for which the sums, a row of the right side and one broadcast all fit in registers."""
+    """Return the widest tile whose sums fit in registers, along with a row of the right matrix and one broadcast."""
     live = rows + 1 if rows > 1 else 1
     return next(width for width in (64, 32, 16) if live * width // SQUARE < REGISTERS)
 
 
 class Tile:
-    """Emits out[rows, width] = left[rows, :] @ right, from one column on, a strip to a vector. Strides are in bytes."""
+    """Emits LLVM IR for one tile of a matrix product: out[rows, width] = left[rows, :] @ right.
+
+    The tile starts at `column`. Each vector holds one strip of columns. Strides are in bytes.
+    """
 
     def __init__(self, b: Any, rows: int, column: Any, out: Any, out_stride: Any, left: Any, left_stride: Any) -> None:
         self.b, self.floats = b, ir.VectorType(F32, STRIP)
@@ -65,11 +68,11 @@ class Tile:
         self.sums = [cgutils.alloca_once(b, self.floats) for _ in self.outs]
 
     def load(self, kind: int, line: Any) -> list[Any]:
-        """This tile's columns of a row of the right side."""
+        """Load this tile's columns from the row of the right matrix at address `line`."""
         return [emit_load(self.b, kind, line, self.b.mul(at, I64(ITEM_BYTES[kind])), STRIP) for at in self.columns]
 
     def strips(self, panel: Any, strip_stride: Any) -> list[Any]:
-        """Where this tile's columns of a panel of weights begin."""
+        """Return the address of each strip that this tile covers in a panel of weights."""
         b = self.b
         return [b.add(panel, b.mul(b.udiv(at, I64(STRIP)), strip_stride)) for at in self.columns]
 
@@ -82,6 +85,7 @@ class Tile:
             self.b.store(self.b.load(source, align=4), target, align=4)
 
     def add_term(self, term: Any, right: list[Any]) -> None:
+        """Accumulate the outer product of column `term` of the left matrix and the row `right`."""
         b, totals = self.b, iter(self.sums)
         for left in self.lefts:
             factor = emit_splat(b, b.load(pointer(b, left, F32, b.mul(term, I64(4)))), STRIP)
@@ -89,7 +93,10 @@ class Tile:
                 b.store(emit_fma(b, part, factor, b.load(total)), total)
 
     def add_weight_terms(self, kind: int, strips: list[Any], first: Any, count: Any) -> None:
-        """Terms from `first` on, whose weights begin at `strips`: a cache line of each strip at a time."""
+        """Accumulate `count` terms, starting at term `first`, whose weights begin at the addresses `strips`.
+
+        Each iteration of the loop consumes one cache line of each strip.
+        """
         b, size = self.b, STRIP * ITEM_BYTES[kind]
         with cgutils.for_range(b, b.udiv(count, I64(64 // size))) as line:
             lines = [b.add(strip, b.mul(line.index, I64(64))) for strip in strips]
@@ -115,7 +122,7 @@ def weight_terms(kind: int, tile: Tile, panel: Any, strip_stride: Any, depth: An
 
 
 def int8_weight_terms(tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
-    """A group is summed unscaled, so that a weight costs no multiplication of its own."""
+    """Multiply by int8 weights. Each group is summed first and scaled once, which saves a multiplication per weight."""
     b = tile.b
     tile.clear(tile.outs)
     with cgutils.for_range(b, b.udiv(depth, I64(WEIGHT_GROUP))) as group:
@@ -131,17 +138,22 @@ def int8_weight_terms(tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> 
 
 
 def listed(b: Any, addresses: Any, index: Any) -> Any:
+    """Load element `index` of an array of addresses."""
     return b.load(pointer(b, addresses, I64, b.mul(index, I64(8))))
 
 
 def scaled(b: Any, kind: int, values: Any, row: Any, scale_offset: Any) -> Any:
+    """Dequantise int8 values by the scale at `scale_offset` in their row. Other kinds are returned unchanged."""
     if kind != INT8:
         return values
     return b.fmul(values, emit_splat(b, b.load(pointer(b, row, F32, scale_offset), align=1), values.type.count))
 
 
 def value_terms(kind: int, tile: Tile, entries: Any, depth: Any, offset: Any, scale_offset: Any) -> None:
-    """Adds to `out`. The right side's rows lie `offset` bytes after the addresses that `entries` lists."""
+    """Add a weighted sum of cached values to `out`.
+
+    `entries` is an array of addresses. Each row of the right matrix lies `offset` bytes after one of them.
+    """
     b = tile.b
     tile.move(tile.outs, tile.sums)
     with cgutils.for_range(b, depth) as term:
@@ -152,7 +164,10 @@ def value_terms(kind: int, tile: Tile, entries: Any, depth: Any, offset: Any, sc
 
 
 def product(terms: Callable[..., None], extra: int) -> Any:
-    """A built-in `(rows, out, out_stride, left, left_stride, *extra)`, for 1 to TILE_ROWS rows of PANEL columns."""
+    """Make a matrix-product built-in for 1 to TILE_ROWS rows of PANEL columns.
+
+    Its arguments are `(rows, out, out_stride, left, left_stride)`, followed by `extra` more that are passed to `terms`.
+    """
 
     def multiply_tile(b: Any, count: Any, *arguments: Any) -> None:
         for rows in range(1, TILE_ROWS + 1):
@@ -164,7 +179,10 @@ def product(terms: Callable[..., None], extra: int) -> Any:
 
 
 def transposer(kind: int) -> Any:
-    """A built-in that rotates SQUARE channels of SQUARE keys and writes them as columns of a float32 panel."""
+    """Make a built-in that applies RoPE to SQUARE channels of SQUARE keys, and stores them transposed.
+
+    Each key becomes a column of a float32 panel.
+    """
 
     def transpose_keys(b: Any, panel: Any, entries: Any, rotations: Any, channel: Any, scale_offset: Any) -> None:
         lines = []

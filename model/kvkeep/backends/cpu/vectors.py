@@ -49,7 +49,7 @@ def emit_fma(b: Any, left: Any, right: Any, addend: Any) -> Any:
 
 
 def emit_load(b: Any, kind: int, address: Any, offset: Any = 0, width: int = LANES) -> Any:
-    """`width` stored numbers of `kind`, as floats."""
+    """Load `width` numbers stored as `kind`, and convert them to float32."""
     floats = ir.VectorType(F32, width)
     stored = b.load(pointer(b, address, ir.VectorType(ELEMENTS[kind], width), offset), align=1)
     if kind == INT8:
@@ -63,12 +63,12 @@ def emit_load(b: Any, kind: int, address: Any, offset: Any = 0, width: int = LAN
 
 
 def emit_rotate(b: Any, values: Any, rotation: Any) -> Any:
-    """Multiply complex numbers, each held as two adjacent lanes."""
+    """Apply RoPE: multiply `values` by `rotation` as complex numbers, each held in two adjacent lanes."""
     lanes = range(values.type.count)
     cosines = emit_shuffle(b, rotation, rotation, [lane & ~1 for lane in lanes])
     sines = emit_shuffle(b, rotation, rotation, [lane | 1 for lane in lanes])
     crossed = b.fmul(emit_shuffle(b, values, values, [lane ^ 1 for lane in lanes]), sines)
-    # LLVM turns this choice between a subtraction and an addition into one instruction where there is one.
+    # LLVM fuses this alternating subtract and add into one instruction, on CPUs that have it.
     minus, plus = emit_fma(b, values, cosines, b.fneg(crossed)), emit_fma(b, values, cosines, crossed)
     return emit_shuffle(b, minus, plus, [lane + len(lanes) * (lane & 1) for lane in lanes])
 
@@ -100,6 +100,7 @@ def emit_store_first(b: Any, address: Any, values: Any, count: Any) -> None:
 
 
 def emit_fold(b: Any, values: Any, combine: Any) -> Any:
+    """Reduce a vector to a scalar, by combining its two halves repeatedly."""
     while (half := values.type.count // 2) > 0:
         values = combine(*(emit_shuffle(b, values, values, list(range(at, at + half))) for at in (0, half)))
     return b.extract_element(values, I32(0))
@@ -141,7 +142,7 @@ def store_int8_before(b: Any, address: Any, index: Any, values: Any, end: Any) -
 
 @primitive(VECTOR, VECTOR, INT, FLOAT)
 def first_lanes(b: Any, values: Any, count: Any, filler: Any) -> Any:
-    """`values`, with `filler` in the lanes from `count` on."""
+    """Keep the first `count` lanes of `values`, and set the rest to `filler`."""
     inside = b.icmp_signed("<", ir.VectorType(I32, LANES)(list(range(LANES))), emit_splat(b, b.trunc(count, I32)))
     return b.select(inside, values, emit_splat(b, filler))
 
@@ -168,10 +169,13 @@ def lane_max(b: Any, values: Any) -> Any:
 
 @primitive(VECTOR, VECTOR)
 def exp(b: Any, values: Any) -> Any:
-    """2**n * e**r with |r| <= ln(2) / 2. Clamping at e**±60 keeps later products clear of slow subnormal numbers."""
+    """Compute e**x as 2**n * e**r, with |r| <= ln(2) / 2.
+
+    x is clamped to ±60, so that later products do not become subnormal numbers, which are slow.
+    """
     values = emit_clamp(b, values, 60.0)
     power = emit_round(b, b.fmul(values, constant(1 / math.log(2))))
-    coarse = 355 / 512  # ln(2) in so few bits that its product with the power is exact
+    coarse = 355 / 512  # ln(2), rounded to few enough bits that multiplying it by `power` is exact
     rest = emit_fma(b, power, constant(coarse - math.log(2)), emit_fma(b, power, constant(-coarse), values))
     series = constant(1 / math.factorial(6))
     for degree in reversed(range(6)):

@@ -1,1 +1,1 @@
-"""Finding evicted text that bears on a new prompt, so that it can be read again."""
+"""Recall: finds evicted text that is relevant to a new prompt, so that it can be read again."""

@@ -15,14 +15,16 @@ from kvkeep.conversation.recall.passages import Passage, cut
 from kvkeep.conversation.recall.terms import asks, last_question, terms
 from kvkeep.text.vocabulary import Vocabulary
 
-MOST_TERMS = 32  # of a query, its last
-MOST_HITS = 2000  # of a term, its newest: the bound on a look-up's work, however long the stream
+MOST_TERMS = 32  # only the last this many terms of a query are used
+MOST_HITS = 2000  # only a term's newest hits are used, which bounds a search's work however long the stream is
 MOST_MATCHES = 64
-# A good match has this share of the query's weight, which counts as that of so many unseen words at most.
+# A good match scores at least GOOD_SHARE of the query's total weight. That total is capped at the weight of
+# MOST_WEIGHT unseen words.
 GOOD_SHARE, MOST_WEIGHT = 0.4, 4
-# Less will do if it shares a word that is rare in the language too, which is seldom by chance.
+# TELLING_SHARE is enough if the match shares a word that is rare in the language too, since that is seldom a
+# coincidence. A word that is one token with an id below COMMON_TOKENS is common.
 TELLING_SHARE, COMMON_TOKENS = 0.22, 12_000
-QUESTION_WEIGHT = 0.7  # an earlier question shares more words with this one than its answer does
+QUESTION_WEIGHT = 0.7  # demotes earlier questions, which share more words with a query than their answers do
 
 Scores = NDArray[np.float64]
 
@@ -33,12 +35,15 @@ class Match(NamedTuple):
 
 
 class Index:
-    """It keeps a copy of the tokens, and so can follow a stream that was cut back. For one thread at a time."""
+    """A full-text index of a stream's passages. Not thread-safe.
+
+    It keeps its own copy of the tokens, so it can tell what changed when a stream is truncated.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.tokens = array("I")
-        self.starts, self.stops = array("I"), array("I")  # of each passage
+        self.starts, self.stops = array("I"), array("I")  # each passage's span in the stream
         self._asks = array("B")
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
         self._database.execute(
@@ -50,7 +55,10 @@ class Index:
         self._database.close()
 
     def follow(self, tokens: "array[int]") -> None:
-        """Index what is new in `tokens`, which become the index's own, and forget what is gone from them."""
+        """Update the index to match `tokens`: add new passages, and remove those that are gone.
+
+        The index takes ownership of the array.
+        """
         shared = min(len(tokens), len(self.tokens))
         differ = np.frombuffer(tokens, np.uint32, shared) != np.frombuffer(self.tokens, np.uint32, shared)
         shared = int(differ.argmax()) if differ.any() else shared
@@ -75,36 +83,43 @@ class Index:
         return len(self.starts) - 1, " ".join(terms(passage.text))
 
     def search(self, query: str) -> list[Match]:
-        """The good matches, best first and of equals the newest. A match scores the rarity of each term it shares.
+        """Return the good matches, best first, and newest first among ties.
 
-        FTS5's own BM25 would visit every passage with a common word, and gives no scale on which to call a match good.
+        A passage's score is the summed inverse document frequency (IDF) of the terms that it shares with the query.
+        FTS5's own BM25 is not used: it would visit every passage that has a common word, and its scores have no scale
+        on which to call a match good.
         """
         hits, count = functools.cache(self._hits), len(self.starts)
         scores, found = np.zeros(count), np.zeros(count, bool)
-        # A question is judged by itself too, since the words around it would hide a match. It thereby counts double.
+        # The query's last question is also scored alone, since the words around it could push a match below the
+        # threshold. Its terms therefore count twice.
         for words in dict.fromkeys(_last_terms(text) for text in (query, last_question(query))):
-            shared, enough = self._weigh(words, hits)
+            shared, threshold = self._weigh(words, hits)
             scores += shared
-            found |= (shared >= enough) & (shared > 0)
+            found |= (shared >= threshold) & (shared > 0)
         good = np.flatnonzero(found)[::-1]
         ranks = scores[good] * np.where(np.frombuffer(self._asks, np.uint8)[good], QUESTION_WEIGHT, 1)
         return [Match(int(good[at]), float(ranks[at])) for at in np.argsort(-ranks, kind="stable")[:MOST_MATCHES]]
 
     def _weigh(self, words: tuple[str, ...], find: Callable[[str], list[int]]) -> tuple[Scores, Scores]:
-        """Each passage's score, and the least that would be good."""
+        """Return each passage's score for these words, and the score that it needs to count as a good match."""
         count = len(self.starts)
         scores, shares, total = np.zeros(count), np.full(count, GOOD_SHARE), 0.0
         for term in words:
             hits = find(term)
-            having = len(hits) * count / (count - hits[-1]) if len(hits) == MOST_HITS else len(hits)
-            scores[hits] += (weight := _rarity(having, count))
+            frequency = len(hits) * count / (count - hits[-1]) if len(hits) == MOST_HITS else len(hits)
+            scores[hits] += (weight := _rarity(frequency, count))
             total += weight
             if hits and self._is_telling(term):
                 shares[hits] = TELLING_SHARE
         return scores, shares * min(total, MOST_WEIGHT * _rarity(0, count))
 
     def _is_telling(self, term: str) -> bool:
-        """A tokenizer learns the commonest words first, so its ids rank them. A small one knows no words."""
+        """Whether the term is rare in the language at large, judging by the tokenizer.
+
+        A tokenizer learns the commonest words first, so a rare word has a high id or takes several tokens. A small
+        vocabulary has too few whole words to judge by.
+        """
         tokenizer = self._vocabulary.tokenizer
         if tokenizer.size <= COMMON_TOKENS or not term.isascii():
             return False
@@ -112,7 +127,8 @@ class Index:
         return bool(more) or token >= COMMON_TOKENS
 
     def _hits(self, term: str) -> list[int]:
-        # A term has no quotes, and between quotes nothing is FTS5's syntax.
+        """Return the passages that contain the term, newest first."""
+        # Quoting keeps FTS5 from parsing the term as query syntax. A term never contains a quote itself.
         rows = self._database.execute(
             "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rowid DESC LIMIT ?", (f'"{term}"', MOST_HITS)
         )
@@ -124,5 +140,8 @@ def _last_terms(text: str) -> tuple[str, ...]:
 
 
 def _rarity(having: float, count: int) -> float:
-    """Inverse document frequency. An unseen word weighs as one seen once, and a short log as a page of text."""
+    """Return the inverse document frequency of a term that is in `having` of `count` passages.
+
+    An unseen term counts as seen once. The count is padded, so that a short log behaves like a page of text.
+    """
     return math.log((count + 32) / max(having, 1))

@@ -1,4 +1,4 @@
-"""The part of a chat turn that recall is for."""
+"""Finds the part of a chat turn that recall uses as its search query."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ from kvkeep.text.vocabulary import Vocabulary
 
 
 def find_question(vocabulary: Vocabulary, messages: Sequence[Message], rendered: Rendered, policy: Policy) -> range:
-    """Return the tokens of the last message, if it is the user's.
+    """Return the range of tokens in the last message's content, or an empty range if it is not the user's.
 
-    Recalled text is read just before the question, and must still be in the window when the reply begins. So of a
-    very long message, only the last line counts: a pasted document tends to be followed by the question about it.
+    Recalled text is read just before the question, and must still be in the window when the reply begins. So for a very
+    long message only the last line is used: a pasted document tends to be followed by the question about it.
     """
     if not messages or messages[-1].role != "user":
         return range(0)

@@ -1,4 +1,4 @@
-"""Gives a turn the recall that its policy allows."""
+"""Adds recalled text to a turn's request, as far as its policy allows."""
 
 import dataclasses
 import threading
@@ -14,28 +14,32 @@ from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
 from kvkeep.text.vocabulary import Vocabulary
 
-# Of all indexes together. The least recently used go first, and are made again from their logs when needed.
+# Limits on all cached indexes together. The least recently used are dropped, and rebuilt from their logs when needed.
 MOST_INDEXES, MOST_TOKENS = 256, 1 << 23
-# What opens recalled text, follows each span, and closes it. Told what is what, a small model answers more often.
+# Frames for recalled text: (prefix, separator after each span, suffix). A small model answers more often when the
+# context and the question are labelled.
 PLAIN, FOR_A_QUESTION = ("", "\n", "\n"), ("Context:", "\n", "\nQuestion: ")
 
 
 class Recaller:
-    """For any number of threads, each with a session of its own."""
+    """Finds evicted text for turns, and caches a search index for each session.
+
+    It is thread-safe, as long as no two threads work on the same session.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._plain, self._for_a_question = (
             [array("I", vocabulary.tokenizer.encode(text)) for text in frame] for frame in (PLAIN, FOR_A_QUESTION)
         )
-        self._indexes = WeakKeyDictionary[Session, Index]()  # those not in use
+        self._indexes = WeakKeyDictionary[Session, Index]()  # an index is taken out while a thread uses it
         self._lock = threading.Lock()
 
     def add_recall(self, session: Session, request: TurnRequest, question: range | None = None) -> TurnRequest:
-        """The request, whose policy is resolved, with the evicted text that matches `question` put before it.
+        """Return the request with a `Recall` of the evicted text that matches `question`, to be read just before it.
 
-        `question` is a part of the prompt, by default all, and is given for a chat's message.
-        What the prompt has before it is searched too.
+        The request's policy must be resolved. `question` is a range of the prompt's tokens. A chat passes its message's
+        range, and the default is the whole prompt. The part of the prompt before the question is searched too.
         """
         policy, prompt, tokens = request.policy, request.prompt, session.log.tokens
         in_chat, question = question is not None, range(len(prompt)) if question is None else question
@@ -44,7 +48,7 @@ class Recaller:
         room = min(policy.recall_tokens, getattr(policy, "window", 0) - (end - at))
         if not question or room <= sum(map(len, self._plain)) or policy.pinned.start < at < policy.pinned.stop:
             return request
-        # The turn will refuse ids that the model does not have.
+        # Token ids outside the vocabulary cannot be decoded. The turn will refuse them later.
         if not 0 <= min(prompt) <= max(prompt) < self._vocabulary.tokenizer.size:
             return request
         if (held := held_after(session, request)) == [(0, end)]:
@@ -54,26 +58,27 @@ class Recaller:
         index.follow(tokens + array("I", prompt[: question.start]))
         query = self._vocabulary.tokenizer.decode(prompt[question.start : question.stop])
         framed = in_chat and asks(query) and room >= 4 * sum(map(len, self._for_a_question))
-        opening, joint, closing = self._for_a_question if framed else self._plain
-        selector = Selector(self._vocabulary, index, query, room - len(opening) - len(closing), len(joint))
+        opening, separator, closing = self._for_a_question if framed else self._plain
+        selector = Selector(self._vocabulary, index, query, room - len(opening) - len(closing), len(separator))
         if spans := selector.select(held):
             # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
-            others = selector.select(held_after(session, request, selector.cost(spans)))
-            if others != spans and others == selector.select(held_after(session, request, selector.cost(others))):
-                spans = others
+            revised = selector.select(held_after(session, request, selector.cost(spans)))
+            if revised != spans and revised == selector.select(held_after(session, request, selector.cost(revised))):
+                spans = revised
         read = opening[:]
         for start, stop in spans:
-            read += index.tokens[start:stop] + joint
+            read += index.tokens[start:stop] + separator
         self._put_back(session, index)
         return dataclasses.replace(request, recall=Recall(at, tuple(spans), read + closing)) if spans else request
 
     def hand_over(self, source: Session, branch: Session) -> None:
-        """Give one session's index to another that has most of its stream, and is likelier to go on."""
+        """Move the index of `source` to `branch`, which shares most of its stream and is more likely to continue."""
         with self._lock:
             if index := self._indexes.pop(source, None):
                 self._indexes[branch] = index
 
     def _put_back(self, session: Session, index: Index) -> None:
+        """Cache the index as the most recently used, and drop the oldest ones that exceed the limits."""
         with self._lock:
             tokens = len(index.tokens)
             for rank, (other, kept) in enumerate(reversed(list(self._indexes.items())), 2):

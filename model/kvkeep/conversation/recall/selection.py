@@ -1,4 +1,4 @@
-"""From matches to the spans that are read again, within a number of tokens."""
+"""Chooses which matching passages to read again, within a limit on tokens."""
 
 import re
 from bisect import bisect_left
@@ -10,22 +10,26 @@ from kvkeep.conversation.recall.terms import terms
 from kvkeep.engine.log import Span
 from kvkeep.text.vocabulary import Vocabulary
 
-NEAR_BEST = 0.6  # a small model is misled by text that is only alike, so weaker matches are left out
+NEAR_BEST = 0.6  # matches below this share of the best score are dropped, since near misses mislead a small model
 MOST_MATCHES = 3
+# Words that, at the start of a sentence, refer back to the sentence before.
 LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|No|Actually|Sorry)\b")
 
 
 class Selector:
     def __init__(self, vocabulary: Vocabulary, index: Index, query: str, room: int, joint: int) -> None:
-        """Each span costs its own tokens and `joint` more."""
+        """`room` is the limit on tokens. Each span costs its own length, plus `joint` tokens for its separator."""
         self._vocabulary, self._index, self._query = vocabulary, index, query
         self._room, self._joint = room, joint
         self._matches = index.search(query)
 
     def select(self, held: list[Span]) -> list[Span]:
-        """In stream order, so that a correction comes after what it corrects."""
+        """Return the spans to recall, skipping matches that lie within `held`.
+
+        The spans are in stream order, so that a correction comes after what it corrects.
+        """
         matches = [match for match in self._matches if not _within(self._span(match.passage), held)]
-        # A match that is still held sets the standard too: if the cache has the answer, little else is wanted.
+        # Compare with the best match even if it is still held: when the cache has the answer, little else is needed.
         matches = [match for match in matches if match.score >= NEAR_BEST * self._matches[0].score][:MOST_MATCHES]
         if not matches:
             return []
@@ -47,18 +51,22 @@ class Selector:
         return self._index.starts[passage], self._index.stops[passage]
 
     def _adding(self, spans: list[Span], span: Span) -> list[Span]:
+        """Return the spans with `span` added, or unchanged if it does not fit."""
         return [*spans, span] if self.cost([*spans, span]) <= self._room else spans
 
     def _text(self, passage: int) -> str:
         return self._vocabulary.tokenizer.decode(self._index.tokens[slice(*self._span(passage))]).strip()
 
     def _leans(self, passage: int) -> bool:
-        """Whether it may need the passage before it. In a script without capitals any may."""
+        """Whether the passage may depend on the one before it: it starts with no capital, or with a word in LEANING.
+
+        In a script without capitals, this is true of every passage.
+        """
         text = self._text(passage) if passage < len(self._index.starts) else ""
         return bool(text) and (not text[0].isupper() or LEANING.match(text) is not None)
 
     def _adding_pair(self, spans: list[Span], passage: int, held: list[Span]) -> list[Span]:
-        """With this passage and the next, if they are of one paragraph."""
+        """Add one span covering this passage and the next, if they are in the same paragraph and neither is held."""
         if not 0 <= passage < len(self._index.starts) - 1:
             return spans
         first, second = self._span(passage), self._span(passage + 1)
@@ -73,14 +81,17 @@ class Selector:
         return self._adding(spans, (first[0], second[1]))
 
     def _trimmed(self, span: Span) -> Span:
-        """Of a passage that is too long, the part with the most of the query's words, and what follows them."""
+        """Shorten a passage that does not fit to the part that has the most query terms.
+
+        Ties go to the latest start, which keeps the most text after those terms.
+        """
         (start, stop), size = span, self._room - self._joint
         if stop - start <= size:
             return span
         pieces = self._vocabulary.pieces(self._index.tokens[start:stop])
         text, offsets = "".join(pieces).lower(), [0, *accumulate(map(len, pieces))]
         found = [at for term in set(terms(self._query)) if (at := text.find(term[:5])) >= 0]
-        # A character that spans tokens is the text of the last of them.
+        # Cut only between characters. When a character spans several tokens, all but the last have empty pieces.
         edges = [at for at in range(len(offsets)) if at == 0 or pieces[at - 1]]
         firsts = edges[: bisect_left(edges, len(pieces) - size) + 1]
         first = max(

@@ -1,1 +1,1 @@
-"""From messages to a stream of tokens, by the model's own chat template."""
+"""Renders messages as a stream of tokens, using the model's own chat template."""

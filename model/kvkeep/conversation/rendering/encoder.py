@@ -1,4 +1,4 @@
-"""Tokenises a rendered chat so that only the template, and never a message, can give a special token."""
+"""Tokenises a rendered chat so that special tokens can come only from the template, never from a message."""
 
 import re
 import secrets
@@ -7,14 +7,15 @@ import tokenizers
 
 from kvkeep.text.tokenizer import Tokenizer
 
-# A lone surrogate, which no accepted text has, so that no message can forge or undo it.
+# A lone surrogate. Input that contains one is refused, so no message can forge or undo an escape.
 ESCAPE = "\ud800"
 
 
 class Encoder:
-    """A copy of the tokenizer that reads special tokens' text as plain text, and knows them by secret aliases.
+    """A copy of the tokenizer that treats special tokens' names as plain text, and emits them only for secret aliases.
 
-    The whole text is then tokenised in one piece, as in training. Piece by piece, many tokenizers would add spaces.
+    The template's special tokens are replaced by their aliases, so the whole text can be tokenised in one piece, as in
+    training. Many tokenizers would add spaces if it were tokenised piece by piece.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -37,12 +38,17 @@ class Encoder:
         self.special = re.compile(f"(?<!{ESCAPE})(?:{names})")
 
     def escape(self, content: str) -> str:
+        """Mark the names of special tokens in a message, so that `encode` treats them as plain text."""
         return self._starts.sub(ESCAPE, content)
 
     def encode(self, parts: list[str]) -> tuple[list[int], list[int], list[bool]]:
-        """The tokens of the joined parts, the token in which each part begins, and whether it begins with it."""
+        """Tokenise the joined parts.
+
+        Returns the tokens, the index of the token in which each part begins, and whether each part begins on a token
+        boundary.
+        """
         parts = [self.special.sub(lambda found: self._aliases[found[0]], part).replace(ESCAPE, "") for part in parts]
-        # Unlike `encode`, this lets other threads run meanwhile.
+        # The batch method releases the GIL, which the tokenizer's `encode` does not.
         encoding = self._inner.encode_batch(["".join(parts)], add_special_tokens=False)[0]
         offsets, starts, clean, character, token = encoding.offsets, [], [], 0, 0
         for part in parts:

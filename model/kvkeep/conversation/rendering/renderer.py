@@ -13,12 +13,13 @@ from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST
 
-# Each content goes through the template between two numbered marks, which show where it ended up. The marks are lone
-# surrogates, which no accepted text has.
+# Each message's content is wrapped in two numbered marks, which show where the template put it. The marks are lone
+# surrogates, which are refused in input.
 OPEN, CLOSE, END = "\ud801", "\ud802", "\ud803"
 MARK = re.compile(f"([{OPEN}{CLOSE}])([0-9]+){END}")
 
-# To render what follows a stream, the template gets a short stand-in for it that ends in a message of the same role.
+# To render messages that continue a stream, the template gets a short dummy history in place of the real one.
+# The key is the role of the stream's last message.
 QUESTION, REPLY = Message("user", "a"), Message("assistant", "b")
 STAND_INS: dict[Role, list[Message]] = {
     "user": [QUESTION],
@@ -29,11 +30,11 @@ STAND_INS: dict[Role, list[Message]] = {
 
 @dataclass(frozen=True)
 class Rendered:
-    """Positions count from the first of these tokens."""
+    """The tokens of some messages, and each message's place in them. Positions count from the first of these tokens."""
 
     tokens: list[int]
     places: list[Place]
-    reply_start: int  # of the generation prompt, which is the header of the reply
+    reply_start: int  # where the generation prompt (the reply's header) begins
     first: int  # what `first: auto` means, if these tokens open a stream
 
 
@@ -43,7 +44,7 @@ class Renderer:
         self._encoder, self._end_tokens = Encoder(model.tokenizer), model.end_tokens
         sample = [QUESTION, REPLY, QUESTION]
         spaced = [{"role": each.role, "content": f"{each.content} \t"} for each in sample]
-        self._keeps_space = "b \t" in self._template.render(spaced)  # at the end of a reply
+        self._keeps_space = "b \t" in self._template.render(spaced)  # whether a reply keeps its trailing whitespace
         text, edges = self._render(sample)
         closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
         # The token that ends a message, and the space after it.
@@ -73,7 +74,7 @@ class Renderer:
             opens = len(cuts) == 1 and after is None
             cuts += [closers[-1] if closers else cuts[-1] if opens else start, start, stop]
         tokens, at, clean = self._encoder.encode([text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True)])
-        closed = 0  # the tokens that the stream has already
+        closed = 0  # how many of the leading tokens are already in the stream
         if after in self._end_tokens and after in tokens[: at[1]]:
             closed = tokens.index(after) + 1
         at = [position - closed for position in at]
@@ -85,7 +86,8 @@ class Renderer:
     def _render_opening(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
         """Render the start of a stream.
 
-        Some templates move the system message into the last user message. It is kept in the first, where it is pinned.
+        Some templates move the system message into the last user message. This keeps it in the first user message
+        instead, where it is pinned.
         """
         text, edges = self._render(messages)
         reply = next((index for index, message in enumerate(messages) if message.role == "assistant"), 0)
@@ -111,7 +113,8 @@ class Renderer:
         for kind, number, part in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
             found.setdefault((kind, int(number)), length)
             length += len(part)
-        # A template may drop a content or its start, or move the system message to the end.
+        # Marks may be missing or out of order: a template may drop all or the start of a message's content, or move
+        # the system message to the end.
         edges, limit = [], length
         for index in reversed(range(len(messages))):
             stop = min(limit, found.get((CLOSE, index), limit))
@@ -121,9 +124,10 @@ class Renderer:
 
 
 def _mark(content: str, index: int, to_the_end: bool) -> str:
-    """Put marks around a content. They go inside any space at its ends, so that the template can still trim that.
+    """Wrap a message's content in numbered marks, inside any outer whitespace so that the template can still trim it.
 
-    With `to_the_end`, the closing mark comes after the space: a stream is cut at that mark, and must not lose any.
+    With `to_the_end`, the closing mark goes after the trailing whitespace. A stream is cut at that mark, and must not
+    lose the whitespace.
     """
     start = len(content) - len(content.lstrip())
     stop = len(content) if to_the_end else max(start, len(content.rstrip()))

@@ -1,4 +1,4 @@
-"""A model's chat template. It is code from a stranger, so it runs in jinja2's sandbox."""
+"""A model's chat template. It is untrusted code, so it runs in jinja2's sandbox."""
 
 import json
 from datetime import datetime
@@ -16,7 +16,7 @@ from kvkeep.models.checkpoint import read_json
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks replies for training, and changes no text."""
+    """Accepts the `{% generation %}` tag, which marks replies for training, and renders its body unchanged."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -30,7 +30,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 class Template:
-    """Gives a template the settings and names that transformers does, since templates are written against those."""
+    """A compiled chat template, with the settings and globals that transformers provides and templates rely on."""
 
     def __init__(self, folder: Path) -> None:
         config, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
@@ -56,7 +56,7 @@ class Template:
             raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
 
     def render(self, messages: list[dict[str, str]]) -> str:
-        """Ends with the prompt for the assistant's reply."""
+        """Render the messages, followed by the generation prompt for the assistant's reply."""
         try:
             return self._template.render(messages=messages, add_generation_prompt=True)
         except InputError:

@@ -1,4 +1,4 @@
-"""A session on a server, for as long as a terminal chat lasts."""
+"""The terminal chat's HTTP client. It owns one session on the server, and deletes it when the chat ends."""
 
 import contextlib
 import json
@@ -13,13 +13,13 @@ from kvkeep_server.tools.events import events
 
 
 class RefusedError(InputError):
-    """The server is there, and said no."""
+    """The server was reached, but it refused the request or did not finish the reply."""
 
 
 class RemoteSession:
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url, self._id, self.begun = url, f"chat-{secrets.token_hex(8)}", False
-        # The server's variable may list several keys.
+        # The key may come from the server's environment variable, which can list several. Use the first.
         headers = (
             {b"Authorization": f"Bearer {api_key.split(',')[0].strip()}".encode(errors="replace")} if api_key else {}
         )
@@ -39,9 +39,9 @@ class RemoteSession:
             return _checked(self._http.get("/v1/models", timeout=10)).json()["data"][0]["id"]
 
     def turn(self, **body: Any) -> Generator[dict[str, Any], None, None]:
-        """The events of /generate. Closing them stops the turn."""
+        """Run a turn, and yield the events that /generate streams. Closing the generator stops the turn."""
         self.begun = True
-        # As ASCII, since a terminal can give text that is not valid UTF-8, and the server names that fault well.
+        # Send ASCII-escaped JSON. Terminal input may not be valid UTF-8, and the server has a clear error for that.
         content = json.dumps({"session_id": self._id, "stream": True} | body)
         with self._reaching(), self._http.stream("POST", "/generate", content=content) as response:
             is_done = False
@@ -54,13 +54,13 @@ class RemoteSession:
             raise RefusedError("the reply broke off; try again")
 
     def cache(self) -> dict[str, Any] | None:
-        """None until a turn has left something."""
+        """Return the server's description of the session's cache, or None if no turn has been kept yet."""
         with self._reaching():
             response = self._http.get(f"/sessions/{self._id}")
             return None if response.status_code == 404 else _checked(response).json()["cache"]
 
     def resolve(self, policy: str | None) -> dict[str, Any]:
-        """Has the server check a policy, in a turn that nobody keeps."""
+        """Have the server check a policy and fill in its defaults, using a throwaway turn outside the session."""
         with self._reaching():
             body = json.dumps({"prompt": "a", "max_tokens": 0, "policy": policy})
             return _checked(self._http.post("/generate", content=body)).json()["cache"]["policy"]
@@ -72,6 +72,7 @@ class RemoteSession:
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
+        """Turn a connection error or a malformed response into an InputError that says no server answers."""
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL, json.JSONDecodeError, KeyError, TypeError) as error:

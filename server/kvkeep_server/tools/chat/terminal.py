@@ -1,4 +1,4 @@
-"""The terminal chat's loop."""
+"""The terminal chat's input loop and slash commands."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ HELP = """\
 /policy SPEC   switch to it, as in /policy sink:window=256,recall=96
 /new           forget this chat
 /quit          leave, as Ctrl-D does; Ctrl-C stops a reply"""
-# A model's text must not steer the terminal.
+# Control characters are stripped from output, so that a model cannot send escape sequences to the terminal.
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

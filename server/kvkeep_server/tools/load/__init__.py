@@ -1,1 +1,1 @@
-"""`kvkeep load`: a client that plays many sessions against a server. Nothing here imports torch."""
+"""`kvkeep load`: a load generator that runs many sessions against a server. Nothing here imports torch."""

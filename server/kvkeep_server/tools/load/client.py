@@ -1,4 +1,4 @@
-"""The requests of a run, and what can become of one."""
+"""The load generator's HTTP client, and the result of one turn."""
 
 import asyncio
 import time
@@ -12,16 +12,17 @@ import httpx
 from kvkeep.errors import InputError
 from kvkeep_server.tools.events import events_async
 
-# Stays under the usual limit of 1,024 open files. Further turns wait here, and that wait counts in their times.
+# Stays under the usual limit of 1,024 open files. Further turns wait for a connection, and the wait counts
+# towards their latency.
 MOST_CONNECTIONS = 512
 
-# The words of the server's `requests_total`.
+# These match the `outcome` labels of the server's `requests_total` metric.
 Outcome = Literal["finished", "refused", "overloaded", "failed"]
 
 
 @dataclass
 class Result:
-    """Its times count from when the turn was due."""
+    """The outcome of one turn. Times are measured from when the turn was due to be sent, not from when it was."""
 
     outcome: Outcome
     status: int | None = None
@@ -50,7 +51,7 @@ class Client:
         self._room = asyncio.Semaphore(MOST_CONNECTIONS)
 
     async def tokenize(self, text: str) -> list[int]:
-        """A run's first request, so its errors say what is wrong with the address or the key."""
+        """Tokenise text on the server. This is a run's first request, so its errors diagnose a bad URL or API key."""
         try:
             async with asyncio.timeout(self._timeout), self._connection() as http:
                 response = await http.post("/tokenize", json={"prompt": text})
@@ -66,7 +67,7 @@ class Client:
             raise InputError(f"{self.address} is not a ready kvkeep server ({answer}); check --url", "url") from error
 
     async def generate(self, session: str, body: dict[str, Any], due: float) -> Result:
-        # The header, not the body field, since balancers route by it.
+        # Send the session id as a header and not in the body, since load balancers route by the header.
         headers = {"X-Session-ID": session}
         try:
             async with (
@@ -84,7 +85,7 @@ class Client:
             return Result("failed", problem="the stream is not kvkeep's")
 
     async def delete(self, session: str) -> bool:
-        """Whether the session is gone."""
+        """Delete a session, retrying while it or the server is busy. Returns whether the session is gone."""
         try:
             async with asyncio.timeout(self._timeout), self._connection() as http:
                 while True:
@@ -101,7 +102,10 @@ class Client:
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[httpx.AsyncClient]:
-        """A client for each connection, since one pool scans all of its connections at every request."""
+        """Borrow a connection.
+
+        Each connection has its own httpx client, because a shared pool scans all its connections on every request.
+        """
         async with self._room:
             http = self._idle.pop() if self._idle else self._connect()
             try:
@@ -110,8 +114,8 @@ class Client:
                 self._idle.append(http)
 
     def _connect(self) -> httpx.AsyncClient:
-        # Closes an idle connection well before the server does, so that no request races that. Takes no proxy
-        # from the environment, which would be measured along with the server.
+        # Idle connections expire well before the server closes them, so that no request races with that close.
+        # Proxy settings in the environment are ignored, since a proxy would be measured along with the server.
         return httpx.AsyncClient(
             base_url=self._url,
             headers=self._headers,
@@ -156,5 +160,5 @@ def _problem(response: httpx.Response) -> str:
 
 
 def _one_line(text: object) -> str:
-    """What a server says goes to a terminal, so it may hold no control characters."""
+    """Make a server's message safe to print in a terminal: truncate it, and replace control characters with spaces."""
     return "".join(character if character.isprintable() else " " for character in str(text)[:300])

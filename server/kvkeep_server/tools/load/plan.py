@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""The settings of a load run."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,8 @@ SERVER_POLICY = "(server's default)"
 
 @dataclass(frozen=True)
 class Plan:
-    policies: list[str]  # new sessions take them in turn
-    concurrency: int | None  # one of these two is set
+    policies: list[str]  # assigned to new sessions round-robin
+    concurrency: int | None  # exactly one of `concurrency` and `rate` is set
     rate: float | None
     duration: float
     sessions: int

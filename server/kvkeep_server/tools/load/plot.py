@@ -1,4 +1,4 @@
-"""A picture of a run: each time's distribution, by policy."""
+"""Plots the cumulative distribution of each of a run's latencies, with one line per policy."""
 
 from pathlib import Path
 

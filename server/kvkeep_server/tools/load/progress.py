@@ -1,4 +1,4 @@
-"""How far a run has come, on standard error."""
+"""Shows a run's progress on standard error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress(run: Run) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal. In a log, a line now and then."""
+    """Yield a callback that shows progress: as a bar on a terminal, and otherwise as an occasional line."""
     console, lines = Console(stderr=True, highlight=False), 0
     columns = BarColumn(bar_width=12), TextColumn("{task.description}")
     with Progress(

@@ -35,7 +35,7 @@ class Run:
         self._prompts = random.Random(plan.seed)
 
     async def play(self, show: Callable[[float], None]) -> None:
-        """`show` is given the seconds that have passed, a few times a second."""
+        """Run the plan, and then clean up. `show` is called a few times a second with the elapsed seconds."""
         try:
             self._passage = await self.client.tokenize(PASSAGE)
             self._start = time.perf_counter()
@@ -62,7 +62,7 @@ class Run:
             self.seconds = time.perf_counter() - self._start
 
     async def _arrive(self, group: asyncio.TaskGroup, rate: float) -> None:
-        """A Poisson process whose times do not depend on the server, so that a slow one cannot thin its own load."""
+        """Start turns as a Poisson process. Arrivals never wait for replies, so a slow server cannot lower its load."""
         gaps, due = random.Random(f"arrivals {self.plan.seed}"), self._start
         while due < self._end:
             await asyncio.sleep(due - time.perf_counter())
@@ -71,6 +71,7 @@ class Run:
         await asyncio.sleep(self._end - time.perf_counter())
 
     async def _keep_sending(self) -> None:
+        """Send one turn after another until the run ends, pausing after any that does not finish."""
         while (now := time.perf_counter()) < self._end:
             result = await self._turn(now)
             if result.outcome != "finished":
@@ -109,7 +110,7 @@ class Run:
         left = list(self.sessions.undeleted)
 
         async def delete_some() -> None:
-            # Gives up at a failure, or a dead server would cost one timeout for each session.
+            # Stop at the first failure. Otherwise a dead server would cost one timeout per session.
             while left and await self._delete(left.pop()):
                 pass
 

@@ -1,4 +1,4 @@
-"""The sessions that a run has open, and which of them speaks next."""
+"""Tracks a run's open sessions, and picks the one that gets the next turn."""
 
 import itertools
 import secrets
@@ -17,7 +17,7 @@ class Session:
 
 class Sessions:
     def __init__(self, plan: Plan) -> None:
-        # Not from the seed: two runs at once must not meet in one session.
+        # The ids do not come from the seed, so that two simultaneous runs never share a session.
         run = secrets.token_hex(6)
         self._ids = (f"load-{run}-{number}" for number in itertools.count())
         self._policies = itertools.cycle(plan.policies)
@@ -27,7 +27,7 @@ class Sessions:
         self.undeleted: set[str] = set()
 
     def take(self) -> Session:
-        """The session that has been idle longest, or a new one if too few are open or all are busy."""
+        """Return the session that has been idle longest, or a new one if too few are open or all are busy."""
         if self._idle and self._open >= self._wanted:
             return self._idle.popleft()
         session = Session(next(self._ids), next(self._policies))

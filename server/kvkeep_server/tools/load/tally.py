@@ -1,4 +1,4 @@
-"""Turns' results, gathered by policy, and the figures made of them."""
+"""Collects the turns' results by policy, and computes counts, throughput and latency percentiles."""
 
 from array import array
 from collections import Counter
@@ -15,7 +15,7 @@ MOST_PROBLEMS = 100
 
 
 class Group:
-    """Some turns. Tokens and times are those of the finished ones."""
+    """Statistics for a group of turns. Token counts and times include only the turns that finished."""
 
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()

@@ -38,7 +38,7 @@ class Threshold:
         return cls(figure, bound, limit)
 
     def check(self, figures: dict[str, Any]) -> dict[str, Any]:
-        """A figure that could not be measured does not pass."""
+        """Return this threshold with the measured value and whether it passed. An unmeasured figure fails."""
         value = flatten(figures)[self.figure]
         passed = value is not None and (value >= self.limit if self.bound == "min" else value <= self.limit)
         return asdict(self) | {"value": value, "passed": passed}
