@@ -4,6 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -28,6 +29,7 @@ class Loud(ScoredPolicy):
     def score(self, entries):
         return entries.values.abs().amax(-1) ** self.power
 '''
+PYRAMID = Path(__file__).parents[2] / "examples" / "pyramid_kv.py"
 expect.set_options(timeout=20_000)
 
 
@@ -43,7 +45,8 @@ def server(tmp_path_factory):
     model = make_checkpoint(folder, max_position_embeddings=2048)
     Path(model, "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML, "eos_token": "<|im_end|>"}))
     (folder / "loud_playground.py").write_text(PLUGIN)
-    with serve(load_model(model, device="cpu", threads=1), plugin=[str(folder / "loud_playground.py")]) as client:
+    plugins = [str(folder / "loud_playground.py"), str(PYRAMID)]
+    with serve(load_model(model, device="cpu", threads=1), plugin=plugins) as client:
         yield client
 
 
@@ -85,7 +88,7 @@ def say(page, text):
 
 
 def choose(pane, name, **parameters):
-    pane.locator("select").select_option(name)
+    pane.locator("select").first.select_option(name)
     for parameter, value in parameters.items():
         pane.locator(f"input[name={parameter}]").fill(str(value))
 
@@ -104,6 +107,51 @@ def expected(server, session, state):
 def pinned_and_window(pins, window):
     """From the policies' definition. The last token has been sampled but not read, so it is beside the window."""
     return lambda at, length: "pinned" if at in pins else "kept" if at >= length - 1 - window else "evicted"
+
+
+def held_by_head(server, session):
+    heads = server.get(f"/sessions/{session}/heads").json()["heads"]
+    return [{position for span in head["kept"] for position in range(*span)} for head in heads]
+
+
+def by_heads(held, first):
+    """The shades under a scored policy. The last token has been sampled but not read, so no head has it yet."""
+
+    def state(at, length):
+        holders = sum(at in own for own in held)
+        if at < first:
+            return "pinned"
+        return "kept" if holders == len(held) or at == length - 1 else "partial" if holders else "evicted"
+
+    return state
+
+
+def opacities(pane, canvas):
+    """The opacities of a canvas in the map of heads, line by line, without the empty lines between layers."""
+    read = """canvas => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return [canvas.width, [...data.filter((_, index) => index % 4 === 3)]];
+    }"""
+    width, alphas = pane.locator(f"canvas.{canvas}").evaluate(read)
+    lines = np.reshape(alphas, (-1, width)) / 255
+    return lines[lines.any(axis=1)]
+
+
+def assert_map_is_the_routes(pane, server, session):
+    listing = server.get(f"/sessions/{session}/heads").json()
+    length, entries = listing["position"], np.array([head["entries"] for head in listing["heads"]])
+    expect(pane.locator(".axis .end")).to_have_text(f"{length:,}")
+    mean = f"{entries.mean() + 1e-9:.1f}".removesuffix(".0")  # the page rounds halves up
+    expect(pane.locator(".spread")).to_have_text(f"Entries: fewest {entries.min()}, mean {mean}, most {entries.max()}")
+
+    rows = np.split(opacities(pane, "positions"), len(entries))
+    for row, own in zip(rows, held_by_head(server, session), strict=True):
+        columns = row.shape[1]
+        shares = np.isin(np.arange(length), list(own)).repeat(columns).reshape(columns, length).mean(axis=1)
+        assert np.abs(row - np.where(shares, 0.2 + 0.8 * shares, 0)).max() < 0.01
+    bars = opacities(pane, "entries").reshape(len(entries), -1).mean(axis=1)
+    assert bars == pytest.approx(entries / entries.max(), abs=0.02)
+    return entries
 
 
 def said(pane, role):
@@ -150,10 +198,7 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     original, copy = page.sessions()
     sessions = [server.get(f"/sessions/{session}").json() for session in (original, copy)]
     assert [session["cache"]["policy"]["name"] for session in sessions] == ["sink", "h2o"]
-    kept = {position for span in sessions[1]["kept"] for position in range(*span)}
-    assert shown(right) == expected(
-        server, copy, lambda at, length: "pinned" if at < 4 else "kept" if at in kept | {length - 1} else "evicted"
-    )
+    assert shown(right) == expected(server, copy, by_heads(held_by_head(server, copy), first=4))
 
     left.locator(".close").click()
     expect(page.locator(".pane")).to_have_count(1)
@@ -161,6 +206,81 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     page.locator("#reset").click()
     expect(page.locator(".message")).to_have_count(0)
     wait_until(lambda: server.get(f"/sessions/{copy}").status_code == 404)
+
+
+def test_the_map_of_heads_follows_turns_forks_and_policies(page, server):
+    page.locator("summary").click()
+    choose(page, "pyramid-kv", budget=64, first=4, window=8, beta=3)
+    say(page, "The lower layer keeps more of this message than the upper one. " * 2)
+    [session] = page.sessions()
+    entries = assert_map_is_the_routes(page, server, session)
+    assert entries[0] > entries[-1]
+    assert shown(page) == expected(server, session, by_heads(held_by_head(server, session), first=4))
+    assert {state for _, state in shown(page)} == {"pinned", "kept", "partial", "evicted"}
+
+    page.locator(".positions").hover(position={"x": 5, "y": 35})
+    expect(page.locator(".readout")).to_have_text(f"Layer 1, head 0: {entries[2]} entries")
+    page.locator(".rows").press("ArrowUp")
+    expect(page.locator(".readout")).to_have_text(f"Layer 0, head 1: {entries[1]} entries")
+
+    colour = "canvas => canvas.getContext('2d').getImageData(0, 0, 1, 1).data.join()"
+    light = page.locator(".positions").evaluate(colour)
+    page.emulate_media(color_scheme="dark")
+    wait_until(lambda: page.locator(".positions").evaluate(colour) != light)
+
+    page.locator("#fork").click()
+    left, right = page.locator(".pane").nth(0), page.locator(".pane").nth(1)
+    assert_map_is_the_routes(right, server, session)
+    choose(right, "sink", first=4, window=20)
+    right.locator(".rebuild").click()
+    idle(page)
+    assert set(assert_map_is_the_routes(right, server, page.sessions()[1])) == {24}
+    say(page, "This makes the stream longer than the map is wide. " * 12)
+    assert_map_is_the_routes(left, server, session)
+
+
+def test_the_map_draws_800_heads_of_a_stream_of_billions(page):
+    heads = [
+        {"layer": index // 8, "head": index % 8, "entries": 10**9 + 1, "kept": [[0, 1], [3 * 10**9, 4 * 10**9]]}
+        for index in range(800)
+    ]
+    listing = {"layers": 100, "kv_heads": 8, "position": 4 * 10**9, "heads": heads}
+    page.route("**/heads", lambda route: route.fulfill(json=listing))
+    page.locator("summary").click()
+    say(page, "Hello")
+    page.locator(".rows").press("End")
+    expect(page.locator(".readout")).to_have_text("Layer 99, head 7: 1,000,000,001 entries")
+    expect(page.locator(".cursor")).to_be_in_viewport()
+
+
+def test_nothing_is_sent_while_heads_are_listed_and_a_failed_listing_loses_only_the_map(page, server):
+    waiting, posts = [], []
+    page.route("**/heads", lambda route: waiting.append(route))
+    page.on("request", lambda request: request.method != "GET" and posts.append(request))
+    choose(page, "h2o", budget=64, first=4)
+    page.locator("#message").fill("A message that is long enough for some of it to be evicted.")
+    page.locator("#send").click()
+    for sent in (1, 2):  # the request that reads the message, and then the one that replies
+        wait_until(lambda: page.title() and waiting)  # Playwright runs its handlers only during a call
+        for button in ("#fork", "#reset", ".rebuild"):
+            page.locator(button).click(force=True)
+        assert len(posts) == sent
+        waiting.pop().fulfill(status=409, json={})
+    idle(page)
+    expect(page.locator(".spread")).to_contain_text("Could not be loaded")
+    expect(page.locator(".pane .error")).to_be_hidden()
+    assert {state for _, state in shown(page)} == {"pinned", "kept", "partial"}
+
+
+def test_fade_takes_a_float_and_a_choice_and_its_warning_is_shown(page, server):
+    choose(page, "fade", budget=128, first=4, half_life=12.5)
+    say(page, "Hello")
+    expect(page.locator(".warnings")).to_contain_text("calibrat")
+    page.locator("select[name=spread]").select_option("even")
+    say(page, "Again")
+    expect(page.locator(".warnings")).to_be_hidden()
+    policy = server.get(f"/sessions/{page.sessions()[0]}").json()["cache"]["policy"]
+    assert (policy["half_life"], policy["spread"]) == (12.5, "even")
 
 
 def test_rebuild_shades_the_same_chat_by_another_policy(page, server):
@@ -201,7 +321,7 @@ def test_the_picker_is_made_from_the_servers_policies_and_a_refusal_loses_nothin
     assert page.locator("option").all_inner_texts() == [policy["name"] for policy in policies]
     for policy in policies:
         choose(page, policy["name"])
-        fields = page.locator(".picker input").evaluate_all("all => all.map(input => input.name)")
+        fields = page.locator(".parameters [name]").evaluate_all("all => all.map(input => input.name)")
         assert {"name", *fields} == set(policy["parameters"]["properties"])
 
     choose(page, "loud", budget="many")
@@ -255,7 +375,7 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
         tab_to("#fork")
         page.keyboard.press("Enter")
         expect(page.locator(".pane + .pane select")).to_be_focused()
-        page.keyboard.type("f")
+        page.keyboard.type("fu")
         tab_to("#message")
         page.keyboard.type("Once")
         page.keyboard.press("Shift+Enter")
@@ -282,3 +402,7 @@ def test_it_fits_a_phone(browser, server):
         assert page.evaluate("[document.documentElement.scrollWidth, innerWidth]") == [360, 360]
         overflow = page.locator(".pane, .transcript").evaluate_all("all => all.map(e => e.scrollWidth - e.clientWidth)")
         assert overflow == [0] * 4
+        pane = page.locator(".pane").last
+        pane.locator("summary").tap()
+        assert_map_is_the_routes(pane, server, page.sessions()[0])
+        assert pane.evaluate("pane => pane.scrollWidth - pane.clientWidth") == 0

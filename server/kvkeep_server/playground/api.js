@@ -31,6 +31,7 @@ const json = async (...parts) => (await request(...parts)).json().catch(lost);
 export const health = () => json("GET", "health");
 export const policies = async () => (await json("GET", "policies")).policies;
 export const describe = (session) => json("GET", `sessions/${session}`, { session });
+export const heads = (session) => json("GET", `sessions/${session}/heads`, { session });
 export const generate = (session, body, signal) => json("POST", "generate", { session, body, signal });
 export const forget = (session) => request("DELETE", `sessions/${session}`, { session, keepalive: true });
 export const fork = (session, copy) => json("POST", `sessions/${session}/fork`, { session, body: { session_id: copy } });

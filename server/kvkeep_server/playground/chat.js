@@ -2,6 +2,7 @@
 
 import * as api from "./api.js";
 import { toMessages } from "./messages.js";
+import { heldByAny } from "./shading.js";
 
 const SETTLE_TRIES = 100;
 // Not randomUUID, which a page served over plain HTTP to a phone does not have.
@@ -12,12 +13,18 @@ export class Chat {
   messages = [];
   /** The reply as it is streamed. The server's log then replaces it: a stopped turn has more, a failed one nothing. */
   draft = null;
-  /** The session as the server last gave it: {cache, kept}. */
+  /** The session as the server last gave it: {cache, kept, held}. All heads hold `kept`, and at least one `held`. */
   session = null;
+  /** What each head held at that time, or null if the server did not say. */
+  heads = null;
+  /** The server's warnings about the last turn. */
+  warnings = [];
   /** Its figures as of the newest token: {position, entries, evicted, bytes, firstToken, perToken}. */
   now = { position: 0 };
   hasTemplate = true;
   onChange = () => {};
+  /** The request for `heads`, while it is in flight. It holds the session, so whatever else needs the session waits. */
+  #listing = null;
 
   /** The tokens that `messages` hold. */
   get position() {
@@ -31,6 +38,7 @@ export class Chat {
   async say(text, policy, { system, ...sampling }, signal) {
     const said = [{ role: "user", content: text }];
     if (system && !this.position && this.hasTemplate) said.unshift({ role: "system", content: system });
+    await this.#listing;
     // After a lost connection, the server may hold more or less of the last reply than was shown.
     if (this.draft) await this.#catchUp([{ role: "assistant" }]);
     const began = performance.now();
@@ -42,28 +50,34 @@ export class Chat {
       throw error;
     }
     const reading = performance.now() - began;
+    this.warnings = read.cache.warnings ?? [];
     await this.#catchUp(this.hasTemplate ? said : said.slice(-1), read.cache.recalled);
     return this.#reply(sampling, signal, reading);
   }
 
   async rebuild(policy, signal) {
+    await this.#listing;
     try {
-      await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
+      const { cache } = await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
+      this.warnings = cache.warnings ?? [];
     } finally {
       await this.#catchUp([{ role: "assistant" }]);
     }
   }
 
   async fork() {
+    await this.#listing;
     const copy = new Chat();
-    const { messages, draft, session, now, hasTemplate } = this;
+    const { messages, draft, session, heads, warnings, now, hasTemplate } = this;
     if (this.position) await api.fork(this.id, copy.id);
-    return Object.assign(copy, structuredClone({ messages, draft, session, now, hasTemplate }));
+    // The listing of heads can be megabytes and is never changed, so the two chats share it.
+    return Object.assign(copy, structuredClone({ messages, draft, session, warnings, now, hasTemplate }), { heads });
   }
 
   /** If this fails, the session expires on the server in time. */
   forget() {
-    if (this.position) api.forget(this.id).catch(() => {});
+    if (this.#listing) this.#listing.then(() => this.forget());
+    else if (this.position) api.forget(this.id).catch(() => {});
   }
 
   async #read(said, policy, signal) {
@@ -83,7 +97,7 @@ export class Chat {
   async #reply(sampling, signal, reading) {
     const before = this.now;
     const reply = { role: "assistant", parts: [] };
-    const unread = before.position - (this.session.kept.at(-1)?.[1] ?? 0);
+    const unread = before.position - ((this.session.held ?? this.session.kept).at(-1)?.[1] ?? 0);
     const began = performance.now();
     let first;
     this.draft = reply;
@@ -104,6 +118,7 @@ export class Chat {
     let ended;
     try {
       ended = await api.stream(this.id, { ...sampling, expect_position: before.position }, signal, onToken);
+      this.warnings = [...new Set([...this.warnings, ...(ended.cache.warnings ?? [])])];
       return text();
     } finally {
       await this.#catchUp([{ role: "assistant", content: ended ? text() : undefined }], this.session.cache.recalled);
@@ -116,11 +131,20 @@ export class Chat {
     if (!session) return;
     const { position, entries, evicted, bytes } = session.cache;
     const pieces = await api.pieces(this.id, this.position, position);
+    this.heads = await this.#listHeads();
     this.messages.push(...toMessages(pieces, this.position, said));
     this.draft = null;
-    this.session = { kept: session.kept, cache: { ...session.cache, recalled } };
+    this.session = { kept: session.kept, held: this.heads && heldByAny(this.heads), cache: { ...session.cache, recalled } };
     this.now = { ...this.now, position, entries, evicted, bytes };
     this.onChange();
+  }
+
+  /** Gives null on a failure, since the chat can go on without its map. */
+  async #listHeads() {
+    this.#listing = api.heads(this.id).catch(() => null);
+    const heads = await this.#listing;
+    this.#listing = null;
+    return heads;
   }
 
   /** The server needs a moment to notice that a turn was stopped. Stopped early, a first turn leaves no session. */

@@ -82,6 +82,7 @@ async function fork() {
   const [chat] = await work([source], () => source.chat.fork());
   if (!chat) return;
   const pane = addPane(chat, contrast(source.picker.spec));
+  pane.find(".heads").open = source.find(".heads").open;
   updateControls();
   pane.find("select").focus();
   pane.element.scrollIntoView({ block: "nearest", inline: "center" });

@@ -1,5 +1,6 @@
 // One side of the page: a chat, its policy picker, its figures and its transcript.
 
+import { HeadsMap } from "./heads.js";
 import { withRecalled } from "./messages.js";
 import { Picker } from "./picker.js";
 import { limit, shade } from "./shading.js";
@@ -12,6 +13,7 @@ const size = (bytes) => (bytes < 2 ** 20 ? `${(bytes / 2 ** 10).toFixed(0)} KiB`
 export class Pane {
   element = document.querySelector("#pane").content.firstElementChild.cloneNode(true);
   transcript = new Transcript(this.find(".transcript"));
+  headsMap = new HeadsMap(this.find(".heads"));
   #frame = null;
 
   constructor(chat, policies, spec) {
@@ -37,11 +39,13 @@ export class Pane {
 
   draw() {
     this.#frame = null;
-    const { messages, draft, session, now } = this.chat;
+    const { messages, draft, session, heads, warnings, now } = this.chat;
     const runs = session ? shade(session, now.position) : [];
     const rows = withRecalled(messages, session?.cache.recalled ?? []);
     this.transcript.draw(draft?.parts.length ? [...rows, draft] : rows, runs);
     this.#drawOverview(runs);
+    this.#drawWarnings(warnings);
+    this.headsMap.show(heads, session ? "Could not be loaded. The next turn tries again." : "Nothing is held yet.");
     const most = session && limit(session.cache.policy);
     const entries = (number) => (most ? `${count(number)} / ${count(most)}` : count(number));
     const formats = { entries, evicted: count, bytes: size, firstToken: milliseconds, perToken: milliseconds };
@@ -50,8 +54,15 @@ export class Pane {
     }
   }
 
+  #drawWarnings(warnings) {
+    const element = this.find(".warnings");
+    const text = warnings.join("\n");
+    // A screen reader would announce the same text again each time that it is set.
+    if (element.textContent !== text) Object.assign(element, { textContent: text, hidden: !text });
+  }
+
   #drawOverview(runs) {
-    const totals = { pinned: 0, kept: 0, evicted: 0, recalled: 0 };
+    const totals = { pinned: 0, kept: 0, partial: 0, evicted: 0, recalled: 0 };
     const map = this.find(".map");
     map.replaceChildren();
     for (const { start, end, state } of runs) {
@@ -61,5 +72,6 @@ export class Pane {
       bar.style.flexGrow = end - start;
     }
     for (const [state, total] of Object.entries(totals)) this.find(`.legend .${state} b`).textContent = count(total);
+    this.find(".legend .partial").hidden = !totals.partial;
   }
 }

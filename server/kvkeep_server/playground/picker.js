@@ -22,7 +22,7 @@ export class Picker {
   /** An empty field is left to the server, which also judges the values. */
   get spec() {
     const spec = { name: this.#select.value };
-    for (const input of this.#parameters.querySelectorAll("input")) {
+    for (const input of this.#parameters.querySelectorAll("input, select")) {
       const text = input.value.trim();
       if (text) spec[input.name] = this.#properties[input.name].type === "string" ? text : literal(text);
     }
@@ -44,31 +44,43 @@ export class Picker {
     // A scored policy's window follows from its budget.
     const values = { ...(scored ? { budget: SMALL.budget } : SMALL), ...spec };
     this.#parameters.replaceChildren(...Object.entries(properties).map(([name, schema]) => field(name, schema, values)));
-    const caveat = scored ? " Heads choose separately: text counts as kept only while all hold it." : "";
+    const caveat = scored ? " Each head chooses for itself." : "";
     this.#about.textContent = (this.#policy.description ?? "").split("\n")[0] + caveat;
   }
 }
 
 function field(name, schema, values) {
+  const control = schema.enum ? menu(schema, values[name]) : textBox(schema, values[name]);
+  control.name = name;
+  const label = document.createElement("label");
+  label.title = schema.description ?? "";
+  label.append(name, control);
+  return label;
+}
+
+function menu(schema, value) {
+  const select = document.createElement("select");
+  select.append(...schema.enum.map((choice) => new Option(shown(choice))));
+  select.value = shown(value ?? schema.default ?? "");
+  return select;
+}
+
+function textBox(schema, value) {
   const input = document.createElement("input");
-  const value = values[name] ?? "";
-  input.name = name;
-  input.value = shown(value);
+  input.value = shown(value ?? "");
   input.placeholder = shown(schema.default ?? "auto");
   input.autocomplete = "off";
   if ([schema, ...(schema.anyOf ?? [])].some(({ minimum, type }) => type === "integer" && minimum >= 0)) {
     input.inputMode = "numeric";
   }
-  const label = document.createElement("label");
-  label.title = schema.description ?? "";
-  label.append(name, input);
-  return label;
+  return input;
 }
 
 const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 function literal(text) {
-  if (/^\d+$/.test(text)) return Number(text);
+  // JSON has no "007", "2." or ".5".
+  if (/^(\d+\.?\d*|\.\d+)$/.test(text)) return Number(text);
   try {
     return JSON.parse(text);
   } catch {

@@ -2,6 +2,28 @@
 
 const within = (ranges, position) => ranges.some(([start, end]) => start <= position && position < end);
 
+/** The same test by binary search, for the many ranges of a scored policy. They must be sorted and disjoint. */
+function withinSorted(ranges, position) {
+  let [low, high] = [0, ranges.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (ranges[middle][1] <= position) low = middle + 1;
+    else high = middle;
+  }
+  return low < ranges.length && ranges[low][0] <= position;
+}
+
+/** The sorted, disjoint ranges that at least one head holds. */
+export function heldByAny({ heads }) {
+  const merged = [];
+  for (const [start, end] of heads.flatMap(({ kept }) => kept).sort(([a], [b]) => a - b)) {
+    const last = merged.at(-1);
+    if (last && start <= last[1]) last[1] = Math.max(last[1], end);
+    else merged.push([start, end]);
+  }
+  return merged;
+}
+
 function pins({ first, start, size }) {
   return first === undefined ? [start ?? 0, (start ?? 0) + (size ?? 0)] : [0, first];
 }
@@ -17,17 +39,21 @@ export function limit(policy) {
  * What has been sampled since counts as kept. It moves a positional policy's window on, which needs no word from the
  * server; what a scored policy has evicted meanwhile shows when the turn ends.
  */
-export function shade({ cache: { policy, recalled }, kept }, length) {
+export function shade({ cache: { policy, recalled }, kept, held }, length) {
   const pinned = pins(policy);
-  const unread = kept.at(-1)?.[1] ?? 0;
-  const horizon = policy.budget === undefined && policy.window ? length - 1 - policy.window : 0;
+  const scored = policy.budget !== undefined;
+  const unread = (held ?? kept).at(-1)?.[1] ?? 0;
+  // Without the listing of heads, nothing is known to have left every head of a scored policy.
+  const inSomeHead = held ?? (scored ? [[0, unread]] : kept);
+  const horizon = !scored && policy.window ? length - 1 - policy.window : 0;
   const state = (position) => {
     if (within(recalled, position)) return "recalled";
-    if (position < unread && !within(kept, position)) return "evicted";
+    if (position < unread && !withinSorted(inSomeHead, position)) return "evicted";
+    if (position < unread && !withinSorted(kept, position)) return "partial";
     if (within([pinned], position)) return "pinned";
     return position < horizon ? "evicted" : "kept";
   };
-  const edges = [0, horizon, ...pinned, ...kept.flat(), ...recalled.flat()].filter((at) => at >= 0 && at < length);
+  const edges = [0, horizon, pinned, kept, inSomeHead, recalled].flat(2).filter((at) => at >= 0 && at < length);
   const runs = [];
   for (const start of edges.sort((a, b) => a - b)) {
     if (runs.at(-1)?.state === state(start)) continue;

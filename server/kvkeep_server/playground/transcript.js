@@ -65,7 +65,7 @@ function fill(row, role, spans) {
   for (const { state, template, text } of spans) {
     const span = body.appendChild(document.createElement("span"));
     span.className = template ? `${state} template` : state;
-    span.title = state;
+    span.title = state === "partial" ? "held by some heads" : state;
     span.textContent = text;
   }
   row.className = `message ${role}`;
