@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -9,6 +10,9 @@ Weights = Annotated[Literal["auto", "int8"], typer.Option(help="auto keeps the c
 Kv = Annotated[Literal["auto", "int8"], typer.Option(help="auto is float16 for a 16-bit model, else float32.")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes CUDA if there is one.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=256, help="Default: the physical cores, 16 at most.")]
+Shares = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="From kvkeep calibrate. Default: the model's, if it has any.")
+]
 Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="MODULE|FILE", help="Load more policies. May be repeated.")
 ]

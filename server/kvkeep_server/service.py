@@ -43,6 +43,7 @@ class Service:
             device=settings.device,
             backend=settings.backend,
             threads=settings.threads,
+            shares=settings.shares,
         )
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS)
         self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits)

@@ -35,6 +35,9 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
     backend: Literal["auto", "reference"] = Field("auto", description="reference runs plain torch on a CPU too.")
     threads: int | None = Field(None, ge=1, le=256, description="CPU threads. Default: the physical cores, 16 at most.")
+    shares: str | None = Field(
+        None, description="A file from kvkeep calibrate. Default: the one for this model, if there is one."
+    )
     cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V.")
     api_key: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A key that clients must send. May be repeated."

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ORDER = [
     *(f"kvkeep.{name}" for name in ("errors", "defaults", "text", "backends", "models", "policies", "cache", "engine")),
-    *(f"kvkeep.{name}" for name in ("conversation", "runtime", "training", "quality")),
+    *(f"kvkeep.{name}" for name in ("conversation", "runtime", "training", "quality", "calibration")),
     "kvkeep",
     *(f"kvkeep_server.{name}" for name in ("settings", "limits", "store", "errors", "metrics", "sessions", "service")),
     *(f"kvkeep_server.{name}" for name in ("api", "gate", "app", "listener", "ray")),

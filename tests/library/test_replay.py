@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvkeep.cache import positional
+from kvkeep.cache.scored import ScoredCache
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.messages import Message
 from kvkeep.conversation.requests import Generate, Rewind
@@ -141,3 +142,14 @@ def test_rotary_positions_are_shifted_back_unnoticed(monkeypatch):
     assert 0 < (shifted - plain).abs().max() < 1e-4
     run(tiny(), tokens[:77], policy, session)
     assert torch.equal(logprobs(tiny(), tokens[77:], policy, session), shifted[77:])
+
+
+def test_a_switch_that_fails_during_a_replay_is_tried_again():
+    model, policy = tiny(), "h2o:budget=20,stride=4"
+    session = run(model, random_tokens(40), "full").session
+    run(model, [5], policy, session)
+    expected = output(run(model, [9], policy, session.copy(), max_tokens=4))
+    session.unload()
+    with mock.patch.object(ScoredCache, "inherit", side_effect=MemoryError), pytest.raises(MemoryError):
+        run(model, [9], policy, session)
+    assert output(run(model, [9], policy, session, max_tokens=4)) == expected

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 from commands import kvkeep
 from kvkeep.errors import InputError
-from kvkeep.quality import compare
-from kvkeep.quality.compare import plan_comparison, run_comparison
+from kvkeep.quality import measuring
+from kvkeep.quality.compare import summarise
+from kvkeep.quality.compare_plan import plan_comparison
 from kvkeep.quality.compare_tables import compare_tables
 from oracles import BruteForce, masked_logprobs, visible
 from tiny import POLICIES, checkpoint, logprobs, tiny
@@ -21,11 +22,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "weighted_values.py"
 
 
 def plan(specs, text=TEXT, model=None, **options):
-    return plan_comparison(model or tiny(), text, "text", list(map(POLICIES.parse, specs)), **options)
+    return plan_comparison(model or tiny(), {"text": text}, list(map(POLICIES.parse, specs)), **options)
 
 
 def measure(specs, gap=0.1, model=None, **options):
-    return run_comparison(model or tiny(), plan(specs, model=model, **options), gap, lambda count: None)
+    model, made = model or tiny(), plan(specs, model=model, **options)
+    return summarise(model, made, measuring.measure(model, made, lambda count: None), gap)
 
 
 def test_the_figures_equal_those_of_masks_and_brute_force():
@@ -94,13 +96,13 @@ def test_it_names_the_smallest_cache_within_the_gap_or_says_that_none_is():
 def test_memory_does_not_grow_with_policies_or_sequences(monkeypatch):
     tables, alive = [], []
 
-    class Watched(compare.Reading):
+    class Watched(measuring.Reading):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             tables.append(weakref.ref(self.hidden))
             alive.append(sum(table() is not None for table in tables))
 
-    monkeypatch.setattr(compare, "Reading", Watched)
+    monkeypatch.setattr(measuring, "Reading", Watched)
     measure(["window", "sink"], budgets=[16, 20, 24], end=64, sequences=4)
     assert len(alive) > 28 and max(alive) <= 3
 

@@ -18,6 +18,12 @@ class Shape:
     # [head_dim / 2] radians per position. All zero where positions are learned, so that rotating changes nothing.
     frequencies: NDArray[np.float64]
     learned_positions: bool = False
+    sliding_window: int | None = None  # the model's own, if any of its layers has one
+
+    @property
+    def longest_distance(self) -> int:
+        """The furthest back that every layer was trained to attend."""
+        return min(self.context, self.sliding_window or self.context)
 
     @property
     def cache_heads(self) -> int:

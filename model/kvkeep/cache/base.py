@@ -1,7 +1,7 @@
 """What the two kinds of cache share.
 
-A step has two halves. `stage` describes the tokens to the model and adds nothing to the cache. `accept` then adds
-them. If the step fails in between, the cache is still as it was, unless `is_ahead` says otherwise.
+A step has two halves. `make_room` and `stage` describe the tokens to the model and add nothing to the cache. `accept`
+then adds them. If the step fails in between, the cache is still as it was, unless `is_ahead` says otherwise.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvkeep.backends.base import Backend, Chunk, Integers
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.showing import Source
 from kvkeep.policies.base import Policy
 
 
@@ -34,6 +35,9 @@ class Cache(ABC):
     def room(self, wanted: int) -> int:
         """How many of `wanted` tokens the next chunk can hold. Changes nothing."""
         return wanted
+
+    def make_room(self, source: Source) -> None:  # noqa: B027
+        """Call it before `stage`. A cache that evicts in batches does so now, if it is full."""
 
     def stage(self, tokens: Sequence[int], read_indices: Integers | None = None) -> Chunk:
         """Make the chunk that reads these tokens, or only the first of them if the rest need a chunk of their own.
@@ -80,7 +84,7 @@ class Cache(ABC):
     def contents(self) -> Contents: ...
 
     @abstractmethod
-    def inherit(self, contents: Contents, earlier: Policy) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
         """Take over what this policy keeps of the contents that the `earlier` policy left."""
 
     @abstractmethod

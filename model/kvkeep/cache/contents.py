@@ -1,7 +1,7 @@
 """A cache's entries as a value: what a copy, a policy switch and a snapshot carry."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,8 @@ class Contents:
     rewritten_at: int = 0  # see `Cache.rewritten_at`
     # Other values that a cache keeps for each entry, by name, as [..., total].
     extras: dict[str, NDArray[np.floating]] = field(default_factory=dict)
+    # Values that belong to the whole cache, by name. They are never changed in place.
+    carried: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def total(self) -> int:
@@ -42,7 +44,8 @@ class Contents:
     def nbytes(self) -> int:
         """The size of a copy."""
         assert isinstance(self.slab, HostSlab)
-        return self.slab.nbytes + self.read_indices.nbytes + sum(extra.nbytes for extra in self.extras.values())
+        arrays = self.read_indices, *self.extras.values(), *self.carried.values()
+        return self.slab.nbytes + sum(array.nbytes for array in arrays)
 
     def all_read_indices(self) -> Integers:
         shared = len(self.read_indices) != self.total
@@ -60,13 +63,13 @@ class Contents:
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
         """Select the entries where `kept` [total] is true. No K/V is copied."""
-        heads = np.repeat(np.arange(len(self.counts)), self.counts)
+        indexes = np.flatnonzero(kept)
         return replace(
             self,
-            counts=np.bincount(heads[kept], minlength=len(self.counts)),
-            read_indices=self.all_read_indices()[kept],
-            slots=self.all_slots()[kept],
-            extras={name: extra[..., kept] for name, extra in self.extras.items()},
+            counts=np.diff(indexes.searchsorted(self.counts.cumsum()), prepend=0),
+            read_indices=self.all_read_indices()[indexes],
+            slots=self.all_slots()[indexes],
+            extras={name: extra.take(indexes, axis=-1) for name, extra in self.extras.items()},
         )
 
     def copy(self, backend: Backend) -> Self:

@@ -1,35 +1,57 @@
 """One eviction under a scored policy: show the policy the entries, and keep those that it chooses."""
 
-from typing import cast
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from kvkeep.backends.base import Backend
+from kvkeep.backends.base import Backend, Floats, Integers
 from kvkeep.cache.contents import Contents
-from kvkeep.policies.base import ScoredPolicy
+from kvkeep.cache.showing import Showing, Source
+from kvkeep.policies.base import ScoredPolicy, overrides
 from kvkeep.policies.entries import Entries
-from kvkeep.policies.selection import select
+from kvkeep.policies.hooks import call_head_shares, call_merge_evicted, call_score
+from kvkeep.policies.selection import Mask, apportion, select
 
 
-def evict(backend: Backend, policy: ScoredPolicy, contents: Contents, pinned: NDArray[np.bool_]) -> Contents:
-    """Return the contents that stay, with room for `stride` more entries. `pinned` is [total]."""
-    shape, device = backend.shape, backend.device
-    size = shape.layers, shape.kv_heads, contents.entries
+class Survivors(NamedTuple):
+    contents: Contents
+    values: Tensor | None = None  # [total, head_dim] in place of those in the slab, if the policy has merged
 
-    def decode(part: int) -> Tensor:
-        rows = contents.slab.read(contents.all_slots().reshape(size))[..., part, :]
-        return backend.precision.decode(rows.to(device)).contiguous()
 
-    def keys() -> Tensor:
-        rotations = torch.from_numpy(shape.rotations(np.arange(contents.entries))).to(device)
-        return torch.view_as_real(torch.view_as_complex(decode(0).unflatten(-1, (-1, 2))) * rotations).flatten(-2)
+def evict(backend: Backend, policy: ScoredPolicy, contents: Contents, pinned: Mask, source: Source) -> Survivors:
+    """Choose what stays, with room for `stride` more entries. `pinned` is [total]. Nothing is changed."""
+    showing, held = Showing(backend, policy, contents, source), contents.counts
+    entries = showing.entries()
+    scores = showing.unpadded(call_score(policy, entries, showing.size))
+    newer_entries = np.repeat(held.cumsum() - 1, held) - np.arange(contents.total)
+    protected = pinned | (newer_entries < cast(int, policy.window))
+    kept = select(scores, protected, held, _entries_to_keep(showing, entries, scores, protected))
+    survivors = contents.only(kept)
+    if not overrides(policy, "merge_evicted"):
+        return Survivors(survivors)
+    values, biases = call_merge_evicted(policy, entries, showing.padded(kept) & showing.held(), backend.shape.head_dim)
+    if biases is not None:
+        survivors = replace(survivors, extras=survivors.extras | {"biases": biases.numpy()})
+    if values is not None:
+        survivors = replace(survivors, rewritten_at=contents.tokens_read)
+    return Survivors(survivors, values)
 
-    tallies = contents.extras["tallies"]
-    attention = torch.from_numpy(tallies[0].reshape(size)).to(device) if len(tallies) else None
-    positions = torch.from_numpy(contents.all_read_indices().reshape(size)).to(device)
-    entries = Entries(positions, attention, keys, lambda: decode(1))
-    kept = select(policy, entries, pinned.reshape(size), policy.budget - cast(int, policy.stride))
-    return contents.only(kept.ravel())
+
+def _entries_to_keep(showing: Showing, entries: Entries, scores: Floats, protected: Mask) -> Integers:
+    """For each head. Their mean is `budget - stride`."""
+    policy, held, shares = showing.policy, showing.contents.counts, None
+    stride = cast(int, policy.stride)
+    if overrides(policy, "head_shares"):
+        ranked = np.full(showing.size, -np.inf, np.float32)
+        ranked[showing.is_held] = np.where(protected, np.inf, scores)
+        shares = call_head_shares(policy, entries, torch.from_numpy(ranked).to(showing.backend.device))
+    if shares is None and showing.is_even:
+        return np.full(len(held), policy.budget - stride)
+    # Every head keeps an entry if there is room for that, since an empty head could not be shown to a policy.
+    fewest = np.maximum(np.add.reduceat(protected, held.cumsum() - held, dtype=np.int64), policy.budget > stride)
+    most = np.minimum(held, showing.backend.shape.context - stride)
+    weights = np.ones(len(held)) if shares is None else shares.ravel()
+    return apportion((policy.budget - stride) * len(held), weights, fewest, most)

@@ -8,6 +8,7 @@ import numpy as np
 from kvkeep.backends.base import Backend, Chunk, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.showing import Source
 from kvkeep.errors import InputError
 from kvkeep.policies.base import LARGEST, Policy
 
@@ -92,7 +93,7 @@ class PositionalCache(Cache):
         self._order, self._free = np.arange(self.entries), np.arange(self.entries, self.capacity)
         contents.move_to(self.slab, self._slots())
 
-    def inherit(self, contents: Contents, earlier: Policy) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
         common = contents.in_every_head()
         kept = common[self.is_pinned(common) | (common >= contents.tokens_read - self._window)]
         self.fill(replace(contents, extras={}).only(np.isin(contents.all_read_indices(), kept)))

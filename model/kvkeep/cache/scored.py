@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeep.backends.base import Backend, Chunk, Integers, Tallies
+from kvkeep.backends.shape import Shape
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
-from kvkeep.cache.eviction import evict
-from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.cache.eviction import Survivors, evict
+from kvkeep.cache.showing import Source
+from kvkeep.policies.base import Policy, ScoredPolicy, overrides
 
 
 def tally_count(policy: ScoredPolicy) -> int:
@@ -22,31 +25,48 @@ def tally_count(policy: ScoredPolicy) -> int:
     return 1 if queries == "all" else -(-queries // cast(int, policy.stride))
 
 
+def keeps_distances(policy: ScoredPolicy, shape: Shape) -> bool:
+    """A learned position is part of the K/V, so such a model has true distances under every policy."""
+    return policy.true_distances and not shape.learned_positions
+
+
 class ScoredCache(Cache):
     """The heads lie end to end in the slab.
 
-    Each has its entries, oldest first, and then the same number of free slots.
+    Each has its entries, oldest first, and then the same number of free slots. So a head takes only the room that it
+    uses, however unequal the heads are.
+
+    With true distances, an entry's rotary position is its read index minus the `origin`, or 0 if it is older than that.
+    Each eviction moves the origin up, so that no distance is longer than the model was trained for.
     """
 
     policy: ScoredPolicy
 
     def __init__(self, backend: Backend, policy: ScoredPolicy, capacity: int) -> None:
         super().__init__(backend, policy, capacity)
-        heads = backend.shape.cache_heads
+        shape, slots = backend.shape, backend.shape.cache_heads * capacity
         self._stride = cast(int, policy.stride)
-        self._counts, self._head_starts = np.zeros(heads, np.int64), np.arange(heads) * capacity
-        # By slot.
-        self._read_indices = np.zeros(heads * capacity, np.int64)
-        self._tallies = np.zeros((tally_count(policy), heads * capacity), backend.tally_dtype)
+        self._decay = 0.5 ** (1 / policy.attention_half_life) if policy.attention_half_life else 1.0
+        self._counts, self._head_starts = np.zeros(shape.cache_heads, np.int64), np.arange(shape.cache_heads) * capacity
+        # By slot. The last two are there only for a policy that needs them.
+        self._read_indices = np.zeros(slots, np.int64)
+        self._tallies = np.zeros((tally_count(policy), slots), backend.tally_dtype)
+        self._positions = np.arange(slots) % capacity if keeps_distances(policy, shape) else None
+        self._biases = np.zeros(slots, np.float32) if overrides(policy, "merge_evicted") else None
+        self._origin = 0
+        # A ring buffer, in which a token's queries are at its read index modulo the length.
+        self._queries = np.zeros((shape.layers, shape.heads, policy.queries_kept, shape.head_dim), np.float32)
 
     def room(self, wanted: int) -> int:
         return min(wanted, self.policy.budget - self.entries or self._stride)
 
-    def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
+    def make_room(self, source: Source) -> None:
         if self.entries == self.policy.budget:
-            kept = self._survivors(self.contents())
+            survivors = self._survivors(self.contents(), source)
             self.is_ahead = True
-            self.fill(kept)
+            self._keep(survivors)
+
+    def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
         count = self.room(len(tokens))
         if self.entries + count > self.capacity:
             raise RuntimeError(f"{self.entries + count} entries do not fit the {self.capacity} reserved")
@@ -60,7 +80,10 @@ class ScoredCache(Cache):
             order=np.arange(self._counts.max()),
             window_starts=zeros,
             pin_ends=zeros,
+            positions=self._positions,
+            biases=self._biases,
             tallies=self._staged_tallies(count),
+            wants_queries=bool(self._queries.size),
         )
 
     def _staged_tallies(self, count: int) -> Tallies | None:
@@ -69,7 +92,7 @@ class ScoredCache(Cache):
         if not queries:
             return None
         if queries == "all":
-            return Tallies(self._tallies.copy(), self._head_starts, np.ones(count, np.int64))
+            return Tallies(self._tallies.copy(), self._head_starts, np.ones(count, np.int64), self._decay)
         before_eviction = self.policy.budget - 1 - self.entries - np.arange(count)  # tokens to come after each
         counts = np.maximum(0, -((before_eviction - queries) // self._stride))
         return Tallies(self._tallies.copy(), self._head_starts, counts)
@@ -81,35 +104,54 @@ class ScoredCache(Cache):
         self._counts, self.entries = self._counts + count, self.entries + count
         if chunk.tallies:
             self._tallies = chunk.tallies.sums
+        if (length := self._queries.shape[2]) and self._staged_indices[0] == self.tokens_read:
+            newest = chunk.queries[:, :, -length:].cpu().numpy()
+            self._queries[:, :, self._staged_indices[:count][-length:] % length] = newest
 
     def contents(self) -> Contents:
         slots = self._slots()
-        return Contents(
-            self._counts,
-            self._read_indices[slots],
-            self.slab,
-            slots,
-            self.tokens_read,
-            self.table_row,
-            self.rewritten_at,
-            {"tallies": self._tallies[:, slots]},
-        )
+        extras: dict[str, NDArray[np.floating]] = {"tallies": self._tallies.take(slots, axis=1)}
+        carried: dict[str, NDArray[Any]] = {}
+        if self._biases is not None:
+            extras["biases"] = self._biases[slots]
+        if self._positions is not None:
+            carried["origin"] = np.array([self._origin])
+        if self._queries.size:
+            carried["queries"] = self._queries.copy()
+        counters = self.tokens_read, self.table_row, self.rewritten_at
+        return Contents(self._counts, self._read_indices[slots], self.slab, slots, *counters, extras, carried)
 
     def _fill(self, contents: Contents) -> None:
-        sizes = contents.counts + (self.capacity - self.entries)
+        free = self.capacity - self.entries
+        sizes = contents.counts + free
         self._counts, self._head_starts = contents.counts, np.cumsum(sizes) - sizes
         slots, tallies = self._slots(), contents.extras["tallies"]
         contents.move_to(self.slab, slots)
         self._read_indices[slots] = contents.all_read_indices()
         self._tallies[:] = 0
         self._tallies[: len(tallies), slots] = tallies
+        if self._biases is not None:
+            self._biases[:] = 0
+            self._biases[slots] = contents.extras.get("biases", 0)
+        if self._queries.size:
+            self._queries[:] = contents.carried["queries"]
+        if self._positions is not None:
+            # The free slots get the positions of the tokens that will fill them.
+            coming = (self._head_starts + self._counts)[:, None] + np.arange(free)
+            self._read_indices[coming] = self.tokens_read + np.arange(free)
+            self._origin = int(contents.carried["origin"][0])
+            np.maximum(self._read_indices - self._origin, 0, out=self._positions)
 
-    def inherit(self, contents: Contents, earlier: Policy) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
+        extras, carried = dict(contents.extras), {}
         # Only a sum over all queries means the same under another budget. Other attention is counted anew.
         if not self.policy.attention_queries == getattr(earlier, "attention_queries", 0) == "all":
-            tallies = np.zeros((len(self._tallies), contents.total), self._tallies.dtype)
-            contents = replace(contents, extras=contents.extras | {"tallies": tallies})
-        self.fill(self._survivors(contents) if contents.entries > self.policy.budget else contents)
+            extras["tallies"] = np.zeros((len(self._tallies), contents.total), self._tallies.dtype)
+        if self._queries.size:
+            queries = contents.carried.get("queries", np.empty(0))
+            carried["queries"] = queries if queries.shape == self._queries.shape else np.zeros_like(self._queries)
+        contents = self._with_new_origin(replace(contents, extras=extras, carried=carried))
+        self._keep(self._survivors(contents, source) if contents.entries > self.policy.budget else Survivors(contents))
 
     def to_reread(self, most: int) -> Integers:
         held = self.held()
@@ -117,12 +159,28 @@ class ScoredCache(Cache):
         candidates = np.union1d(held[self.is_pinned(held)], newest)
         return self._pinned_and_newest(candidates, min(most, self.policy.budget - self._stride))
 
-    def _survivors(self, contents: Contents) -> Contents:
-        kept = evict(self.backend, self.policy, contents, self.is_pinned(contents.all_read_indices()))
-        if self.policy.attention_queries == "all":
-            return kept
-        # The first tally was this eviction's.
-        return replace(kept, extras=kept.extras | {"tallies": kept.extras["tallies"][1:]})
+    def _survivors(self, contents: Contents, source: Source) -> Survivors:
+        kept, values = evict(self.backend, self.policy, contents, self.is_pinned(contents.all_read_indices()), source)
+        if self.policy.attention_queries != "all":  # the first tally was this eviction's
+            kept = replace(kept, extras=kept.extras | {"tallies": kept.extras["tallies"][1:]})
+        return Survivors(self._with_new_origin(kept), values)
+
+    def _keep(self, survivors: Survivors) -> None:
+        self.fill(survivors.contents)
+        if survivors.values is not None:
+            slots = self._slots()
+            rows = self.slab.read(slots)
+            rows[:, 1] = self.backend.precision.encode(survivors.values).to(rows.device)
+            self.slab.write(slots, rows)
+
+    def _with_new_origin(self, contents: Contents) -> Contents:
+        """Clip distances at half the trained length, or at the cache's size if that is more."""
+        if self._positions is None:
+            return contents
+        trained, tokens_to_come = self.backend.shape.longest_distance, max(0, self.policy.budget - contents.entries)
+        longest = max(trained // 2, min(contents.entries, trained - tokens_to_come))
+        origin = max(0, contents.tokens_read - longest)
+        return replace(contents, carried=contents.carried | {"origin": np.array([origin])})
 
     def _slots(self) -> Integers:
         firsts = np.cumsum(self._counts) - self._counts

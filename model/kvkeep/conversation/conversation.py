@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvkeep.conversation.drafting import Draft, draft_turn
 from kvkeep.conversation.planned import PlannedTurn
 from kvkeep.conversation.recall.question import find_question
-from kvkeep.conversation.requests import Generate, Request, Rewind, Score
+from kvkeep.conversation.requests import Generate, ListHeads, Request, Rewind, Score
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.log import LogSize
@@ -51,6 +51,8 @@ class Conversation:
         try:
             if isinstance(request, Rewind):
                 return self._plan_rewind(request)
+            if isinstance(request, ListHeads):
+                return self._plan_list_heads()
             return self._plan_score(request) if isinstance(request, Score) else self._plan_generate(request)
         except BaseException:
             self._restore(self.state)
@@ -58,7 +60,7 @@ class Conversation:
 
     def finish(self, planned: PlannedTurn) -> bool:
         """Call it when the engine has ended the turn. Returns False if the turn left no trace."""
-        if (state := planned.outcome()) is None:
+        if (state := planned.outcome()) is None or planned.only_looks:
             self.abandon(planned)
             return False
         self.state = state
@@ -168,31 +170,45 @@ class Conversation:
         return Change(size, messages, erases)
 
     def _plan_score(self, request: Score) -> PlannedTurn:
-        toolkit, state = self.toolkit, self.state
-        policy = toolkit.choose_policy(request.policies, DEFAULT_FIRST)
+        toolkit, state, start = self.toolkit, self.state, self.state.size.tokens
+        policy = toolkit.choose_policy(request.policies, state.first or DEFAULT_FIRST, state.log.policy)
         if policy.recall_tokens and request.policies:
             raise InputError("/score reads one text and has no turns to recall for; leave recall out", "policy")
-        tokens = toolkit.tokenize(request.prompt, opening=True)
-        if len(tokens) < 2:
-            raise InputError(f"prompt has {len(tokens)} tokens; send at least 2, as the first is not scored", "prompt")
-        policy = policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy
-        turn = Turn(toolkit.model, self.session, TurnRequest(tokens, policy, observer=Scorer(tokens)))
-        return PlannedTurn(toolkit, state, self.session, Change(), turn, Draft(0, tokens, 0))
+        tokens = toolkit.tokenize(request.prompt, opening=not start)
+        if len(tokens) < (1 if start else 2):
+            remedy = "send some text" if start else "send at least 2, as the first is not scored"
+            raise InputError(f"prompt has {len(tokens)} tokens; {remedy}", "prompt")
+        turn_request = TurnRequest(
+            tokens,
+            policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy,
+            observer=Scorer(tokens, start=start),
+            observe_after=0 if start else 1,
+            checkpoint_at=start - state.log.unread_at(start) or None,  # to come back to
+        )
+        turn = Turn(toolkit.model, self.session, turn_request)
+        return PlannedTurn(toolkit, state, self.session, Change(), turn, None, only_looks=True)
+
+    def _plan_list_heads(self) -> PlannedTurn:
+        return PlannedTurn(self.toolkit, self.state, self.session, Change(), self._catching_up(), None, only_looks=True)
 
     def _plan_rewind(self, request: Rewind) -> PlannedTurn:
         state, session = self.state, self.session
         position = _rewind_position(state, request)
         size = state.log.size_at(position) if position else LogSize()
-        size = state.size if position == state.size.tokens else size
-        last = state.log.turn_ends[size.turn_ends - 1] if size.turn_ends else None
-        unread = last.unread if last and last.position == position else 0
-        session.go_back(state.log.copy(size), read_limit=position - unread)
+        log = state.log.copy(state.size if position == state.size.tokens else size)
+        session.go_back(log, read_limit=position - log.unread_at(position))
         session.first, session.state = state.first if position else None, None
-        policy, turn = session.log.policy, None
-        if policy:
-            turn = Turn(self.toolkit.model, session, TurnRequest([], policy, unread=unread))
-        kept = len(state.transcript.within((0, position)))
-        return PlannedTurn(self.toolkit, state, session, Change(size, kept, erased=True), turn, None)
+        change = Change(log.size, len(state.transcript.within((0, position))), erased=True)
+        return PlannedTurn(self.toolkit, state, session, change, self._catching_up(), None)
+
+    def _catching_up(self) -> Turn | None:
+        """A turn that adds nothing, and only reads the log as far as its last turn did. None for an empty log."""
+        log = self.session.log
+        if log.policy is None:
+            return None
+        return Turn(
+            self.toolkit.model, self.session, TurnRequest([], log.policy, unread=log.unread_at(len(log.tokens)))
+        )
 
 
 def _rewind_position(state: ConversationState, request: Rewind) -> int:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from kvkeep.conversation.drafting import Draft
+from kvkeep.conversation.heads import HeadsReply, HeldPositions, list_heads
 from kvkeep.conversation.messages import Message
 from kvkeep.conversation.results import CacheReply, Delta, LastTurn, Reply, ScoreReply, Timing, Usage
 from kvkeep.conversation.state import Change, ConversationState
@@ -23,14 +24,20 @@ class PlannedTurn:
     session: Session
     change: Change
     turn: Turn | None  # for the engine; None if there is nothing to read
-    draft: Draft | None  # None for a rewind
+    draft: Draft | None  # None unless it generates
+    only_looks: bool = False  # it is taken back once it has run
     after: ConversationState | None = None  # once it is finished
+    _held: HeldPositions | None = None
 
     def outcome(self) -> ConversationState | None:
         """The conversation after the turn, or None if the turn failed or was stopped before it had added anything."""
         turn, session, log = self.turn, self.session, self.session.log
         if turn and not turn.is_kept:
             return None
+        if self.only_looks:
+            self._held = HeldPositions.of(turn.reader) if turn and not turn.request.prompt else None
+            self.after = replace(self.before, cache=session.state)
+            return self.after
         transcript = self._transcript()
         read_no_message = self.draft and self.draft.rendered and transcript.end <= self.draft.kept_tokens
         if turn and turn.outcome == "aborted" and read_no_message:
@@ -88,7 +95,19 @@ class PlannedTurn:
         assert self.turn and self.after and self.after.cache
         recall, learned = self.turn.request.recall, self.turn.model.shape.learned_positions
         recalled = list(recall.spans) if recall else []
-        return CacheReply.of(self.after.cache, recalled=recalled, restarts=self.turn.restarts if learned else None)
+        restarts, warnings = self.turn.restarts if learned else None, self._warnings() or None
+        return CacheReply.of(self.after.cache, recalled=recalled, restarts=restarts, warnings=warnings)
+
+    def _warnings(self) -> list[str]:
+        turn = cast(Turn, self.turn)
+        if turn.shares != ():
+            return []
+        if turn.model.shares:
+            return ["this session began without shares, so its heads have even budgets; rebuild it to use the model's"]
+        return ["the model has no calibrated shares, so its heads have even budgets; kvkeep calibrate finds them"]
+
+    def heads(self) -> HeadsReply:
+        return list_heads(self.toolkit.model.shape, self.before.size.tokens, self._held)
 
     def reply(self, arrived_at: float, logprobs: bool) -> Reply:
         assert self.turn and self.after

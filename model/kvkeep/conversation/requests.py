@@ -33,7 +33,7 @@ class Generate:
 
 @dataclass(frozen=True)
 class Score:
-    """Measure how well the model predicts a text."""
+    """Measure how well the model predicts a text, after whatever the session holds. The session does not change."""
 
     prompt: Prompt
     policies: Sequence[Spec] = ()
@@ -47,4 +47,9 @@ class Rewind:
     messages: int | None = None
 
 
-Request = Generate | Score | Rewind
+@dataclass(frozen=True)
+class ListHeads:
+    """Find out what each head holds. If the cache is not in memory, it is brought back first."""
+
+
+Request = Generate | Score | Rewind | ListHeads

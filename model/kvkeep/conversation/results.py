@@ -18,11 +18,12 @@ class CacheReply(BaseModel):
 
     policy: dict[str, Any]
     position: int = Field(description="The tokens in the session's stream.")
-    entries: int = Field(description="Kept for each layer and K/V head.")
+    entries: int = Field(description="Kept for each layer and K/V head. If they differ, it is their mean.")
     evicted: int
     bytes: int
     recalled: list[tuple[int, int]] = Field([], description="The [start, end) ranges read again for this turn.")
     restarts: int | None = unless_absent("Only with learned positions: how often their table ran out in this turn.")
+    warnings: list[str] | None = unless_absent("Where the policy could not do all that it was asked to.")
 
     @classmethod
     def of(cls, state: CacheState, **of_the_turn: Any) -> Self:

@@ -52,7 +52,7 @@ class ConversationState:
 
 @dataclass(frozen=True)
 class Change:
-    """What a turn left as it was: the log up to `size`, and so many messages."""
+    """Where a turn's changes begin. The log up to `size` and the first `messages` messages are unchanged."""
 
     size: LogSize = field(default_factory=LogSize)
     messages: int = 0

@@ -33,7 +33,7 @@ class Toolkit:
     ) -> None:
         self.model, self.policies, self._limits = model, policies, limits or PromptLimits()
         self.default_policy = policies.parse(default_policy)
-        self.default_policy.resolve(model.shape.context)
+        self.resolved_default = self.default_policy.resolve(model.shape.context, has_shares=bool(model.shares))
         self.vocabulary = Vocabulary(model.tokenizer)
         self.recaller = Recaller(self.vocabulary)
 

@@ -19,7 +19,8 @@ class Engine:
         self.model = model
         self.turns: list[Turn] = []
         shape = model.shape
-        # A layer has about 10 * width**2 weights, and attention takes 2 * heads * head_dim products an entry.
+        # The last argument is `break_even`: the cache size at which attention costs as much as the rest of a layer.
+        # Per token, the weights take about 10 * width**2 products, and attention 2 * heads * head_dim for each entry.
         self._scheduler = Scheduler(*model.backend.step_tokens, 5 * shape.width**2 // (shape.heads * shape.head_dim))
 
     def add(self, turn: Turn) -> None:

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
 
 Span = tuple[int, int]  # [start, end) in positions
@@ -17,6 +18,8 @@ class Switch:
     at: int
     policy: Policy
     rebuild: bool = False
+    # If the policy asked for the model's calibrated shares: those, or an empty tuple if it had none.
+    shares: Shares | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,23 @@ class Log:
     @property
     def policy(self) -> Policy | None:
         return next((event.policy for event in reversed(self.events) if isinstance(event, Switch)), None)
+
+    @property
+    def shares(self) -> Shares | None:
+        """Those that the session has had since its last rebuild. None if no policy has asked for any."""
+        for event in reversed(self.events):
+            if isinstance(event, Switch) and (event.shares is not None or event.rebuild):
+                return event.shares
+        return None
+
+    def unread_at(self, end: int) -> int:
+        """How many of the last tokens the last turn left unread, if it ended at position `end`."""
+        return self.turn_ends[-1].unread if self.turn_ends and self.turn_ends[-1].position == end else 0
+
+    def role_at(self, position: int) -> str | None:
+        """None for plain text that comes before any message."""
+        index = bisect_right(self.roles, position, key=lambda role: role.at)
+        return self.roles[index - 1].role if index else None
 
     def size_at(self, position: int) -> LogSize:
         """The size that the log had when its stream ended at `position`."""

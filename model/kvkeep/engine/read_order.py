@@ -11,6 +11,13 @@ from kvkeep.engine.log import Log, Recall, Span
 RECALLED = -1  # the position given for a recalled token, which is not part of the stream
 
 
+def as_spans(positions: Integers) -> list[Span]:
+    """Join rising positions into ranges. Recalled tokens are left out."""
+    positions = positions[positions != RECALLED]
+    starts, lasts = np.diff(positions, prepend=-2) != 1, np.diff(positions, append=-1) != 1
+    return list(zip(positions[starts].tolist(), (positions[lasts] + 1).tolist(), strict=True))
+
+
 class ReadOrder:
     """What a cache has read, as a list of runs. A run is a stretch of the stream, or the tokens of one recall."""
 
@@ -36,10 +43,7 @@ class ReadOrder:
 
     def spans(self, read_indices: Integers) -> list[Span]:
         """The parts of the stream that these rising read indices cover."""
-        positions = self.positions(read_indices)
-        positions = positions[positions != RECALLED]
-        runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
-        return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]
+        return as_spans(self.positions(read_indices))
 
     def tokens(self, read_indices: Integers, log: Log) -> list[int]:
         tokens = []

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kvkeep.backends.base import Backend, Chunk, Floats
+from kvkeep.backends.base import Backend, Chunk, Floats, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.sizing import allocated_bytes, capacity_for, new_cache
-from kvkeep.engine.log import Event, Log, Recall, Switch
-from kvkeep.engine.read_order import ReadOrder
+from kvkeep.engine.log import Log, Recall, Switch
+from kvkeep.engine.read_order import RECALLED, ReadOrder
+from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
+from kvkeep.policies.entries import Entries
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,23 @@ class Snapshot:
     contents: Contents
 
 
-def follow_events(log: Log, applied: int) -> tuple[Policy, ReadOrder]:
-    """The policy and read order of a reader that has applied this many of the log's events."""
-    origin, order, policy = log.last_rebuild(until=applied), ReadOrder(), None
+def follow_events(log: Log, applied: int) -> tuple[Switch, ReadOrder]:
+    """The last switch and the read order of a reader that has applied this many of the log's events."""
+    origin, order, switch = log.last_rebuild(until=applied), ReadOrder(), None
     for event in log.events[origin:applied]:
         if isinstance(event, Switch):
-            policy = event.policy
+            switch = event
         else:
             order.add_recall(event)
-    assert policy is not None
-    return policy, order
+    assert switch is not None
+    return switch, order
 
 
 class Reader:
-    """Each step calls `prepare`, `take` and `accept`, in that order."""
+    """A cursor in a session's log, with the cache built from everything before it.
+
+    Each engine step calls `prepare`, `take` and `accept`, in that order.
+    """
 
     def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None, horizon: int) -> None:
         """Start at the snapshot, or else with an empty cache at the log's last rebuild.
@@ -51,24 +56,29 @@ class Reader:
         self.position = snapshot.position if snapshot else 0  # the next token of the stream to read
         self.applied = snapshot.applied if snapshot else (log.last_rebuild() or 0) + 1  # the next event to apply
         self.hidden = snapshot.hidden if snapshot else None  # the last token's final state, which predicts the next
-        self.restarts = 0  # of a learned position table, since this reader was made
-        # Tokens that come before the stream goes on: recalled ones, and after a restart those of these read indices.
+        self.restarts = 0  # how often a learned position table has run out since this reader was made
+        # Two queues that must be read before the next token of the stream. `_recalled` holds recalled token ids.
+        # `_to_reread` holds the read indices of the tokens to read again after a learned position table has run out.
         self._recalled: Sequence[int] = ()
         self._to_reread = np.empty(0, np.int64)
         self._horizon = horizon
-        policy, self.order = follow_events(log, self.applied)
-        self.cache = self._new_cache(policy, snapshot.contents.entries if snapshot else 0)
+        switch, self.order = follow_events(log, self.applied)
+        self._shares = switch.shares
+        self.cache = self._new_cache(switch.policy, snapshot.contents.entries if snapshot else 0)
         if snapshot:
             self.cache.fill(snapshot.contents)
 
     @property
     def inserted(self) -> int:
-        """The number of tokens to read before the stream goes on."""
+        """The number of recalled and re-read tokens that must be read before the next token of the stream."""
         return len(self._recalled) + len(self._to_reread)
 
     @property
     def at_rest(self) -> bool:
-        """True if a replay of the log up to here would give this very cache."""
+        """True if replaying the log up to here would give exactly this cache, so it is safe to stop or take a snapshot.
+
+        False in the middle of a recall or a restart, and after evicting for a token that has not been accepted yet.
+        """
         return not self.inserted and not self.cache.is_ahead
 
     @property
@@ -105,14 +115,14 @@ class Reader:
     def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
         """Apply the events that are due, and return the most tokens that the next chunk can have.
 
-        It returns 0 when all is read, or at position `stop`. With `before_events`, those at `stop` are not applied.
+        Returns 0 once the whole log is read, or the reader has reached position `stop`. With `before_events`, the
+        events at `stop` are left unapplied.
         """
         events = self.log.events
         while self.at_rest and self.applied < len(events) and events[self.applied].at == self.position:
             if before_events and self.position == stop:
                 break
-            self.applied += 1
-            self._apply(events[self.applied - 1])
+            self._apply_next_event()
         end = events[self.applied].at if self.applied < len(events) else len(self.log.tokens)
         if stop is not None and stop >= self.position:
             end = min(end, stop)
@@ -128,6 +138,7 @@ class Reader:
                 cache.restart()
                 self.restarts += 1
             count = min(count, shape.context - cache.table_row)
+        cache.make_room(self)
         if len(self._to_reread):
             read_indices = self._to_reread[:count]
             return cache.stage(self.order.tokens(read_indices, self.log), read_indices)
@@ -144,22 +155,43 @@ class Reader:
         else:
             self.position += count
 
-    def _apply(self, event: Event) -> None:
-        if isinstance(event, Switch):
-            self._switch(event.policy)
-        else:
+    @property
+    def shares(self) -> Shares | None:
+        """This and the next two methods make the reader its cache's `Source`."""
+        # A log can be replayed by any model with the same tokens, whose heads may be others.
+        return self._shares if len(self._shares or ()) == self.backend.shape.cache_heads else None
+
+    def token_ids(self, read_indices: Integers) -> Integers:
+        return np.array(self.order.tokens(read_indices, self.log), np.int64)
+
+    def roles(self, read_indices: Integers) -> Integers:
+        positions, places = np.unique(self.order.positions(read_indices), return_inverse=True)
+        names = ("recalled" if at == RECALLED else self.log.role_at(at) or "none" for at in positions.tolist())
+        return np.array([Entries.ROLES.index(name) for name in names])[places]
+
+    def _apply_next_event(self) -> None:
+        event, shares = self.log.events[self.applied], self._shares
+        self.applied += 1
+        if isinstance(event, Recall):
             self.order.add_recall(event)
             self._recalled = event.tokens
             self._set_pins(self.cache)
+            return
+        try:
+            self._shares = event.shares
+            self._switch(event.policy)
+        except Exception:  # the cache is unchanged, so the next turn can try this event again
+            self.applied, self._shares = self.applied - 1, shares
+            raise
 
     def _switch(self, policy: Policy) -> None:
         earlier = self.cache
         if policy.evicts_like(earlier.policy):
-            earlier.policy = policy
             self.reserve(self._horizon)
+            self.cache.policy = policy
             return
         cache = self._new_cache(policy, earlier.entries)
-        cache.inherit(earlier.contents(), earlier.policy)
+        cache.inherit(earlier.contents(), earlier.policy, self)
         self.cache = cache
 
     def _new_cache(self, policy: Policy, entries: int) -> Cache:
@@ -168,7 +200,7 @@ class Reader:
         return cache
 
     def _set_pins(self, cache: Cache) -> None:
-        """Tell the cache what is pinned, in read indices. A recall shifts the pins that are still to come."""
+        """Convert the policy's pinned positions to read indices. A recall before the pinned range shifts them."""
         pinned = cache.policy.pinned
         start = self.order.read_index(pinned.start)
         cache.pinned = range(start, start + len(pinned))

@@ -10,6 +10,7 @@ from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
+from kvkeep.models.shares import Shares
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
 
 # Receives a position, and the logits [rows, vocabulary] that predict the tokens from there on. It must copy what it
@@ -38,8 +39,10 @@ class TurnRequest:
     background: bool = False  # runs only while no other turn does
 
 
-def resolve_policy(model: Model, session: Session, policy: Policy, first: int = DEFAULT_FIRST) -> Policy:
-    return policy.resolve(model.shape.context, first if session.first is None else session.first)
+def session_shares(model: Model, session: Session, rebuild: bool) -> Shares:
+    """A session keeps the shares that it first had, or its lack of them, until it is rebuilt. Empty: it has none."""
+    own = None if rebuild else session.log.shares
+    return own if own is not None and len(own) in (0, model.shape.cache_heads) else model.shares or ()
 
 
 def check(model: Model, session: Session, request: TurnRequest, policy: Policy) -> None:

@@ -1,4 +1,4 @@
-"""Which sessions advance by how many tokens in a step. It only counts."""
+"""Decides how many tokens each turn reads in a step. It works on counts alone, and never touches a model or cache."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,14 +8,15 @@ class Demand(NamedTuple):
     room: int  # the most tokens that it can read in this step
     backlog: int  # all that it has left to read
     entries: int
-    streaming: bool  # a client waits for its next token
+    is_generating: bool  # it has read its prompt, and reads one sampled token in each step
 
 
 class Scheduler:
-    """Gives every stream its one token, and shares a limited amount of work among the turns that read prompts.
+    """Gives each generating turn its one token, and shares a limited amount of prefill among the other turns.
 
-    The limit is small while streams are running, since they wait for the step to end. A prompt token costs more the
-    more entries it attends to: `break_even` entries cost as much as all the rest of its forward pass.
+    The limit is small while any turn is generating, since its next token waits for the whole step. A prompt token
+    costs more the more entries it attends to: attending to `break_even` entries costs as much as the rest of its
+    forward pass.
     """
 
     def __init__(self, tokens_alone: int, tokens_beside_streams: int, break_even: int) -> None:
@@ -26,15 +27,15 @@ class Scheduler:
     def plan(self, demands: Sequence[Demand], keep_short: bool = False) -> list[int]:
         """Return the tokens to read for each demand.
 
-        They come oldest first. `keep_short` acts as if a stream waited.
+        `demands` must be ordered oldest turn first. `keep_short` applies the small limit even if no turn is generating.
         """
-        counts = [int(demand.streaming) for demand in demands]
+        counts = [int(demand.is_generating) for demand in demands]
         streams = sum(counts)
         tokens = max(self._tokens_beside_streams, 2 * streams) if streams or keep_short else self._tokens_alone
         work_left = tokens * self._break_even
         # Steps alternate between oldest first and shortest first, so that neither long nor short prompts starve.
         self._oldest_first = not self._oldest_first
-        prompts = [index for index, demand in enumerate(demands) if not demand.streaming]
+        prompts = [index for index, demand in enumerate(demands) if not demand.is_generating]
         if not self._oldest_first:
             prompts.sort(key=lambda index: demands[index].backlog)
         for rank, index in enumerate(prompts):

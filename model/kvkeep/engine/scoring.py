@@ -7,15 +7,17 @@ from kvkeep.engine.sampling import likeliest, log_normaliser
 
 
 class Scorer:
-    """The observer of a new session's turn. It collects the logprob of each token observed, and its `top` rivals."""
+    """A turn's observer. It collects the logprob of each token observed, and the `top` likeliest tokens there."""
 
-    def __init__(self, tokens: Sequence[int], top: int = 0) -> None:
-        self._tokens, self._top = tokens, top
+    def __init__(self, tokens: Sequence[int], top: int = 0, start: int = 0) -> None:
+        """`start` is the position of the first of `tokens`."""
+        self._tokens, self._top, self._start = tokens, top, start
         self.logprobs: list[float] = []
         self.top: list[tuple[tuple[int, float], ...]] = []
 
     def __call__(self, position: int, logits: Floats) -> None:
-        for token, row in zip(self._tokens[position : position + len(logits)], logits, strict=True):
+        first = position - self._start
+        for token, row in zip(self._tokens[first : first + len(logits)], logits, strict=True):
             normaliser = log_normaliser(row)
             self.logprobs.append(float(row[token]) - normaliser)
             if self._top:

@@ -14,7 +14,7 @@ from kvkeep.policies.base import Policy
 
 @dataclass(frozen=True)
 class CacheState:
-    """The figures of a session after a turn. They stay true when its K/V leaves memory."""
+    """A session's cache statistics after a turn. They remain valid after its K/V has been freed."""
 
     policy: Policy
     position: int
@@ -22,7 +22,7 @@ class CacheState:
     evicted: int
     bytes: int
     kept: list[Span]  # the positions that every head holds
-    context_used: int  # of the model's context, once the unread tokens have been read too
+    context_used: int  # the tokens of the model's context in use, counting those that are not read yet
 
     @classmethod
     def of(cls, reader: Reader) -> Self:
@@ -31,9 +31,9 @@ class CacheState:
 
     @classmethod
     def of_snapshot(cls, snapshot: Snapshot, log: Log, backend: Backend) -> Self:
-        """For a snapshot that has read the whole log."""
-        policy, order = follow_events(log, snapshot.applied)
-        return cls._make(backend, policy, snapshot.contents, order, snapshot.contents.in_every_head(), log, 0)
+        """Compute the statistics from a snapshot, which must have read the whole log."""
+        (switch, order), contents = follow_events(log, snapshot.applied), snapshot.contents
+        return cls._make(backend, switch.policy, contents, order, contents.in_every_head(), log, 0)
 
     @classmethod
     def _make(
@@ -59,14 +59,17 @@ class CacheState:
 
 @dataclass(eq=False)
 class Session:
-    """Its owner may read and change it, except while one of its turns is in the engine."""
+    """A log, and whatever K/V of it is in memory.
+
+    While one of its turns is in the engine, only the engine's thread may read or change it.
+    """
 
     log: Log = field(default_factory=Log)
     first: int | None = None  # what `first: auto` means, fixed by the first turn
     state: CacheState | None = None
     reader: Reader | None = None
     resume: Snapshot | None = None  # without a reader, the next turn replays the log from here
-    checkpoint: Snapshot | None = None  # from before the newest message, for when that is taken back
+    checkpoint: Snapshot | None = None  # the cache before the newest message, so that undoing it needs no replay
 
     @property
     def allocated_bytes(self) -> int:
@@ -95,9 +98,9 @@ class Session:
         return Session(self.log.copy(), self.first, self.state, resume=resume)
 
     def go_back(self, log: Log, read_limit: int | None = None) -> None:
-        """Continue from `log`, which is a start of the present one. K/V that has read further than it is dropped.
+        """Replace the log with `log`, a prefix of it, and drop any reader or snapshot that has read past that prefix.
 
-        `read_limit` is an earlier position that the K/V must not have passed either.
+        With `read_limit`, also drop those that have read past that earlier position.
         """
         limit = LogSize(len(log.tokens) if read_limit is None else read_limit, len(log.events))
 

@@ -9,7 +9,7 @@ from typing import Literal
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.engine.log import Switch, TurnEnd
 from kvkeep.engine.reader import Reader
-from kvkeep.engine.request import TurnRequest, check, peak_bytes, resolve_policy
+from kvkeep.engine.request import TurnRequest, check, peak_bytes, session_shares
 from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
 from kvkeep.engine.scheduler import Demand
 from kvkeep.engine.session import CacheState, Session
@@ -33,21 +33,27 @@ class Token:
 
 
 class Turn:
-    """Making one only checks the request. `begin` changes the session. The listeners run on the engine's thread."""
+    """One request on a session, as the engine runs it.
+
+    The constructor only validates the request; the session is not changed until `begin`. The callbacks `on_token` and
+    `on_end` run on the engine's thread.
+    """
 
     def __init__(self, model: Model, session: Session, request: TurnRequest) -> None:
         self.model, self.session, self.request = model, session, request
-        self.policy = resolve_policy(model, session, request.policy, request.first)
+        self.shares = session_shares(model, session, request.rebuild) if request.policy.wants_calibration else None
+        first = request.first if session.first is None else session.first
+        self.policy = request.policy.resolve(model.shape.context, first, has_shares=bool(self.shares))
         check(model, session, request, self.policy)
         self.on_token: Callable[[Token], None] | None = None
         self.on_end: Callable[[], object] | None = None
         self.tokens: list[Token] = []
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
-        self.is_kept = False  # it has ended, and the session has all or a part of it
+        self.is_kept = False  # True once the turn has ended and all or part of it stays in the session's log
         self.cancelled = False  # any thread may set it
         self.restarts = 0
-        self.reused = 0  # the tokens of the stream that were read already when it began
+        self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
         self.size_before = session.log.size
         self.start = self.size_before.tokens  # the prompt's first position
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
@@ -66,7 +72,7 @@ class Turn:
 
     @property
     def evicted(self) -> int:
-        """Of a turn that has ended."""
+        """The number of entries that this turn evicted. Valid only after the turn has ended."""
         state = self.session.state
         return 0 if state is None or state is self._before[1] else max(0, state.evicted - self._evicted_before)
 
@@ -80,7 +86,7 @@ class Turn:
 
     @property
     def end_position(self) -> int:
-        """How far it must read before it can sample or end."""
+        """The position that the reader must reach before the turn can sample its first token, or end."""
         return self.start + len(self.request.prompt) - self.request.unread
 
     def begin(self) -> None:
@@ -88,8 +94,9 @@ class Turn:
         session, request, log = self.session, self.request, self.session.log
         if session.first is None:
             session.first = request.first
-        if request.rebuild or self.policy != log.policy:
-            log.events.append(Switch(self.start, self.policy, request.rebuild or not log.events))
+        has_other_shares = self.shares is not None and self.shares != log.shares
+        if request.rebuild or self.policy != log.policy or has_other_shares:
+            log.events.append(Switch(self.start, self.policy, request.rebuild or not log.events, self.shares))
         if request.recall:
             log.events.append(request.recall)
         log.tokens.extend(request.prompt)
@@ -108,7 +115,7 @@ class Turn:
                 self.session.checkpoint = None  # first, so that two are never in memory at once
                 self.session.checkpoint = reader.snapshot()
             self._checkpoint_at, room = None, reader.prepare(self._stop_at)
-        return Demand(room, reader.backlog, reader.cache.entries, streaming=bool(self.tokens) and room == 1)
+        return Demand(room, reader.backlog, reader.cache.entries, is_generating=bool(self.tokens) and room == 1)
 
     def stage(self, count: int) -> Chunk:
         reader = self.reader
@@ -119,13 +126,18 @@ class Turn:
         return chunk
 
     def accept(self, chunk: Chunk, hidden: Floats) -> None:
-        """Add the chunk to the cache, and give the observer the logits that it wants of it."""
-        first, request = self.reader.position, self.request
+        """Add the chunk to the cache. If the request has an observer, as for scoring, pass it the prompt's logits."""
+        first, previous, request = self.reader.position, self.reader.hidden, self.request
         self.reader.accept(chunk, hidden)
         if request.observer is None:
             return
+        if not request.observe_after and first <= self.start < self.reader.position:
+            # The token that predicts the prompt's first may have been read by an earlier turn.
+            row = previous if first == self.start else hidden[self.start - 1 - first]
+            assert row is not None
+            request.observer(self.start, self.model.decoder.logits(row[None]))
         stop = min(self.reader.position, self.start + len(request.prompt) - 1)
-        for position in range(max(first, self.start + request.observe_after - 1), stop, OBSERVED_ROWS):
+        for position in range(max(first, self.start + max(0, request.observe_after - 1)), stop, OBSERVED_ROWS):
             rows = hidden[position - first : min(position + OBSERVED_ROWS, stop) - first]
             request.observer(position + 1, self.model.decoder.logits(rows))
 
@@ -172,9 +184,9 @@ class Turn:
         self._end(outcome)
 
     def abort(self) -> None:
-        """Keep the tokens read so far. A turn that has read none of its own leaves no trace.
+        """End a cancelled turn, keeping the tokens read so far. If it has read and generated none, undo it entirely.
 
-        It does nothing while the reader is not at rest, so the engine calls it again at the next step.
+        Tokens can be kept only while `reader.at_rest`. Until then this does nothing, and the next step calls it again.
         """
         reader, log = self.reader, self.session.log
         if not self.tokens and reader.position <= self.start:

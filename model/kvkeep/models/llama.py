@@ -18,6 +18,7 @@ def read_llama(config: dict[str, Any], tensors: Tensors) -> Weights:
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     frequencies, gain = rotary_frequencies(config, head_dim)
+    windows = [_sliding_window(config, layer) for layer in range(config["num_hidden_layers"])]
     shape = Shape(
         layers=config["num_hidden_layers"],
         width=config["hidden_size"],
@@ -27,6 +28,7 @@ def read_llama(config: dict[str, Any], tensors: Tensors) -> Weights:
         vocabulary=config["vocab_size"],
         context=config["max_position_embeddings"],
         frequencies=frequencies,
+        sliding_window=next(filter(None, windows), None),
     )
     eps = config.get("rms_norm_eps", 1e-6)
 
@@ -52,7 +54,7 @@ def read_llama(config: dict[str, Any], tensors: Tensors) -> Weights:
         norms = head_norm(f"{at}.self_attn.q_norm"), head_norm(f"{at}.self_attn.k_norm")
         return Block(
             qkv=linear(f"{at}.self_attn", ["q", "k", "v"], norm=first),
-            attention=Attention(layer, gain * head_dim**-0.5, _sliding_window(config, layer), *norms),
+            attention=Attention(layer, gain * head_dim**-0.5, windows[layer], *norms),
             out=linear(f"{at}.self_attn", ["o"]),
             up=linear(f"{at}.mlp", ["gate", "up"], norm=second, activation="swiglu"),
             down=linear(f"{at}.mlp", ["down"]),

@@ -3,6 +3,9 @@
 import hashlib
 import json
 import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,6 +14,7 @@ import torch
 from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
+from kvkeep.backends.layers import Weights
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
@@ -20,6 +24,7 @@ from kvkeep.models.decoder import Decoder
 from kvkeep.models.gpt2 import read_gpt2
 from kvkeep.models.hub import fetch_config, fetch_rest
 from kvkeep.models.llama import read_llama
+from kvkeep.models.shares import Shares, find_shares
 from kvkeep.text.tokenizer import Tokenizer
 
 CHARACTER_MODEL, CHARACTER_FORMAT = "kvkeep-char", 1
@@ -38,6 +43,20 @@ BackendName = Literal["auto", "reference"]
 
 
 @dataclass(frozen=True)
+class Checkpoint:
+    """A model's files, opened and not yet given to a backend."""
+
+    folder: Path
+    config: dict[str, Any]
+    tensors: Tensors
+    shape: Shape
+    tokenizer: Tokenizer
+
+    def weights(self) -> Weights:
+        return READERS[self.config["model_type"]](self.config, self.tensors)
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     folder: Path
@@ -47,6 +66,7 @@ class Model:
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
     fingerprint: str  # of all that K/V depends on: config, weights, precision and backend
+    shares: Shares | None  # None if it has not been calibrated
 
 
 def load_model(
@@ -57,7 +77,9 @@ def load_model(
     device: Device = "auto",
     backend: BackendName = "auto",
     threads: int | None = None,
+    shares: str | os.PathLike[str] | Literal[False] | None = None,
 ) -> Model:
+    """`shares` is a file of them. By default the checkpoint's are looked for, and with False none are read."""
     for param, value, kind in (
         ("weights", weights, Width),
         ("kv", kv, Width),
@@ -68,24 +90,39 @@ def load_model(
             raise InputError(f"{param} is {value!r}; use one of {', '.join(get_args(kind))}", param)
     if threads is not None and not 1 <= threads <= 256:
         raise InputError(f"threads is {threads}; give a number from 1 to 256", "threads")
-    try:
+    source = open_checkpoint(name)
+    with _loading(name):
+        stored, digest = source.weights(), source.tensors.digest()
+        given = Path(shares).expanduser() if shares else None
+        found = None if shares is False else find_shares(digest, stored.shape, given)
+        precision = Precision.choose(stored.embedding.dtype, weights == "int8", kv == "int8")
+        chosen = _choose_backend(stored.shape, precision, device, backend, threads)
+        decoder = Decoder(stored, chosen)
+    identity = json.dumps([source.config, digest, str(precision), chosen.name], sort_keys=True)
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+    ends = _end_tokens(source.config, read_json(source.folder / "generation_config.json"))
+    return Model(name, source.folder, stored.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found)
+
+
+def open_checkpoint(name: str) -> Checkpoint:
+    with _loading(name):
         # The config comes first, so that an unsupported model is refused before its weights are downloaded.
         config = _read_config(folder := fetch_config(name))
         fetch_rest(name, folder)
         tensors = Tensors(folder)
-        stored = READERS[config["model_type"]](config, tensors)
-        tokenizer = Tokenizer(folder, stored.shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
-        precision = Precision.choose(stored.embedding.dtype, weights == "int8", kv == "int8")
-        chosen = _choose_backend(stored.shape, precision, device, backend, threads)
-        decoder = Decoder(stored, chosen)
+        shape = READERS[config["model_type"]](config, tensors).shape
+        tokenizer = Tokenizer(folder, shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
+    return Checkpoint(folder, config, tensors, shape, tokenizer)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
     except KeyError as error:
         raise ModelError(f"cannot load model {name!r}: config.json lacks {error}", "model") from error
     except (ModelError, SafetensorError, OSError) as error:
         raise ModelError(f"cannot load model {name!r}: {error}", "model") from error
-    identity = json.dumps([config, tensors.digest(), str(precision), chosen.name], sort_keys=True)
-    fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    ends = _end_tokens(config, read_json(folder / "generation_config.json"))
-    return Model(name, folder, stored.shape, chosen, decoder, tokenizer, ends, fingerprint)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -108,16 +145,20 @@ def _end_tokens(*configs: dict[str, Any]) -> frozenset[int]:
     )
 
 
+def choose_device(device: Device) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ModelError("torch finds no CUDA device; use --device cpu")
+    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
 def _choose_backend(
     shape: Shape, precision: Precision, device: Device, backend: BackendName, threads: int | None
 ) -> Backend:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ModelError("torch finds no CUDA device; use --device cpu")
-    cuda = device != "cpu" and torch.cuda.is_available()
-    if cuda or backend == "reference":
+    chosen = choose_device(device)
+    if chosen.type == "cuda" or backend == "reference":
         from kvkeep.backends.reference.backend import ReferenceBackend
 
-        return ReferenceBackend(shape, precision, torch.device("cuda" if cuda else "cpu"), threads)
+        return ReferenceBackend(shape, precision, chosen, threads)
     logging.getLogger("kvkeep").info("loading the CPU kernels; the first start compiles them, in about 20 seconds")
     from kvkeep.backends.cpu.backend import CpuBackend
 

@@ -31,11 +31,16 @@ class Policy(BaseModel):
 
     name: str
 
-    def resolve(self, context: int, first: int = DEFAULT_FIRST) -> Self:
-        """Fill in the defaults for a model's context length and a session's `first: auto`, and check the result."""
-        filled = self._defaults(min(DEFAULT_SIZE, context // 2))
+    def resolve(self, context: int, first: int = DEFAULT_FIRST, has_shares: bool = True) -> Self:
+        """Fill in the defaults for a model's context length and a session's `first: auto`, and check the result.
+
+        Without calibrated shares, `spread: auto` becomes `even`.
+        """
+        filled: dict[str, Any] = self._defaults(min(DEFAULT_SIZE, context // 2))
         if getattr(self, "first", None) == "auto":
             filled["first"] = first
+        if self.wants_calibration and not has_shares and getattr(self, "spread", None) == "auto":
+            filled["spread"] = "even"
         resolved = self.model_copy(update=filled)
         resolved._check(context)
         return resolved
@@ -51,8 +56,21 @@ class Policy(BaseModel):
         return range(0)
 
     @property
+    def wants_calibration(self) -> bool:
+        """Whether `Entries.calibrated_shares` is to have the shares that `kvkeep calibrate` found for the model."""
+        return False
+
+    @property
     def recall_tokens(self) -> int:
         return getattr(self, "recall", 0)
+
+    @property
+    def recall_window(self) -> int:
+        """The newest tokens that the model can be counted on to see.
+
+        Recalled text and its question must fit in them.
+        """
+        return getattr(self, "window", 0)
 
     def spec(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json")
@@ -76,7 +94,7 @@ class Policy(BaseModel):
             return
         if self.limit > context:
             self._refuse(f"it keeps {self.limit} entries, more than the model's context of {context}; choose fewer")
-        if self.recall_tokens > (most := getattr(self, "window", 0) // 2):
+        if self.recall_tokens > (most := self.recall_window // 2):
             self._refuse(f"recall may be half the window, {most}, at most; lower recall or widen the window")
 
     def _refuse(self, reason: str) -> None:
@@ -100,11 +118,16 @@ class PositionalPolicy(Policy):
 class ScoredPolicy(Policy):
     """Whenever the cache is full, evicts the `stride` entries with the lowest scores, in each K/V head by itself.
 
-    A subclass gives `name` a default and writes `score`. Any fields that it adds become parameters of its spec.
+    A subclass gives `name` a default and writes `score`. Any fields that it adds become parameters of its spec. The
+    other hooks are optional, and cost nothing unless they are set. One that depends on a parameter can be a property.
     """
 
     # Whose attention `Entries.attention` sums: none, that of the newest so many queries, or of "all".
     attention_queries: ClassVar[int | Literal["all"]] = 0
+    # True: a kept entry stays as far from the newest token as it really is. False: the gaps between entries close.
+    true_distances: ClassVar[bool] = False
+    # How many of the newest tokens' queries `Entries.queries` has.
+    queries_kept: ClassVar[int] = 0
 
     budget: Size = Field(DEFAULT_SIZE, description="The most entries that the cache holds.")
     first: First = "auto"
@@ -117,6 +140,32 @@ class ScoredPolicy(Policy):
         """[layers, kv_heads, entries]. High scores stay, and ties go to the newer entry."""
 
     @property
+    def attention_half_life(self) -> float | None:
+        """With `attention_queries = "all"`: after this many tokens, a query's attention counts half.
+
+        None: no fading.
+        """
+        return None
+
+    def default_window(self, budget: int) -> int:
+        """The `window` of a spec that gives none."""
+        return budget // 2
+
+    def head_shares(self, entries: Entries, scores: Tensor) -> Tensor | None:
+        """[layers, kv_heads]: the heads keep entries in proportion to these numbers. None: all keep the same.
+
+        In `scores`, the protected entries have infinity and the padding has minus infinity.
+        """
+        return None
+
+    def merge_evicted(self, entries: Entries, kept: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Return new values and new attention biases for the entries where `kept` is true. None: no change.
+
+        They have the shapes of `entries.values` and `entries.biases`.
+        """
+        return None, None
+
+    @property
     def limit(self) -> int:
         return self.budget
 
@@ -126,10 +175,14 @@ class ScoredPolicy(Policy):
 
     def _defaults(self, size: int) -> dict[str, int]:
         budget = self.budget if "budget" in self.model_fields_set else size
-        window = budget // 2 if self.window is None else self.window
+        window = self.default_window(budget) if self.window is None else self.window
         return {"budget": budget, "window": window, "stride": self.stride or max(1, budget // 8)}
 
     def _check(self, context: int) -> None:
         super()._check(context)
         if (needed := len(self.pinned) + cast(int, self.window) + cast(int, self.stride)) > self.budget:
             self._refuse(f"first + window + stride is {needed}, more than the budget; raise it or lower one of them")
+
+
+def overrides(policy: ScoredPolicy, hook: str) -> bool:
+    return getattr(type(policy), hook) is not getattr(ScoredPolicy, hook)

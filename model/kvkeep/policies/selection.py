@@ -1,43 +1,53 @@
-"""From a policy's scores to the entries that stay. Written once, for every scored policy."""
+"""From a policy's scores and shares to the entries that stay. Written once, for every scored policy.
 
-from typing import cast
+Arrays of size `total` list the entries head by head, and within a head oldest first.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from kvkeep.errors import PolicyError
-from kvkeep.policies.base import ScoredPolicy
-from kvkeep.policies.entries import Entries
+from kvkeep.backends.base import Integers
 
-
-def select(policy: ScoredPolicy, entries: Entries, pinned: NDArray[np.bool_], keep: int) -> NDArray[np.bool_]:
-    """Choose the `keep` entries that stay in each head. `pinned` and the result are [layers, kv_heads, entries]."""
-    protected = pinned.copy()
-    protected[..., max(0, protected.shape[-1] - cast(int, policy.window)) :] = True
-    ranks = _ranks(checked_scores(policy, entries, protected.shape).numpy(), protected)
-    return ranks >= np.sort(ranks)[..., -keep, None] if keep else np.zeros_like(protected)
+Mask = NDArray[np.bool_]
+SMALLEST_SHARE = 1e-9  # of the largest. A head with no share gets only what the others cannot hold.
 
 
-def _ranks(scores: NDArray[np.float32], protected: NDArray[np.bool_]) -> NDArray[np.int64]:
+def apportion(total: int, shares: NDArray[np.floating], fewest: Integers, most: Integers) -> Integers:
+    """Divide `total` entries among the heads in proportion to `shares`, as far as each head's bounds allow.
+
+    Each head gets `level * share`, clipped to its bounds, at the one level where that adds up to the total.
+    """
+    shares = np.maximum(shares.astype(np.float64) / (shares.max() or 1), SMALLEST_SHARE)
+    # The sum is linear between the levels at which a head reaches a bound, so find the two around the total.
+    levels = np.sort(np.concatenate((fewest / shares, most / shares)))
+    low, high = 0, len(levels) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if np.clip(levels[middle] * shares, fewest, most).sum() < total else (low, middle)
+    below, above = (np.clip(levels[index] * shares, fewest, most) for index in (low, high))
+    exact = below + (above - below) * (total - below.sum()) / ((above - below).sum() or 1)
+    counts = np.clip(exact.astype(np.int64), fewest, most)
+    # The largest remainders are rounded up.
+    order = np.argsort(np.where(counts < most, counts - exact, np.inf), kind="stable")
+    counts[order[: total - counts.sum()]] += 1
+    return counts
+
+
+def select(scores: NDArray[np.float32], protected: Mask, held: Integers, keep: Integers) -> Mask:
+    """Choose the best `keep[head]` of each head's `held[head]` entries. The other arrays are [total]."""
+    ranks = _ranks(scores, protected)
+    lowest_kept = [
+        np.partition(ranks[end - count : end], -wanted)[-wanted] if wanted else np.iinfo(np.int64).max
+        for end, count, wanted in zip(held.cumsum().tolist(), held.tolist(), keep.tolist(), strict=True)
+    ]
+    return ranks >= np.repeat(lowest_kept, held)
+
+
+def _ranks(scores: NDArray[np.float32], protected: Mask) -> Integers:
     """Integers that order a head's entries: the protected first, then by score, and of equal scores the newer.
 
-    Sorting one integer is many times faster than sorting by three keys.
+    Comparing one integer is many times faster than comparing three keys.
     """
     bits = (scores + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 turns -0 into +0
     rising = np.where(bits < 0, ~bits, bits + (1 << 31))
-    return protected.astype(np.int64) << 62 | rising << 30 | np.arange(scores.shape[-1])
-
-
-def checked_scores(policy: ScoredPolicy, entries: Entries, shape: tuple[int, ...]) -> Tensor:
-    try:
-        scores = policy.score(entries)
-    except Exception as error:
-        raise PolicyError(f"policy {policy.name} raised {type(error).__name__}: {error}", "policy") from error
-    if not isinstance(scores, Tensor) or scores.shape != shape or scores.is_complex():
-        found = f"{scores.dtype} {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
-        wanted = f"a real tensor [layers, kv_heads, entries] = {list(shape)}"
-        raise PolicyError(f"policy {policy.name} must return {wanted}, but returned {found}", "policy")
-    if scores.isnan().any():
-        raise PolicyError(f"policy {policy.name} returned NaN; every score must be a number", "policy")
-    return scores.detach().float().cpu()
+    return protected.astype(np.int64) << 62 | rising << 30 | np.arange(len(scores))

@@ -12,27 +12,30 @@ SMALLEST_DEFAULT_BUDGET = 16
 MOST_CANDIDATES = 100
 
 
-def parse_policies(registry: Registry, specs: Sequence[str]) -> list[Policy]:
-    """Without specs: a few built-in policies, and every plug-in that needs no parameter."""
+def default_policies(registry: Registry, has_shares: bool) -> list[Policy]:
+    """A few built-in policies, `fade` for a calibrated model, and every plug-in that needs no parameter."""
     plugins = [
         name
         for name, policy in registry.classes.items()
         if policy not in BUILT_IN and not any(field.is_required() for field in policy.model_fields.values())
     ]
-    return [registry.parse(spec) for spec in specs or (*DEFAULT_POLICIES, *plugins)]
+    return [registry.parse(spec) for spec in (*DEFAULT_POLICIES, *["fade"] * has_shares, *plugins)]
 
 
 def default_budgets(length: int) -> list[int]:
     return sorted({max(SMALLEST_DEFAULT_BUDGET, length // share) for share in (16, 8, 4)})
 
 
-def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int) -> list[Policy]:
-    """Resolved, and without `full`. A policy that states its size keeps it, and any other is given each budget."""
+def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int, has_shares: bool) -> list[Policy]:
+    """Return them resolved, without `full`.
+
+    A policy that states its size keeps it, and any other is given each budget.
+    """
     found: dict[str, Policy] = {}
     for policy in policies:
         if not isinstance(policy, Full):
             for sized in [policy] if states_size(policy) else [_sized(policy, budget, context) for budget in budgets]:
-                resolved = sized.resolve(context)
+                resolved = sized.resolve(context, has_shares=has_shares)
                 found[str(resolved)] = resolved
     if not found:
         raise InputError("full is what the others are compared with; name a policy that evicts, such as sink", "policy")

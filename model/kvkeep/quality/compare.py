@@ -1,183 +1,114 @@
-"""`kvkeep compare`: what each cache costs on a user's text. A `Comparison` is also the layout of its JSON file."""
+"""`kvkeep compare`: what each cache costs on a user's texts. A `Comparison` is also the layout of its JSON file."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from kvkeep.backends.base import Floats
-from kvkeep.engine.turn import OBSERVED_ROWS
-from kvkeep.errors import InputError
 from kvkeep.models.load import Model
-from kvkeep.policies.base import Policy
-from kvkeep.policies.positional import Full
-from kvkeep.quality.candidates import candidates, check_budgets, default_budgets
+from kvkeep.quality.compare_plan import Plan
 from kvkeep.quality.intervals import Interval, Samples
-from kvkeep.quality.reading import Reading, finite, logprobs
+from kvkeep.quality.measuring import Measured
 from kvkeep.quality.report import Setup
-from kvkeep.quality.sequences import cut, first_tokens, opening
 
-DEFAULT_TOKENS, MOST_TOKENS = 2048, 1 << 18
-FEWEST_SCORED = 16
-STEPPED = 32  # a sequence's last tokens are read one at a time, to time generation. That changes no logit.
-# Neighbouring tokens' losses are alike, so the interval's samples are the means of this many runs of tokens.
+# Neighbouring tokens' losses are alike, so an interval's samples are the means of this many runs of tokens.
 RUNS = 16
 
 
 @dataclass(frozen=True)
-class Plan:
-    source: str
-    sequences: list[list[int]]
-    start: int  # the first token scored in each
-    policies: list[Policy]  # `full` first
-
-    @property
-    def tokens(self) -> int:
-        return len(self.policies) * sum(map(len, self.sequences))
+class TextResult:
+    text: str
+    loss: float
+    gap: Interval
+    kl: float
 
 
 @dataclass(frozen=True)
 class Result:
     policy: str
     loss: float
-    gap: Interval  # the loss minus full's
-    kl: float  # KL(full || policy)
-    agreement: float  # the share of tokens at which the likeliest token is full's
+    gap: Interval  # the loss minus the reference's
+    kl: float  # KL(reference || policy)
+    agreement: float  # the share of tokens at which the likeliest token is the reference's
     peak_entries: int
     mean_entries: float
     bytes: int  # of K/V, at the peak
     prompt_tokens_per_second: float
     generated_tokens_per_second: float
+    by_text: list[TextResult]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A policy beside the baseline that is nearest to it in size. Differences are the policy's minus the baseline's."""
+
+    policy: str
+    against: str
+    loss: Interval
+    kl: Interval
+    kl_ratio: float | None
+    as_good: str | None  # the smallest baseline tried whose KL is no higher than the policy's
 
 
 @dataclass(frozen=True)
 class Comparison:
     setup: Setup
     start: int
-    results: list[Result]  # full's first
+    results: list[Result]  # the reference's first
     gap_allowed: float
     smallest: str | None  # the spec of the smallest evicting cache within the gap allowed
+    texts: list[str]
+    pairs: list[Pair]
 
 
-def plan_comparison(
-    model: Model,
-    text: str,
-    source: str,
-    policies: Sequence[Policy],
-    budgets: Sequence[int] = (),
-    start: int | None = None,
-    end: int | None = None,
-    sequences: int | None = None,
-) -> Plan:
-    """Fills in the defaults, and refuses what cannot be measured before any time is spent."""
-    found = _sequences(model, text, source, end, sequences)
-    length = len(found[0])
-    check_budgets(policies, budgets)
-    tried = candidates(policies, budgets or default_budgets(length), model.shape.context)
-    largest = max(tried, key=lambda policy: policy.limit or 0)
-    assert largest.limit
-    if largest.limit >= length - 1:
-        raise InputError(
-            f"{largest} would evict nothing that matters from {length} tokens of {source}; "
-            "give a smaller cache, a longer text or a larger --end"
-        )
-    if recalling := next((policy for policy in tried if policy.recall_tokens), None):
-        raise InputError(
-            f"{recalling}: recall happens between turns, and this reads one prompt; leave it out", "policy"
-        )
-    start = start or min(largest.limit, length // 2)
-    if length - start < FEWEST_SCORED:
-        raise InputError(f"tokens {start} to {length} are fewer than {FEWEST_SCORED} to score; lower --start", "start")
-    return Plan(source, found, start, [Full(), *tried])
+def summarise(model: Model, plan: Plan, measured: list[Measured], gap_allowed: float) -> Comparison:
+    reference, texts = measured[0], list(dict.fromkeys(plan.sources))
 
+    def on_text(own: Measured, text: str) -> TextResult:
+        rows = np.array(plan.sources) == text
+        gap = _paired(own.loss[rows], reference.loss[rows])
+        return TextResult(text, float(own.loss[rows].mean()), gap, _kl(own.kl[rows]))
 
-def _sequences(model: Model, text: str, source: str, end: int | None, count: int | None) -> list[list[int]]:
-    context, tokenizer, shortest = model.shape.context, model.tokenizer, 2 * FEWEST_SCORED
-    length = end or min(DEFAULT_TOKENS, context)
-    if not shortest <= length <= context:
-        reach = "full can read no further, so use --sequences for more text"
-        raise InputError(f"--end must be from {shortest} to the model's context of {context}; {reach}", "end")
-    most = count or max(1, DEFAULT_TOKENS // length)
-    if most * length > MOST_TOKENS:
-        raise InputError(f"{most:,} x {length:,} tokens is more than {MOST_TOKENS:,}; lower --sequences or --end")
-    tokens = first_tokens(tokenizer, text, source, most * length)
-    if not end:
-        length = max(shortest, min(length, len(opening(tokenizer)) + len(tokens)))
-    if len(found := cut(tokenizer, tokens, length)[:most]) < (count or 1):
-        remedy = "give a longer text" + (", or lower --end or --sequences" if end or count else "")
-        raise InputError(
-            f"{source} has {len(tokens):,} tokens, too few for {count or 1} x {length:,}; {remedy}", "text"
-        )
-    return found
-
-
-@dataclass
-class Tally:
-    """One policy's measurements, over the sequences so far."""
-
-    tokens: list[Samples] = field(default_factory=list)  # [loss, KL, agreement, entries] of each token scored
-    prompt_seconds: float = 0
-    stepped_seconds: float = 0
-
-
-def run_comparison(model: Model, plan: Plan, gap_allowed: float, advance: Callable[[int], None]) -> Comparison:
-    """Holds one cache and two tables of hidden states at a time, however many policies and sequences there are."""
-    length = len(plan.sequences[0])
-    stepped = min(STEPPED, length // 4)
-    # The first calls load kernels and touch the weights, which would count against full.
-    _read(model, Full(), plan.sequences[0][: 2 * FEWEST_SCORED], 2, Tally())
-    tallies, scored = [Tally() for _ in plan.policies], slice(plan.start - 1, length - 1)
-    for tokens in plan.sequences:
-        reference = None
-        for policy, tally in zip(plan.policies, tallies, strict=True):
-            hidden, entries = _read(model, policy, tokens, stepped, tally)
-            reference = hidden if reference is None else reference
-            scores = _score(model, hidden[scored], reference[scored], tokens[plan.start :])
-            tally.tokens.append(np.vstack((scores, entries[scored])))
-            advance(length)
-
-    def result(policy: Policy, tally: Tally) -> Result:
-        loss, kl, agreement, entries = np.hstack(tally.tokens)
-        runs = np.array_split(loss - np.hstack(tallies[0].tokens)[0], RUNS)
-        gap = Interval.of(np.array([run.mean() for run in runs]), np.array([len(run) for run in runs]))
-        peak, count = policy.limit or length, len(plan.sequences)
+    def result(own: Measured) -> Result:
+        peak = own.policy.limit or len(plan.sequences[0])
         return Result(
-            str(policy),
-            float(loss.mean()),
-            gap,
-            max(0.0, float(kl.mean())),
-            float(agreement.mean()),
-            peak,
-            float(entries.mean()),
-            peak * model.backend.entry_bytes,
-            count * (length - stepped) / tally.prompt_seconds,
-            count * stepped / tally.stepped_seconds,
+            policy=str(own.policy),
+            loss=float(own.loss.mean()),
+            gap=_paired(own.loss, reference.loss),
+            kl=_kl(own.kl),
+            agreement=float(own.agreement.mean()),
+            peak_entries=peak,
+            mean_entries=float(own.entries.mean()),
+            bytes=peak * model.backend.entry_bytes,
+            prompt_tokens_per_second=own.prompt_tokens_per_second,
+            generated_tokens_per_second=own.generated_tokens_per_second,
+            by_text=[on_text(own, text) for text in texts],
         )
 
-    results = list(map(result, plan.policies, tallies))
+    results = list(map(result, measured))
     within = [each for each in results[1:] if each.gap.mean <= gap_allowed]
     smallest = min(within, key=lambda each: (each.bytes, each.loss)).policy if within else None
-    return Comparison(Setup.of(model, plan.source, plan.sequences), plan.start, results, gap_allowed, smallest)
+    baselines = sorted((each for each in measured[1:] if each.policy in plan.baselines), key=_size)
+    pairs = [_pair(each, baselines) for each in measured[1:] if baselines and each.policy not in plan.baselines]
+    setup = Setup.of(model, texts[0], plan.sequences)
+    return Comparison(setup, plan.start, results, gap_allowed, smallest, texts, pairs)
 
 
-def _read(model: Model, policy: Policy, tokens: list[int], stepped: int, tally: Tally) -> tuple[Floats, np.ndarray]:
-    reading, began = Reading(model, policy, tokens), time.perf_counter()
-    reading.read(len(tokens) - stepped)
-    turned = time.perf_counter()
-    for position in range(len(tokens) - stepped, len(tokens)):
-        reading.read(position + 1)
-        model.decoder.logits(reading.hidden[position : position + 1])
-    tally.prompt_seconds += turned - began
-    tally.stepped_seconds += time.perf_counter() - turned
-    return reading.hidden, reading.entries
+def _pair(own: Measured, baselines: list[Measured]) -> Pair:
+    other = min(baselines, key=lambda each: abs(_size(each) - _size(own)))
+    as_good = next((str(each.policy) for each in baselines if _kl(each.kl) <= _kl(own.kl)), None)
+    ratio = _kl(own.kl) / _kl(other.kl) if _kl(other.kl) else None
+    differences = _paired(own.loss, other.loss), _paired(own.kl, other.kl)
+    return Pair(str(own.policy), str(other.policy), *differences, ratio, as_good)
 
 
-def _score(model: Model, hidden: Floats, reference: Floats, targets: list[int]) -> Samples:
-    """[loss, KL, agreement] of each row."""
-    parts, wanted = [], torch.tensor(targets)[:, None].split(OBSERVED_ROWS)
-    for own, full, at in zip(logprobs(model, hidden), logprobs(model, reference), wanted, strict=True):
-        agrees = torch.from_numpy(own.numpy().argmax(1) == full.numpy().argmax(1))
-        parts.append(torch.stack([-own.gather(1, at)[:, 0], (full.exp() * (full - own)).sum(1), agrees]))
-    return finite(torch.cat(parts, 1)).numpy()
+def _paired(own: Samples, other: Samples) -> Interval:
+    runs = np.array_split((own - other).ravel(), RUNS)
+    return Interval.of(np.array([run.mean() for run in runs]), np.array([len(run) for run in runs]))
+
+
+def _kl(samples: Samples) -> float:
+    return max(0.0, float(samples.mean()))  # rounding can take it just below 0
+
+
+def _size(measured: Measured) -> int:
+    return measured.policy.limit or 0

@@ -1,53 +1,82 @@
-"""Checks a policy against what kvkeep relies on, by running it in real caches on tiny random models."""
+"""Checks a policy against what kvkeep relies on, by running it in real caches."""
 
+import difflib
+import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import cast
+from types import CodeType
 
-import numpy as np
 import torch
 from pydantic import ValidationError
-from torch import Tensor
 
+from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.backend import ReferenceBackend
-from kvkeep.cache.base import Cache
-from kvkeep.cache.sizing import new_cache
 from kvkeep.errors import InputError, PolicyError
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.random import random_weights
 from kvkeep.policies.base import Policy, ScoredPolicy
-from kvkeep.policies.positional import Full
 from kvkeep.policies.registry import Registry
+from kvkeep.quality.trial import Trial
 
-CONTEXT, VOCABULARY, STEP = 8192, 1000, 256
+CONTEXT, VOCABULARY = 8192, 1000
 # Layers, heads, K/V heads and head size. The first has no two axes alike, and the second has axes of length 1.
 MODELS = (3, 4, 2, 10), (1, 2, 1, 8)
 SIZES = {"budget": 24, "first": 2, "window": 5, "stride": 4}, {"budget": 6, "first": 0, "window": 0, "stride": 1}
-EVICTIONS = 6
+HOOKS = (
+    *("attention_queries", "attention_half_life", "true_distances", "queries_kept", "wants_calibration"),
+    *("head_shares", "merge_evicted", "default_window", "recall_window"),
+)
+TRIALS: dict[str, Callable[[Trial], None]] = {
+    "scores": Trial.scores,
+    "repeated token": Trial.repeated_token,
+    "switch": Trial.switch,
+    "budget": Trial.budget,
+    "writes": Trial.writes,
+    "determinism": Trial.determinism,
+    "chunking": Trial.chunking,
+}
 
 
-def check_policy(policy: ScoredPolicy) -> None:
-    """Raise an error that names the first check that `policy` fails. It needs no download and takes seconds."""
-    for _ in run_checks(policy):
+def check_policy(policy: ScoredPolicy, model: str | os.PathLike[str] | None = None) -> None:
+    """Raise an error that names the first check that `policy` fails. It needs no download and takes seconds.
+
+    For a policy that fits only one model, give that model's hub name or folder.
+    """
+    for _ in run_checks(policy, model):
         pass
 
 
-def run_checks(policy: ScoredPolicy) -> Iterator[str]:
-    """Gives each check's name once it has passed."""
+def run_checks(policy: ScoredPolicy, model: str | os.PathLike[str] | None = None) -> Iterator[str]:
+    """Yield each check's name once it has passed."""
     if not isinstance(policy, ScoredPolicy):
         raise InputError(f"only an instance of a ScoredPolicy can be checked, such as MyPolicy(), not {policy!r}")
     for name, check in (("schema", _check_schema), ("spec", _check_spec)):
         with _checking(name, policy):
             check(policy)
         yield name
-    trials = [Trial(sized, *sizes) for sized in _sized(policy) for sizes in MODELS]
+    models = [_random_model(*sizes) for sizes in MODELS] if model is None else [_real_model(os.fspath(model))]
+    trials = [Trial(sized, *each) for sized in _sized(policy, models[0][0].shape.context) for each in models]
     for name, attempt in TRIALS.items():
         for trial in trials:
             with _checking(name, trial.policy):
                 attempt(trial)
         yield name
+
+
+def _random_model(layers: int, heads: int, kv_heads: int, head_dim: int) -> tuple[Backend, Decoder]:
+    weights = random_weights(layers, heads, kv_heads, head_dim, VOCABULARY, CONTEXT)
+    backend = ReferenceBackend(weights.shape, Precision(torch.float32, torch.float32), torch.device("cpu"), None)
+    return backend, Decoder(weights, backend)
+
+
+def _real_model(name: str) -> tuple[Backend, Decoder]:
+    from kvkeep.models.load import load_model  # only now, since the other checks need neither the hub nor the kernels
+
+    model = load_model(name, device="cpu")
+    return model.backend, model.decoder
 
 
 @contextmanager
@@ -69,6 +98,27 @@ def _check_schema(policy: ScoredPolicy) -> None:
     queries = policy.attention_queries
     if queries != "all" and not (isinstance(queries, int) and queries >= 0):
         raise ValueError(f'attention_queries is {queries!r}; make it 0, a number of queries or "all"')
+    if not isinstance(policy.queries_kept, int) or policy.queries_kept < 0:
+        raise ValueError(f"queries_kept is {policy.queries_kept!r}; make it a number of queries")
+    half_life = policy.attention_half_life
+    if half_life is not None and not (queries == "all" and isinstance(half_life, int | float) and half_life > 0):
+        raise ValueError('attention_half_life must be a property or a number above 0, with attention_queries = "all"')
+    _check_spelling(type(policy))
+
+
+def _check_spelling(policy: type[ScoredPolicy]) -> None:
+    """A member that has nearly a hook's name, and that the policy's own code never uses, was meant to be that hook."""
+    classes = [each for each in policy.__mro__ if each not in ScoredPolicy.__mro__]
+    members = {name: member for each in classes for name, member in vars(each).items()}
+    functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members.values()]
+    used = {name for each in functions if inspect.isfunction(each) for name in _names_in(each.__code__)}
+    for name in sorted({*members, *policy.model_fields} - used - {*dir(ScoredPolicy), *ScoredPolicy.model_fields}):
+        for hook in difflib.get_close_matches(name, [each for each in HOOKS if each not in members], 1, 0.8):
+            raise ValueError(f"it has {name}, which nothing uses; did you mean {hook}?")
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def _check_spec(policy: ScoredPolicy) -> None:
@@ -80,74 +130,10 @@ def _check_spec(policy: ScoredPolicy) -> None:
             raise ValueError(f"{spec} reads back as another policy; keep parameters to numbers, booleans and words")
 
 
-def _sized(policy: ScoredPolicy) -> list[ScoredPolicy]:
+def _sized(policy: ScoredPolicy, context: int) -> list[ScoredPolicy]:
     """At its own size, and at the small ones that its validators let a request ask for."""
     found = [policy]
     for sizes in SIZES:
         with suppress(ValidationError):
             found.append(policy.model_validate(policy.model_dump() | sizes | {"recall": 0}))
-    return [each.resolve(CONTEXT) for each in reversed(found)]
-
-
-class Trial:
-    """One policy, one model and one stream of tokens."""
-
-    def __init__(self, policy: ScoredPolicy, layers: int, heads: int, kv_heads: int, head_dim: int) -> None:
-        weights = random_weights(layers, heads, kv_heads, head_dim, VOCABULARY, CONTEXT)
-        precision = Precision(torch.float32, torch.float32)
-        self.backend = ReferenceBackend(weights.shape, precision, torch.device("cpu"), None)
-        self.policy, self.decoder = policy, Decoder(weights, self.backend)
-        count = policy.budget + (EVICTIONS if policy.budget < STEP else 2) * cast(int, policy.stride)
-        self.tokens = np.random.default_rng(0).integers(VOCABULARY, size=count).tolist()
-
-    def read(self, tokens: Sequence[int], step: int = STEP, cache: Cache | None = None) -> Cache:
-        cache = cache or new_cache(self.backend, self.policy, self.policy.budget)
-        while tokens:
-            chunk = cache.stage(tokens[:step])
-            self.decoder.read([chunk])
-            cache.accept(chunk)
-            tokens = tokens[len(chunk.tokens) :]
-        return cache
-
-    def kept(self, step: int = STEP) -> Tensor:
-        contents = self.read(self.tokens, step).contents()
-        return torch.from_numpy(contents.read_indices).view(len(contents.counts), -1)
-
-    def scores(self) -> None:
-        self.read(self.tokens)
-
-    def repeated_token(self) -> None:
-        """Equal tokens have equal values in the first layer, so a score that divides by their spread is NaN."""
-        self.read([1] * len(self.tokens))
-
-    def switch(self) -> None:
-        """After a switch there can be more entries than the budget, and no attention has been counted yet."""
-        earlier = self.read(self.tokens, cache=new_cache(self.backend, Full(), len(self.tokens)))
-        self.read([]).inherit(earlier.contents(), earlier.policy)
-
-    def budget(self) -> None:
-        policy, kept, count = self.policy, self.kept(), len(self.tokens)
-        protected = torch.tensor([*range(cast(int, policy.first)), *range(count - cast(int, policy.window), count)])
-        if policy.limit != policy.budget or (torch.isin(kept, protected).sum(-1) != len(protected)).any():
-            raise ValueError("the budget or the protected entries were not kept; override nothing but score")
-
-    def determinism(self) -> None:
-        if not torch.equal(self.kept(), self.kept()):
-            raise ValueError(
-                "the same tokens kept different entries the second time, so a stored session could not be replayed; "
-                "keep no state between calls, and seed any noise from entries.positions"
-            )
-
-    def chunking(self) -> None:
-        if not torch.equal(self.kept(), self.kept(step=1 + self.policy.budget // 20)):
-            raise ValueError("reading in smaller chunks kept different entries; use only `entries` and the parameters")
-
-
-TRIALS: dict[str, Callable[[Trial], None]] = {
-    "scores": Trial.scores,
-    "repeated token": Trial.repeated_token,
-    "switch": Trial.switch,
-    "budget": Trial.budget,
-    "determinism": Trial.determinism,
-    "chunking": Trial.chunking,
-}
+    return [each.resolve(context) for each in reversed(found)]

@@ -6,9 +6,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from kvkeep.quality.compare import Comparison, Result
+from kvkeep.quality.compare_tables import describe, reference_name
 from kvkeep.quality.experiment import CONTROL, FIRSTS, SIZE, STARTS, WINDOW
 from kvkeep.quality.intervals import Interval
 from kvkeep.quality.study import LossTable, Study
@@ -21,7 +22,9 @@ def study_plot(study: Study) -> Figure:
     figure = _figure(f"{study.setup}; bars are 95% intervals", 12, 6.6)
     (windows, first, blocks), (control, sink, masses) = figure.subplots(2, 3)
     sizes, against = [row.entries for row in study.windows.rows], f"loss minus that of window {WINDOW}"
-    _differences(windows, sizes, study.windows, title="The window alone", xlabel="window", ylabel="loss minus full's")
+    _differences(
+        windows, sizes, study.windows, title="The window alone", xlabel="window (log scale)", ylabel="loss minus full's"
+    )
     _doubling(windows, [size for size in sizes if size != WINDOW + SIZE])
     title = f"Window {WINDOW}, plus the first positions"
     _differences(first, [0, *FIRSTS], study.first, title=title, xlabel="first", ylabel=against, xticks=[0, *FIRSTS])
@@ -48,31 +51,35 @@ def study_plot(study: Study) -> Figure:
 
 
 def compare_plot(comparison: Comparison) -> Figure:
-    setup, tried = comparison.setup, comparison.results[1:]
-    figure = _figure(f"{setup}, scoring from {comparison.start}; bars are 95% intervals", 12, 4.2)
+    tried, name = comparison.results[1:], reference_name(comparison)
+    figure = _figure(f"{describe(comparison)}, scoring from {comparison.start}; bars are 95% intervals", 12, 4.2)
     gaps, divergence, agreement = figure.subplots(1, 3)
     families: dict[str, list[Result]] = defaultdict(list)
     for row in sorted(tried, key=lambda row: row.peak_entries):
         families[row.policy.partition(":")[0]].append(row)
-    for index, (name, rows) in enumerate(families.items()):
-        # Policies of one size are set slightly apart, so that their bars do not hide each other.
-        sizes = [row.peak_entries * 1.02 ** (index - (len(families) - 1) / 2) for row in rows]
-        line = "-" if len(set(sizes)) == len(sizes) else ""
-        style: dict[str, Any] = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "linestyle": line}
-        _intervals(gaps, sizes, [row.gap for row in rows], label=name, **style)
-        divergence.plot(sizes, [row.kl for row in rows], markersize=4, **style)
-        agreement.plot(sizes, [100 * row.agreement for row in rows], markersize=4, **style)
+    for index, (family, rows) in enumerate(families.items()):
+        sizes = [row.peak_entries for row in rows]
+        # Markers are hollow and of different shapes, so that equal results can lie on each other and still show.
+        style: dict[str, Any] = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "fillstyle": "none"}
+        style |= {"markersize": 7, "linestyle": "-" if len(set(sizes)) == len(sizes) else ""}
+        _intervals(gaps, sizes, [row.gap for row in rows], label=family, **style)
+        divergence.plot(sizes, [row.kl for row in rows], **style)
+        agreement.plot(sizes, [100 * row.agreement for row in rows], **style)
     gaps.axhline(comparison.gap_allowed, label="gap allowed", **GUIDE)
     # One poor policy would flatten all the others on a linear scale.
     gaps.set_yscale("symlog", linthresh=0.1)
     low, high = gaps.set_ylim(bottom=min(0, *(row.gap.low for row in tried)) - 0.005)
     ticks = [tick for tick in (-1, -0.1, -0.05, 0, 0.025, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10) if low <= tick <= high]
     gaps.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
+    gaps.set(title=f"Loss minus that of {name}", ylabel="nats (linear up to 0.1, then log scale)")
+    divergence.set(title=f"KL from {name}", ylabel="nats")
     if min(row.kl for row in tried) > 0:
-        divergence.set_yscale("log")
-    titles = "Loss minus full's (nats)", "KL from full (nats)", "Same top token as full (%)"
-    for axes, title in zip((gaps, divergence, agreement), titles, strict=True):
-        axes.set(title=title, xlabel="peak entries")
+        divergence.set(yscale="log", ylabel="nats (log scale)")
+        divergence.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+        divergence.yaxis.set_major_formatter("{x:g}")
+    agreement.set(title=f"Same top token as {name}", ylabel="% of tokens")
+    for axes in (gaps, divergence, agreement):
+        axes.set_xlabel("peak entries (log scale)")
         _doubling(axes, sorted({row.peak_entries for row in tried}))
     figure.legend(loc="outside right center")
     return figure
@@ -92,8 +99,8 @@ def _differences(axes: Axes, places: Sequence[float], table: LossTable, **labels
 
 def _intervals(axes: Axes, places: Sequence[float], intervals: Sequence[Interval], **style: Any) -> None:
     means, margins = [each.mean for each in intervals], [each.high - each.mean for each in intervals]
-    style.setdefault("marker", "o")
-    axes.errorbar(places, means, margins, markersize=4, elinewidth=1, capsize=2, **style)
+    style = {"marker": "o", "markersize": 4} | style
+    axes.errorbar(places, means, margins, elinewidth=1, capsize=2, **style)
 
 
 def _doubling(axes: Axes, sizes: Sequence[int]) -> None:

@@ -93,7 +93,7 @@ def plan_recall(
     context = model.shape.context
     evicting = [policy for policy in policies if not isinstance(policy, Full)]
     check_budgets(evicting := evicting or [Sink()], budgets)
-    sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context)
+    sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context, bool(model.shares))
     tried = {str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}
     reach = min(len(prompt), context - QUESTION_TOKENS - REPLY_TOKENS)
     return RecallPlan(source, seed, prompt, questions, [Full()] * (reach > 0) + list(tried.values()), reach)
@@ -113,7 +113,7 @@ def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]
 
 def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
     stated = "recall" in policy.model_fields_set
-    most = policy.recall_tokens if stated else int(RECALL_SHARE * getattr(policy, "window", 0))
+    most = policy.recall_tokens if stated else int(RECALL_SHARE * policy.recall_window)
     return [policy.model_copy(update={"recall": each}).resolve(context, DEFAULT_FIRST) for each in (0, most)]
 
 

@@ -36,8 +36,12 @@ class Setup:
         weights, kv = (str(dtype).removeprefix("torch.") for dtype in (precision.weights, precision.kv))
         return cls(model.name, weights, kv, source, len(sequences), len(sequences[0]))
 
+    @property
+    def size(self) -> str:
+        return f"{self.sequences} x {self.length} tokens"
+
     def __str__(self) -> str:
-        return f"{self.model} on {Path(self.text).name}, {self.sequences} x {self.length} tokens"
+        return f"{self.model} on {Path(self.text).name}, {self.size}"
 
 
 def format_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -54,21 +58,21 @@ def format_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[st
 
 def check_writable(folder: Path) -> None:
     """Refuse a folder that `write_report` would refuse, before the time is spent on measuring."""
-    with _writing(folder), tempfile.TemporaryFile(dir=folder):
+    with writing_in(folder), tempfile.TemporaryFile(dir=folder):
         pass
 
 
 def write_report(folder: Path, name: str, result: Any, figure: "Figure") -> str:
     """`result` is a dataclass. Gives a line that says where the files are."""
     data, image = folder / f"{name}.json", folder / f"{name}.png"
-    with _writing(folder):
+    with writing_in(folder):
         data.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(result), indent=2) + "\n")
         figure.savefig(image, dpi=100)
     return f"Wrote {data} and {image}"
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing_in(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield

@@ -5,14 +5,12 @@ from dataclasses import fields, is_dataclass
 
 from torch import Tensor
 
-from kvkeep.models.checkpoint import Tensors, read_json
-from kvkeep.models.load import READERS, Model
+from kvkeep.models.load import Model, open_checkpoint
 
 
 def weight_size(model: Model) -> tuple[int, int]:
     """Parameters, and bytes at the checkpoint's width. Masks and second copies in its files do not count."""
-    config = read_json(model.folder / "config.json")
-    weights = READERS[config["model_type"]](config, Tensors(model.folder))
+    weights = open_checkpoint(str(model.folder)).weights()
     sizes = [(tensor.numel(), tensor.nbytes) for block in weights.blocks for tensor in _tensors(block)]
     ends = {
         id(tensor): tensor

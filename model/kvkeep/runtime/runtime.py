@@ -27,11 +27,14 @@ def load(
     device: Device = "auto",
     backend: BackendName = "auto",
     threads: int | None = None,
+    shares: str | os.PathLike[str] | None = None,
 ) -> "Runtime":
     """Load a model from the hub or a folder. The arguments mean the same as the flags of `kvkeep serve`."""
     policies = Registry([plugin] if isinstance(plugin, str) else plugin)
     policies.parse(policy)  # a bad spec should not cost a download
-    loaded = load_model(os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads)
+    loaded = load_model(
+        os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads, shares=shares
+    )
     return Runtime(Toolkit(loaded, policies, policy))
 
 
@@ -65,4 +68,4 @@ class Runtime:
 
     def score(self, prompt: str | Sequence[int], policy: Spec | None = None) -> ScoreReply:
         """Measure how well the model predicts a text under a policy."""
-        return self.session(policy)._score(prompt)
+        return self.session(policy).score(prompt)

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.fields import GenerateFields, describe_fault
-from kvkeep.conversation.requests import Generate, Request, Rewind, Score
+from kvkeep.conversation.heads import HeadsReply
+from kvkeep.conversation.requests import Generate, ListHeads, Request, Rewind, Score
 from kvkeep.conversation.results import CacheReply, Reply, ScoreReply, TranscriptMessage
 from kvkeep.conversation.saving.file import encode_file
 from kvkeep.conversation.state import ConversationState
@@ -82,6 +83,17 @@ class Session:
         with self._lock:
             return Stream(self._start(self._request(prompt, options)))
 
+    def score(self, prompt: str | Sequence[int], policy: Spec | None = None) -> ScoreReply:
+        """Measure how well the model predicts a text that follows the session's stream. The session is unchanged."""
+        with self._lock:
+            checked = self._request(prompt, {"policy": policy})
+            return self._start(Score(checked.prompt, checked.policies)).wait().score()
+
+    def heads(self) -> HeadsReply:
+        """List what each layer and head holds."""
+        with self._lock:
+            return self._start(ListHeads()).wait().heads()
+
     def fork(self, policy: Spec | None = None) -> "Session":
         """Copy the session, to go on from here in another way or under another policy."""
         with self._lock:
@@ -115,10 +127,6 @@ class Session:
         except OSError as error:
             draft.unlink(missing_ok=True)
             raise InputError(f"cannot write {path}: {error.strerror}", "path") from error
-
-    def _score(self, prompt: str | Sequence[int]) -> ScoreReply:
-        checked = self._request(prompt, {})
-        return self._start(Score(checked.prompt, checked.policies)).wait().score()
 
     def _request(self, prompt: str | Sequence[int] | None, options: TurnOptions) -> Generate:
         self._stop_running()

@@ -13,8 +13,12 @@ def check(
         list[str] | None,
         typer.Option(metavar="SPEC", help="Check this spec. May be repeated. Default: each policy, with its defaults."),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|DIR", help="For a policy that fits only this model. Default: tiny random ones."),
+    ] = None,
 ) -> None:
-    """Check that a plug-in's policies behave as kvkeep needs. No model is downloaded."""
+    """Check that a plug-in's policies behave as kvkeep needs. Without --model, nothing is downloaded."""
     from kvkeep.errors import InputError, KvkeepError, PolicyError
     from kvkeep.policies.base import ScoredPolicy
     from kvkeep.policies.plugins import load_plugin
@@ -30,11 +34,13 @@ def check(
         if not isinstance(each, ScoredPolicy) or type(each) not in own:
             raise InputError(f"{each.name} is not a policy of {plugin}", "policy")
         try:
-            print(f"{each.name} passes: {', '.join(run_checks(each))}")
+            print(f"{each.name} passes: {', '.join(run_checks(each, model))}")
         except PolicyError as error:
             # Where the policy's own code raised, its author wants the line.
             if error.__cause__ and not isinstance(error.__cause__, KvkeepError):
                 source = sys.modules[type(each).__module__].__file__
                 frames = [at for at in traceback.extract_tb(error.__cause__.__traceback__) if at.filename == source]
                 print(*traceback.format_list(frames), sep="", end="", file=sys.stderr)
+                if not model and isinstance(error.__cause__, RuntimeError | IndexError):
+                    print("If the policy is shaped for one model, name that model with --model.", file=sys.stderr)
             raise

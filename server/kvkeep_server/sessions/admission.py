@@ -90,11 +90,12 @@ class Admission:
     async def run(self) -> None:
         while await self._changed.wait():
             self._changed.clear()
-            while ticket := self._next():
-                try:
-                    await self._admit_or_make_room(ticket)
-                except Exception as error:
-                    self.withdraw(ticket, error)
+            async with self._memory.lock:
+                while ticket := self._next():
+                    try:
+                        await self._admit_or_make_room(ticket)
+                    except Exception as error:
+                        self.withdraw(ticket, error)
 
     def _next(self) -> Ticket | None:
         """The ticket to serve now, or None if all must wait."""
@@ -109,8 +110,8 @@ class Admission:
             self._admitted_past_blocked.clear()
         if size > memory.capacity or memory.could_make_room(size):
             return ticket
-        # The ticket must wait for memory, and smaller short turns may start meanwhile. But once only those stand in
-        # its way, no more are admitted, or it could wait for ever.
+        # The ticket must wait for memory, and short turns that fit may start ahead of it. Stop admitting them once it
+        # would fit without the turns that went ahead, or a steady flow of them could starve it.
         self._blocked = ticket
         if memory.could_make_room(size - sum(each.record.charged for each in self._admitted_past_blocked)):
             return None

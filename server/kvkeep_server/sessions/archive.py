@@ -77,9 +77,9 @@ class Archive:
         )
 
     async def commit(self, record: Record, change: Change) -> None:
-        """Store what the conversation has beyond `change`.
+        """Append the new part of the conversation to the store. `change` says where the unchanged part ends.
 
-        If the stored log is no longer its start, store all of it.
+        Write the whole session instead if it is new, if the turn erased tokens, or if an earlier turn was not stored.
         """
         assert record.key
         earlier = record.head

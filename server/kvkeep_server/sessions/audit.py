@@ -69,9 +69,11 @@ class Auditor:
         request = TurnRequest(sample.tokens, Full(), observer=scorer, observe_after=context, background=True)
         turn = Turn(self._toolkit.model, record.session, request)
         # Idle sessions fill the cap sooner or later, so an audit may drop their K/V as any turn may.
-        while not self._memory.has_room(record, size := turn.peak_bytes()):
-            if not (self._idle and self._memory.could_make_room(size) and await self._memory.free_one(sparing=record)):
-                return
+        memory = self._memory
+        async with memory.lock:
+            while not memory.has_room(record, size := turn.peak_bytes()):
+                if not (self._idle and memory.could_make_room(size) and await memory.free_one(sparing=record)):
+                    return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         turn.on_end = lambda: loop.call_soon_threadsafe(ended.set)
         self._memory.charge(record, size)

@@ -1,4 +1,4 @@
-"""Sessions by key. One request at a time holds a session, and finds it equal to the store's copy."""
+"""Finds sessions by key, and locks each for one request at a time. A stale copy is reloaded from the store."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.settings import Settings
 from kvkeep_server.store.base import Key, StoreError
 
-GRACE_SECONDS = 0.05  # a client's next request can arrive before the news that it left the last one
+GRACE_SECONDS = 0.05  # a client's next request can arrive before we see that it disconnected from its last one
 ERASE_SECONDS = 2
 logger = logging.getLogger("kvkeep")
 
@@ -50,7 +50,10 @@ class Directory:
         self._counting = asyncio.Lock()
 
     async def running(self, key: Key) -> Record | None:
-        """Return the session's record if a turn is running on it. First wait for any use that is about to end."""
+        """Return the session's record if a turn is still running on it after GRACE_SECONDS, and otherwise None.
+
+        A cancelled turn, or a use that is not a turn, is waited for until it ends.
+        """
         has_waited = False
         while (record := self._memory.named.get(key)) and record.busy:
             is_ending = record.holder is None or record.holder.cancelled
@@ -63,7 +66,10 @@ class Directory:
 
     @contextlib.asynccontextmanager
     async def hold(self, key: Key | None, holder: Holder | None = None, refresh: bool = True) -> AsyncIterator[Record]:
-        """Have a session to oneself. An unknown key gives an empty session, and no key one that is never kept."""
+        """Lock a session for exclusive use, or raise a 409 if a turn is running on it.
+
+        An unknown key gives a new, empty session. A key of None gives a temporary session that is never stored.
+        """
         if key and await self.running(key):
             problem = f"session {key.session_id!r} is in the middle of a turn"
             raise ApiError(409, "session_busy", f"{problem}; wait for its end", "session_id")
@@ -85,7 +91,8 @@ class Directory:
 
     async def refresh(self, record: Record) -> None:
         if record.head or not record.is_remembered:  # a chat that was never stored cannot have changed there
-            self.loads += await self._archive.refresh(record)
+            was_loaded = await self._archive.refresh(record)
+            self.loads += was_loaded  # not across the await, during which other requests add to it
             self._memory.settle(record)
 
     async def read(self, key: Key) -> ConversationState:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from kvkeep.conversation.planned import PlannedTurn
-from kvkeep.conversation.requests import Generate, Request, Rewind
+from kvkeep.conversation.requests import Generate, Request
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Token, Turn
 from kvkeep_server.errors import ApiError, as_api_error
@@ -47,9 +47,12 @@ class JobContext:
 
 
 class Job:
-    """It runs as a task of its own, so that the session is left whole whatever becomes of the route's task."""
+    """Runs one request from start to finish.
 
-    planned: PlannedTurn  # it is there once `started` has returned
+    It has its own asyncio task, so the turn is still stored or undone if the route's task is cancelled.
+    """
+
+    planned: PlannedTurn  # set by the time `started` returns
 
     def __init__(self, context: JobContext, target: Target, request: Request, size: int) -> None:
         """`size` is that of the request's body, in bytes."""
@@ -79,13 +82,13 @@ class Job:
             self._context.admission.withdraw(self._ticket)
 
     async def started(self) -> None:
-        """Wait until the turn is admitted. A refusal is raised here, while a route can still send it as a status."""
+        """Wait until the turn reaches the engine. Earlier errors are raised here, while the HTTP status can be set."""
         await self._started.wait()
         if self.error and not self._reached_engine:
             raise self.error
 
     async def tokens(self) -> AsyncIterator[Token]:
-        """Yield each token. It ends once the turn is in the store, or raises the reason why it is not."""
+        """Yield each generated token, then wait until the turn is stored. Raise the job's error, if it has one."""
         while token := await self._tokens.get():
             yield token
         await self.finished()
@@ -117,7 +120,7 @@ class Job:
     async def _run(self, record: Record) -> None:
         context, conversation, request = self._context, record.conversation, self._request
         self.session_id = record.key.session_id if record.key else None
-        if record.key and isinstance(request, Rewind) and not record.exists:
+        if record.key and not isinstance(request, Generate) and not record.exists:
             raise unknown_session(record.key)
         if is_audited := isinstance(request, Generate) and context.auditor.chooses():
             request = replace(request, logprobs=True)

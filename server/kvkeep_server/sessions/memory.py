@@ -1,16 +1,20 @@
 """The cap on all K/V, and which session's K/V is dropped to stay under it."""
 
+import asyncio
+
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.store.base import Key
 
-MOST_RECORDS = 8192  # with K/V, however small it is: each also has a log and memory mappings
+MOST_RECORDS = 8192  # the most sessions with K/V in memory; even a tiny cache needs a log and memory mappings
 
 
 class Memory:
     def __init__(self, capacity: int, snapshots: Snapshots) -> None:
         self.capacity, self._snapshots = capacity, snapshots
         self.allocated = 0
+        # Held to admit a turn, and to call `free_one`. No turn may start on a cache while `free_one` is saving it.
+        self.lock = asyncio.Lock()
         self.records: dict[Record, None] = {}  # those that are charged for K/V, least recently used first
         self.named: dict[Key, Record] = {}  # every record that has a key: charged, held by a request, or remembered
 

@@ -36,7 +36,7 @@ class Record:
     snapshot: Stored | None = None  # the one in the store, if this server has written or read it
     snapshot_tried_at: int = 0  # the stream's length at the last attempt to take one
 
-    charged: int = 0  # bytes of the cap: what it has allocated or, while its turn runs, the most that it may
+    charged: int = 0  # bytes counted against --cache-memory: its allocation, or its running turn's peak
     in_use: bool = False  # a turn is working on its K/V, which therefore cannot be dropped
     holder: Holder | None = None
     free: asyncio.Event = field(default_factory=asyncio.Event)  # set while no request holds the session

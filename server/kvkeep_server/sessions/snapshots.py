@@ -19,14 +19,21 @@ logger = logging.getLogger("kvkeep")
 
 
 class Snapshots:
-    """The work is done one block at a time on a thread of its own, so a large snapshot holds up no log or small one."""
+    """Reads and writes snapshots on its own thread, so they never delay the thread that commits logs.
+
+    It works one block at a time, so a small snapshot need not wait for the whole of a large one.
+    """
 
     def __init__(self, store: Store, model: Model) -> None:
         self._store, self._model = store, model
         self._thread = ThreadPoolExecutor(1, "kvkeep-snapshots")
 
     async def save_if_due(self, record: Record) -> None:
-        """After a turn. A chat's client is waiting for its next reply, so a chat is saved after every one."""
+        """Save a snapshot after a turn, if one is due.
+
+        A session with messages is saved after every turn, so that its next reply never waits for a replay. Any other
+        is saved each time its length passes a multiple of SNAPSHOT_TOKENS, and when a rebuild outdates its snapshot.
+        """
         state = record.conversation.state
         passed_a_mark = state.size.tokens // SNAPSHOT_TOKENS > record.snapshot_tried_at // SNAPSHOT_TOKENS
         was_rebuilt = record.snapshot and state.log.last_rebuild(record.snapshot.applied) is not None

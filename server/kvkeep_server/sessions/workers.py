@@ -12,7 +12,11 @@ LARGE_BYTES = 64 << 10
 
 
 class Workers:
-    """Large texts take turns on one thread: tokenising takes hundreds of bytes a token, and others must not wait."""
+    """Runs text work, such as tokenising, off the event loop.
+
+    Requests above LARGE_BYTES run one at a time on their own thread. Tokenising needs hundreds of bytes of memory per
+    token, and small requests must not queue behind large ones.
+    """
 
     def __init__(self, most_large: int) -> None:
         self._lane, self._room = ThreadPoolExecutor(1, "kvkeep-text"), most_large

@@ -22,7 +22,7 @@ from kvkeep.engine.reader import Snapshot
 
 MANIFEST, BLOCK_PREFIX = "snapshot", "snapshot-"
 BLOCK_BYTES = 4 << 20
-EXTRA = "extra."
+EXTRA, CARRIED = "extra.", "carried."
 
 
 class Block(NamedTuple):
@@ -95,7 +95,9 @@ def encode_manifest(snapshot: Snapshot, blocks: Sequence[Block], identity: str, 
         "read_indices": contents.read_indices,
         "blocks": np.array(blocks, np.int64).reshape(-1, len(Block._fields)),
         "hidden": snapshot.hidden,
-    } | {EXTRA + name: extra for name, extra in contents.extras.items()}
+    }
+    for prefix, arrays in ((EXTRA, contents.extras), (CARRIED, contents.carried)):
+        tensors |= {prefix + name: array for name, array in arrays.items()}
     return _sealed(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
 
 
@@ -116,9 +118,13 @@ class Manifest:
         """Return the snapshot. Its K/V is there once `add_block` has had each of `stored.blocks`."""
         tensors, stored = self._tensors, self.stored
         slab = HostSlab(backend, int(tensors["entry_counts"].sum()))
-        extras = {name.removeprefix(EXTRA): each for name, each in tensors.items() if name.startswith(EXTRA)}
+        extras, carried = (
+            {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+            for prefix in (EXTRA, CARRIED)
+        )
         numbers = stored.tokens_read, self._table_row, self._rewritten_at
-        self._contents = Contents(tensors["entry_counts"], tensors["read_indices"], slab, None, *numbers, extras)
+        counts, read_indices = tensors["entry_counts"], tensors["read_indices"]
+        self._contents = Contents(counts, read_indices, slab, None, *numbers, extras, carried)
         self._keys, self._backend = entry_keys(self._contents), backend
         if "rows" in tensors:
             slab.write(np.arange(len(self._keys)), torch.from_numpy(tensors["rows"]))

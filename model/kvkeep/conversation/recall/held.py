@@ -18,7 +18,7 @@ def held_after(session: Session, request: TurnRequest, recalled: int = 0) -> lis
     end = len(session.log.tokens) + len(request.prompt)
     # The newest token read is always held, and everything after it is still to be read.
     alive = [*state.kept, (state.kept[-1][1], end)] if state and state.kept else [(0, end)]
-    window_start = end + recalled - getattr(policy, "window", 0)
+    window_start = end + recalled - policy.recall_window
     # Text recalled in earlier turns takes up room in the window too, so the window starts later in the stream.
     for event in () if request.rebuild else reversed(session.log.events):
         if event.at <= window_start or getattr(event, "rebuild", False):

@@ -17,7 +17,7 @@ def find_question(vocabulary: Vocabulary, messages: Sequence[Message], rendered:
     if not messages or messages[-1].role != "user":
         return range(0)
     content = rendered.places[-1].content
-    earliest = len(rendered.tokens) + policy.recall_tokens - getattr(policy, "window", 0)
+    earliest = len(rendered.tokens) + policy.recall_tokens - policy.recall_window
     if content.start >= earliest or not policy.recall_tokens:
         return content
     breaks = (at for at in reversed(content[:-1]) if "\n" in vocabulary[rendered.tokens[at]])

@@ -45,7 +45,7 @@ class Recaller:
         in_chat, question = question is not None, range(len(prompt)) if question is None else question
         at, end = len(tokens) + question.start, len(tokens) + len(prompt)
         # Text that would leave the window again before the prompt's end is not worth reading.
-        room = min(policy.recall_tokens, getattr(policy, "window", 0) - (end - at))
+        room = min(policy.recall_tokens, policy.recall_window - (end - at))
         if not question or room <= sum(map(len, self._plain)) or policy.pinned.start < at < policy.pinned.stop:
             return request
         # Token ids outside the vocabulary cannot be decoded. The turn will refuse them later.

@@ -21,6 +21,7 @@ from kvkeep.conversation.transcript import Place, Transcript
 from kvkeep.engine.log import Event, Log, LogSize, Recall, RoleStart, Switch, TurnEnd
 from kvkeep.engine.session import CacheState
 from kvkeep.errors import InputError, MissingPolicyError, OtherModelError
+from kvkeep.models.shares import Share
 from kvkeep.policies.base import Policy
 
 Count = Annotated[int, Field(ge=0, lt=1 << 32)]
@@ -35,6 +36,7 @@ class SavedSwitch(Saved):
     kind: Literal["switch", "rebuild"]
     at: Count
     policy: dict[str, Any]
+    shares: Annotated[tuple[Share, ...], Field(fail_fast=True)] | None = None
 
 
 class SavedRecall(Saved):
@@ -149,11 +151,12 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
 
 def _encode_event(event: Event) -> dict[str, Any]:
     if isinstance(event, Switch):
-        return {"kind": "rebuild" if event.rebuild else "switch", "at": event.at, "policy": event.policy.spec()}
+        saved = {"kind": "rebuild" if event.rebuild else "switch", "at": event.at, "policy": event.policy.spec()}
+        return saved if event.shares is None else saved | {"shares": event.shares}
     return {"kind": "recall", "at": event.at, "spans": event.spans, "tokens": event.tokens.tolist()}
 
 
 def _decode_event(event: SavedEvent, policy_of: Callable[[dict[str, Any]], Policy]) -> Event:
     if isinstance(event, SavedSwitch):
-        return Switch(event.at, policy_of(event.policy), event.kind == "rebuild")
+        return Switch(event.at, policy_of(event.policy), event.kind == "rebuild", event.shares)
     return Recall(event.at, tuple(event.spans), array("I", event.tokens))

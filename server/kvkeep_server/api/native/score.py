@@ -1,12 +1,14 @@
 """POST /score."""
 
 from fastapi import APIRouter
+from pydantic import Field
 
 from kvkeep.conversation.fields import PromptField, SpecField, Strict
 from kvkeep.conversation.requests import Score
 from kvkeep.conversation.results import ScoreReply
-from kvkeep_server.api.reading import JsonRoute, PolicyCaller
+from kvkeep_server.api.reading import JsonRoute, PolicyCaller, SessionId
 from kvkeep_server.api.sending import whole
+from kvkeep_server.store.base import Key
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -14,11 +16,13 @@ router = APIRouter(route_class=JsonRoute)
 class ScoreBody(Strict):
     prompt: PromptField
     policy: SpecField = None
+    session_id: SessionId | None = Field(None, description="Score the text as what follows this session's stream.")
 
 
 @router.post("/score")
 async def score(body: ScoreBody, caller: PolicyCaller) -> ScoreReply:
-    """How well the model predicts a text under a policy. Nothing is kept."""
-    job = caller.service.start(None, Score(body.prompt, caller.policies(body.policy)), caller.size)
+    """How well the model predicts a text under a policy. Nothing is kept, and no session changes."""
+    key = Key(caller.owner, body.session_id) if body.session_id else None
+    job = caller.service.start(key, Score(body.prompt, caller.policies(body.policy)), caller.size)
     await whole(caller.request, job)
     return job.planned.score()

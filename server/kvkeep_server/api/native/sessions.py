@@ -3,11 +3,12 @@
 import asyncio
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
 from kvkeep.conversation.fields import SpecField, Strict
-from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.heads import HeadsReply
+from kvkeep.conversation.requests import Generate, ListHeads
 from kvkeep.conversation.results import CacheReply, LastTurn
 from kvkeep.conversation.saving.records import Summary, summarise
 from kvkeep_server.api.reading import SESSION_ID, Caller, JsonRoute, KeyInPath, PlainCaller, PolicyCaller, SessionId
@@ -81,6 +82,14 @@ async def get_session(key: KeyInPath, caller: PlainCaller) -> SessionReply:
     raise unknown_session(key)
 
 
+@router.get("/{session_id}/heads", response_model=HeadsReply)
+async def get_heads(key: KeyInPath, caller: PlainCaller) -> Response:
+    """What each layer and K/V head of the session's cache holds."""
+    await whole(caller.request, job := caller.service.start(key, ListHeads()))
+    listing = await asyncio.to_thread(lambda: job.planned.heads().model_dump_json())  # it can be megabytes
+    return Response(listing, media_type="application/json")
+
+
 @router.delete("/{session_id}")
 async def delete_session(key: KeyInPath, caller: PlainCaller) -> Deleted:
     """Forget a session. A turn that is running ends with an error."""
@@ -111,7 +120,7 @@ def _describe(caller: Caller, session_id: str, source: Head | Record) -> Session
     if summary.state:
         cache, kept = CacheReply(**dict(summary.state)), summary.state.kept
     else:  # its first turn is running, or it was rewound to its start
-        policy = (record and record.session.log.policy) or toolkit.default_policy.resolve(toolkit.model.shape.context)
+        policy = (record and record.session.log.policy) or toolkit.resolved_default
         cache, kept = CacheReply(policy=policy.spec(), position=0, entries=0, evicted=0, bytes=0), []
     busy = record is not None and record.holder is not None
     return SessionReply(session_id=session_id, cache=cache, kept=kept, last_turn=summary.last_turn, busy=busy)

@@ -40,9 +40,7 @@ async def list_policies(caller: PlainCaller) -> PolicyList:
         PolicyInfo(name=name, description=inspect.cleandoc(policy.__doc__ or ""), parameters=policy.model_json_schema())
         for name, policy in service.policies.classes.items()
     ]
-    return PolicyList(
-        default=service.toolkit.default_policy.resolve(service.model.shape.context).spec(), policies=policies
-    )
+    return PolicyList(default=service.toolkit.resolved_default.spec(), policies=policies)
 
 
 @router.head("/health", include_in_schema=False)

@@ -1,0 +1,1 @@
+"""`kvkeep calibrate`: finds how much of a cache each KV head needs. docs/fade.md has the method."""

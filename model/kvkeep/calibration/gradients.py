@@ -1,0 +1,91 @@
+"""A forward and a backward pass with the whole cache, which show how much each head's output matters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvkeep.backends.layers import Attention, Weights
+from kvkeep.backends.precision import Precision
+from kvkeep.backends.reference.attention import rotate
+from kvkeep.backends.reference.backend import ReferenceBackend
+from kvkeep.models.decoder import DecoderBlock
+
+LOGIT_ROWS = 256
+
+
+class Trace(NamedTuple):
+    """One layer's attention over a passage."""
+
+    queries: Tensor  # [kv_heads, query heads of each, tokens, head_dim], scaled and rotated
+    keys: Tensor  # [kv_heads, tokens, head_dim], rotated
+    values: Tensor
+    visible: Tensor  # [tokens, tokens]: the keys that each query may attend to
+    outputs: Tensor  # shaped like the queries
+
+
+class TracingBackend(ReferenceBackend):
+    """The reference backend's layers in float32. Attention reads a whole passage at once, and leaves a trace."""
+
+    trace: Trace
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        super().__init__(weights.shape, Precision(torch.float32, torch.float32), device, None)
+        self._dtype = self._product_dtype = torch.float32
+
+    def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
+        shape, query_norm, key_norm = self.shape, self._norm(attention.query_norm), self._norm(attention.key_norm)
+
+        def apply(qkv: Tensor, positions: Tensor) -> Tensor:
+            heads = qkv.unflatten(1, (-1, shape.head_dim)).transpose(0, 1)
+            queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
+            queries = rotate(query_norm(queries) * attention.scale, positions, self._frequencies)
+            keys, distances = rotate(key_norm(keys), positions, self._frequencies), positions[:, None] - positions
+            visible = (distances >= 0) & (distances < (attention.reach or len(positions)))
+            mask = {"attn_mask": visible} if attention.reach else {"is_causal": True}
+            outputs = F.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], scale=1, enable_gqa=True, **mask
+            )[0].unflatten(0, (shape.kv_heads, -1))
+            self.trace = Trace(queries.unflatten(0, (shape.kv_heads, -1)), keys, values, visible, outputs)
+            return outputs.flatten(0, 1).transpose(0, 1).flatten(1)
+
+        return apply
+
+
+class Tracer:
+    """It holds the weights at the checkpoint's width, and only one layer's activations at a time."""
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        self._weights, self._blocks, self._backend = weights, list(weights.blocks), TracingBackend(weights, device)
+        self._random = torch.Generator(device).manual_seed(0)
+
+    def layers(self, tokens: Sequence[int], start: int) -> Iterator[tuple[int, Trace, Tensor]]:
+        """Yield each layer's number, trace and gradient, from the last layer to the first.
+
+        The gradient is that of the log-likelihood of tokens drawn from the model's own predictions after position
+        `start`, with respect to the trace's outputs. Its square estimates the Fisher information.
+        """
+        weights, backend = self._weights, self._backend
+        positions = torch.arange(len(tokens), device=backend.device)
+        x = weights.embedding[torch.tensor(tokens)].float()
+        x = x if weights.position_table is None else x + weights.position_table[: len(tokens)]
+        inputs = [x.to(backend.device)]
+        for block in self._blocks:
+            inputs.append(DecoderBlock(block, backend)(inputs[-1], positions))
+        gradient = self._final_gradient(inputs.pop(), start)
+        for layer, block in reversed(list(enumerate(self._blocks))):
+            x = inputs.pop().requires_grad_()
+            result = DecoderBlock(block, backend)(x, positions)
+            gradient, of_outputs = torch.autograd.grad(result, [x, backend.trace.outputs], gradient)
+            yield layer, Trace(*(tensor.detach() for tensor in backend.trace)), of_outputs
+
+    def _final_gradient(self, hidden: Tensor, start: int) -> Tensor:
+        head, hidden = self._backend.linear(self._weights.head), hidden.requires_grad_()
+        for first in range(start, len(hidden), LOGIT_ROWS):
+            logprobs = head(hidden[first : first + LOGIT_ROWS]).log_softmax(-1)
+            drawn = torch.multinomial(logprobs.detach().exp(), 1, generator=self._random)
+            logprobs.gather(1, drawn).sum().backward()
+        assert hidden.grad is not None
+        return hidden.grad

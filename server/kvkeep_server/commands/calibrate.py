@@ -1,0 +1,64 @@
+"""`kvkeep calibrate`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.errors import InputError
+from kvkeep_server import options
+from kvkeep_server.progress import progress_bar
+
+
+def calibrate(
+    texts: Annotated[
+        list[Path] | None, typer.Argument(metavar="[TEXT...]", help="Text files. Default: the model writes its own.")
+    ] = None,
+    model: options.ModelName = DEFAULT_MODEL,
+    passages: Annotated[int, typer.Option(min=1, max=64, help="Of 2,048 tokens each. More give steadier shares.")] = 4,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: in your data folder, where every command finds it.")
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Find out how much of a cache each of a model's heads needs, for the policy fade."""
+    import torch
+
+    from kvkeep.calibration import calibrate as calibration
+    from kvkeep.calibration.passages import cut_passages, passage_length, write_passages
+    from kvkeep.models.load import choose_device, load_model, open_checkpoint
+    from kvkeep.models.shares import encode_shares, own_shares_path
+    from kvkeep.quality.report import check_writable, writing_in
+    from kvkeep.text.files import read_text
+
+    threads = threads or min(torch.get_num_threads(), 16)
+    contents, checkpoint = {str(path): read_text(path) for path in texts or ()}, open_checkpoint(model)
+    digest, length, chosen = checkpoint.tensors.digest(), passage_length(checkpoint), choose_device(device)
+    if (path := out or own_shares_path(digest)).is_dir():
+        raise InputError(f"{path} is a folder; give --out the name of a file", "out")
+    check_writable(path.parent)
+    if contents:
+        tokens = cut_passages(checkpoint, contents, passages)
+    else:
+        with progress_bar("writing", passages * length) as advance:
+            writer = load_model(model, weights="int8", device=device, threads=threads, shares=False)
+            tokens = write_passages(writer, passages, length, advance)
+            del writer
+    torch.set_num_threads(threads)
+    with progress_bar("measuring", len(tokens) * checkpoint.shape.layers) as advance:
+        shares = calibration.calibrate(checkpoint, tokens, chosen, advance)
+    with writing_in(path.parent):
+        path.write_text(encode_shares(model, digest, shares), encoding="utf-8")
+    sizes = sorted(share for layer in shares for share in layer)
+    mean = sum(sizes) / len(sizes)
+    print(
+        f"From {len(tokens)} x {length} tokens: heads get {sizes[0] / mean:.2f} to {sizes[-1] / mean:.1f} times the mean."
+    )
+    print(f"Wrote {path}")
+    print(
+        f"Next: kvkeep serve --model {shlex.quote(model)} --policy fade",
+        *["--shares", shlex.quote(str(out))] * bool(out),
+    )
