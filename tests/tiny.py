@@ -1,5 +1,6 @@
 """Tiny random checkpoints, made by transformers, and short ways to run them."""
 
+import dataclasses
 import functools
 import json
 import tempfile
@@ -20,7 +21,8 @@ from kvkeep.policies.registry import Registry
 POLICIES = Registry()
 POSITIONAL = ["full", "window:window=7", "sink:first=3,window=9", "block:start=5,size=4,window=6"]
 SCORED_NAMES = ["h2o", "tova", "snapkv", "keydiff", "knorm", "random"]
-SCORED = [f"{name}:budget=20,first=2,window=5,stride=3" for name in SCORED_NAMES]
+FADE = "fade:budget=20,first=2,window=5,stride=3,half_life=9"
+SCORED = [*(f"{name}:budget=20,first=2,window=5,stride=3" for name in SCORED_NAMES), FADE]
 BACKENDS = ["auto", "reference"]
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -80,14 +82,20 @@ def chat_checkpoint(family="llama", **changes):
     return folder
 
 
+def with_shares(model):
+    """As if it had been calibrated, with very unequal heads."""
+    return dataclasses.replace(model, shares=tuple([7, 2, 31, 13][at % 4] for at in range(model.shape.cache_heads)))
+
+
 @functools.cache
 def tiny_chat(family="llama", **changes):
-    return load_model(chat_checkpoint(family, **changes), device="cpu", threads=1)
+    return with_shares(load_model(chat_checkpoint(family, **changes), device="cpu", threads=1))
 
 
 @functools.cache
 def tiny(family="llama", backend="auto", weights="auto", kv="auto", **changes):
-    return load_model(checkpoint(family, **changes), backend=backend, weights=weights, kv=kv, device="cpu", threads=2)
+    folder = checkpoint(family, **changes)
+    return with_shares(load_model(folder, backend=backend, weights=weights, kv=kv, device="cpu", threads=2))
 
 
 def random_tokens(count, seed=0):
@@ -115,3 +123,9 @@ def logprobs(model, tokens, policy, session=None):
     rows = []
     run(model, tokens, policy, session, observer=lambda _, logits: rows.append(torch.tensor(logits)))
     return torch.cat(rows).log_softmax(-1)
+
+
+def held(session):
+    """The read indices in each head."""
+    contents = session.reader.cache.contents()
+    return [each.tolist() for each in np.split(contents.all_read_indices(), contents.counts.cumsum()[:-1])]

@@ -12,7 +12,7 @@ from kvkeep.engine.log import Recall
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.models.load import load_model
-from tiny import BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny
+from tiny import with_shares, BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny
 
 EVERY = POSITIONAL + SCORED
 TOKENS = random_tokens(90)
@@ -38,7 +38,7 @@ def test_alone_among_others_and_split_over_turns(policy, backend):
 
 @pytest.mark.parametrize("policy", EVERY)
 def test_threads_do_not_matter(policy):
-    models = [load_model(checkpoint(), threads=threads, device="cpu") for threads in (1, 3)]
+    models = [with_shares(load_model(checkpoint(), threads=threads, device="cpu")) for threads in (1, 3)]
     assert output(run(models[0], TOKENS, policy, **SAMPLED)) == output(run(models[1], TOKENS, policy, **SAMPLED))
 
 

@@ -71,6 +71,7 @@ def inside(session):
     """All that a session's future depends on."""
     reader, contents = session.reader, session.reader.cache.contents()
     arrays = [contents.all_read_indices(), contents.slab.read(contents.all_slots()), *contents.extras.values()]
+    arrays += [contents.counts, *contents.carried.values()]
     return reader.position, contents.table_row, [np.asarray(each).tobytes() for each in arrays]
 
 

@@ -7,7 +7,7 @@ import torch
 from kvkeep import ScoredPolicy
 from kvkeep.engine.session import Session
 from oracles import BruteForce
-from tiny import BACKENDS, POSITIONAL, SCORED, SCORED_NAMES, checkpoint, logprobs, output, random_tokens, run, tiny
+from tiny import held, BACKENDS, POSITIONAL, SCORED, SCORED_NAMES, checkpoint, logprobs, output, random_tokens, run, tiny
 
 # No token repeats: equal tokens have equal first-layer keys, and rounding alone would break such a tie.
 TOKENS = np.random.default_rng(1).permutation(np.arange(3, 259)).tolist()
@@ -18,11 +18,6 @@ class Indifferent(ScoredPolicy):
 
     def score(self, entries):
         return torch.zeros(entries.positions.shape)
-
-
-def held(session):
-    contents = session.reader.cache.contents()
-    return contents.all_read_indices().reshape(len(contents.counts), -1).tolist()
 
 
 @pytest.mark.parametrize(("name", "budget", "stride"), [*((name, 24, 4) for name in SCORED_NAMES), ("snapkv", 60, 40)])

@@ -29,6 +29,7 @@ FLAGS = {
 }
 DESCRIBED_IN = {
     "bench": ["benchmarks.md"],
+    "calibrate": ["fade.md"],
     "chat": ["chat.md"],
     "check": ["plugins.md"],
     "compare": ["policies.md", "chat.md"],

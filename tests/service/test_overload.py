@@ -1,4 +1,7 @@
+import asyncio
 import contextlib
+import threading
+import time
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,6 +137,30 @@ def test_the_audit_goes_on_when_idle_sessions_fill_the_cap():
         for index in range(8):
             client.generate("hello", session_id=f"s{index}")
             wait_until(lambda audits=index + 1: client.metric("eviction_cost_nats_count") == audits)
+
+
+def test_no_turn_starts_on_a_cache_while_an_audit_is_saving_it(monkeypatch):
+    with serve(tiny(), audit=1, cache_memory=5 * SESSION_BYTES, policy=POLICIES[0]) as client:
+        snapshots, saving, may_save = client.service.snapshots, [], threading.Event()
+        write = snapshots._write
+
+        async def slowly(record, *arguments):
+            saving.append(record.key.session_id)
+            await asyncio.to_thread(may_save.wait, 30)
+            await write(record, *arguments)
+
+        monkeypatch.setattr(snapshots, "_write", slowly)
+        for index in range(1, 6):
+            client.generate("hello", session_id=f"s{index}")
+            wait_until(lambda audits=index: saving or client.metric("eviction_cost_nats_count") == audits)
+            if saving:
+                break
+        with ThreadPoolExecutor(1) as pool:
+            turn = pool.submit(client.generate, "more", session_id=saving[0])
+            time.sleep(0.3)
+            had_started = turn.done() or client.service.admission.running
+            may_save.set()
+            assert not had_started and turn.result()["token_ids"]
 
 
 def test_short_turns_pass_one_that_waits_for_memory_but_do_not_keep_it_waiting():

@@ -1,3 +1,4 @@
+import csv
 import json
 import shlex
 import weakref
@@ -14,6 +15,8 @@ from kvkeep.quality import measuring
 from kvkeep.quality.compare import summarise
 from kvkeep.quality.compare_plan import plan_comparison
 from kvkeep.quality.compare_tables import compare_tables
+from kvkeep.quality.intervals import student_quantile
+from kvkeep.quality.plots import compare_plot
 from oracles import BruteForce, masked_logprobs, visible
 from tiny import POLICIES, checkpoint, logprobs, tiny
 
@@ -143,3 +146,52 @@ def test_the_command_tries_plug_ins_and_gives_a_spec_to_paste(tmp_path):
     (pasted,) = [shlex.split(line) for line in printed.splitlines() if line.startswith("  --policy")]
     _, again = run("windows", TEXT[:200].replace("\n", "\r\n").encode("utf-8-sig"), *pasted)
     assert again == {spec: losses[spec] for spec in ("full", pasted[1])}
+
+
+def test_several_texts_are_reported_apart_and_paired_token_by_token(tmp_path):
+    texts, specs = [tmp_path / "=one.txt", tmp_path / "two.txt"], ["fade:budget=24", "h2o:budget=60"]
+    for path, text in zip(texts, (TEXT[:300], TEXT[300:]), strict=True):
+        path.write_text(text)
+    flags = "--against", "window", "--budget", 24, "--budget", 64, "--start", 32, "--end", 96, "--sequences", 2
+    flags += "--model", checkpoint(), "--out", tmp_path, "--threads", 1, *(f"--policy={spec}" for spec in specs)
+    printed = kvkeep("compare", *texts, *flags)
+    found = json.loads((tmp_path / "compare.json").read_text())
+    with (tmp_path / "compare-tokens.csv").open() as file:
+        names, *rows = csv.reader(file)
+    table = dict(zip(names, np.array(rows, float).T, strict=True))
+    assert len(rows) == 4 * 64 and "=one.txt" in printed and found["texts"] == list(map(str, texts))
+
+    tokens = tiny().tokenizer.encode(TEXT[396:492])
+    served = -logprobs(tiny(), tokens, specs[1])[range(31, 95), tokens[32:]]
+    assert table["token_id"][-64:].tolist() == tokens[32:]
+    assert table[f"loss {found['results'][2]['policy']}"][-64:] == pytest.approx(served.numpy(), abs=1e-4)
+    kl = {each["policy"]: table[f"kl {each['policy']}"] for each in found["results"]}
+    for result in found["results"]:
+        means = kl[result["policy"]].reshape(2, -1).mean(1)
+        assert [each["kl"] for each in result["by_text"]] == pytest.approx(means, abs=1e-5)
+
+    baselines = ["window:window=24", "window:window=64"]
+    assert [pair["against"] for pair in found["pairs"]] == baselines
+    for pair in found["pairs"]:
+        own, other = kl[pair["policy"]], kl[pair["against"]]
+        runs = (own - other).reshape(16, -1).mean(1)
+        assert pair["kl"]["high"] == pytest.approx(runs.mean() + student_quantile(15) * runs.std(ddof=1) / 4, abs=1e-4)
+        assert pair["kl_ratio"] == pytest.approx(own.mean() / other.mean(), rel=1e-3)
+        assert pair["as_good"] == next((each for each in baselines if kl[each].mean() <= own.mean()), None)
+
+
+def test_a_reference_that_evicts_measures_past_the_context():
+    reference, tokens = "sink:first=4,window=200", tiny().tokenizer.encode(TEXT)
+    found = measure(["fade:budget=32"], start=600, end=700, reference=POLICIES.parse(reference))
+    expected, own = (logprobs(tiny(), tokens, spec)[599:] for spec in (reference, "fade:budget=32"))
+    assert found.results[1].kl == pytest.approx(F.kl_div(own, expected, reduction="batchmean", log_target=True), abs=1e-5)
+    assert found.results[0].policy == reference and "the reference" in compare_tables(found)
+
+
+def test_the_plot_has_results_at_their_true_sizes_on_labelled_axes():
+    figure = compare_plot(measure(["window", "sink:first=0"], budgets=[16, 32], end=64, sequences=1))
+    for axes in figure.axes:
+        drawn = [line.get_xydata().tolist() for line in axes.lines if line.get_fillstyle() == "none" and line.get_marker() != "_"]
+        assert drawn[0] == drawn[1] and [size for size, _ in drawn[0]] == [16, 32]
+        for axis in (axes.xaxis, axes.yaxis):
+            assert axis.get_label_text() and ("log" in axis.get_label_text()) == (axis.get_scale() != "linear")

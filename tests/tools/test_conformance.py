@@ -12,7 +12,7 @@ from pydantic import Field
 from commands import kvkeep
 from kvkeep import ScoredPolicy, check_policy
 from kvkeep.errors import InputError, PolicyError
-from tiny import POLICIES, SCORED_NAMES
+from tiny import POLICIES, SCORED_NAMES, checkpoint
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "weighted_values.py"
 CALLS = itertools.count()
@@ -54,13 +54,35 @@ class Misnamed(Newest):
     name: Literal["Most Recent"] = "Most Recent"
 
 
+class Misspelt(Newest):
+    def head_share(self, entries, scores):
+        return scores[..., 0]
+
+
+class MisspeltFlag(Newest):
+    true_distance: bool = True
+
+
+class WithHelper(Newest):
+    def head_share(self):
+        return 2
+
+    def score(self, entries):
+        return entries.positions * self.head_share()
+
+
+class Restless(Newest):
+    def merge_evicted(self, entries, kept):
+        return entries.values + next(CALLS), None
+
+
 def standardised(entries):
     sizes = entries.values[..., 0]
     spread = sizes - sizes[..., :1]
     return spread / spread.abs().amax(-1, keepdim=True)
 
 
-@pytest.mark.parametrize("name", SCORED_NAMES)
+@pytest.mark.parametrize("name", [*SCORED_NAMES, "fade"])
 def test_the_built_in_policies_conform(name):
     check_policy(POLICIES.parse(f"{name}:budget=32"))
 
@@ -84,6 +106,11 @@ def test_the_built_in_policies_conform(name):
         (Forgetful(level=3), "'spec'.*another policy"),
         (Misnamed(), "'spec'.*lower-case"),
         (Unpinned(budget=32), "'budget'"),
+        (scoring(lambda entries: entries.keys.mul_(2).sum(-1)), "'writes'.*entries.keys.*merge_evicted"),
+        (scoring(lambda entries: entries.values.zero_().sum(-1)), "'writes'.*entries.values"),
+        (Misspelt(), "'schema'.*did you mean head_shares"),
+        (MisspeltFlag(), "'schema'.*did you mean true_distances"),
+        (Restless(budget=32), "'determinism'"),
     ],
 )
 def test_each_fault_fails_its_check(policy, message):
@@ -114,3 +141,16 @@ def test_the_command_checks_each_policy_or_the_specs_given(tmp_path):
     assert "passes" in kvkeep("check", needy, "--policy", "weighted-values:power=2,budget=32")
     with pytest.raises(InputError, match="h2o is not a policy of"):
         kvkeep("check", needy, "--policy", "h2o")
+
+
+def test_a_helper_that_is_named_like_a_hook_passes():
+    check_policy(WithHelper(budget=32))
+
+
+def test_a_policy_with_weights_for_one_model_is_checked_on_that_model(tmp_path):
+    shaped = tmp_path / "shaped.py"
+    shaped.write_text(EXAMPLE.read_text().replace("values.norm(dim=-1)", "values.matmul(Tensor([1] * 12)).abs()"))
+    flags = "--policy", "weighted-values:budget=32"
+    with pytest.raises(PolicyError, match="'scores'"):
+        kvkeep("check", shaped, *flags)
+    assert "passes" in kvkeep("check", shaped, *flags, "--model", checkpoint())

@@ -16,6 +16,8 @@ from kvkeep.backends.shape import Shape
 
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
+# K/V as it is stored. The CPU backend's is numpy's, since calling torch would slow each of its steps.
+StoredRows = Tensor | NDArray[Any]
 
 
 class Slab(Protocol):
@@ -28,7 +30,7 @@ class Slab(Protocol):
     def read(self, slots: Integers) -> Tensor:
         """Copy these slots out, as stored rows [*slots.shape, 2, row]."""
 
-    def write(self, slots: Integers, rows: Tensor) -> None: ...
+    def write(self, slots: Integers, rows: StoredRows) -> None: ...
 
 
 @dataclass(slots=True)
@@ -70,7 +72,7 @@ class Chunk:
     wants_queries: bool = False
 
     # The backend sets these. They are valid until its next step.
-    fresh: Tensor = field(init=False)  # [cache_heads, n, 2, row]
+    fresh: StoredRows = field(init=False)  # [cache_heads, n, 2, row]
     queries: Tensor = field(init=False)  # if wanted: [layers, heads, n, head_dim], scaled and not rotated
 
 

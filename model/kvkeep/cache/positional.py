@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeep.backends.base import Backend, Chunk, Integers
 from kvkeep.cache.base import Cache
@@ -17,6 +19,12 @@ from kvkeep.policies.base import LARGEST, Policy
 SHIFT_TOKENS = 2048
 
 
+class Staged(NamedTuple):
+    read_indices: Integers  # of the chunk's columns
+    pinned: NDArray[np.bool_] | None  # for each column; None if all of them will stay
+    freed: Integers  # the slots of the entries that the chunk leaves out
+
+
 class PositionalCache(Cache):
     """All heads hold the same tokens, each head in its own `capacity` slots of the slab."""
 
@@ -26,9 +34,29 @@ class PositionalCache(Cache):
         self._head_starts = np.arange(backend.shape.cache_heads) * capacity
         # For each entry, oldest first: its read index, and its slot counted from its head's first.
         self._read_indices = self._order = np.empty(0, np.int64)
-        self._free = np.arange(capacity)
+        self._free, self._held = np.arange(capacity), np.zeros(backend.shape.cache_heads, np.int64)
 
     def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
+        is_decoding = len(tokens) == 1 and read_indices.item() == self.tokens_read and not self.is_ahead
+        order, starts, pin_ends = self._lay_out_one() if is_decoding else self._lay_out(read_indices)
+        limit = self.policy.limit or self.backend.shape.context
+        position = min(self.tokens_read, limit + (self.tokens_read - limit) % SHIFT_TOKENS)
+        count = min(len(starts), limit + SHIFT_TOKENS - position)
+        self._held.fill(len(order))
+        return Chunk(
+            slab=self.slab,
+            tokens=tokens[:count],
+            table_row=self.table_row,
+            head_starts=self._head_starts,
+            held=self._held,
+            order=order,
+            window_starts=starts[:count],
+            pin_ends=pin_ends[:count],
+            position_offset=position - len(order),
+        )
+
+    def _lay_out(self, read_indices: Integers) -> tuple[Integers, Integers, Integers]:
+        """Return a chunk's `order`, `window_starts` and `pin_ends`, for as many of the tokens as one chunk can hold."""
         columns = np.concatenate((self._read_indices, read_indices))
         starts = columns.searchsorted(read_indices - (self._window - 1))
         pinned = self.is_pinned(columns)
@@ -42,42 +70,41 @@ class PositionalCache(Cache):
         # A chunk can describe one gap: after its leading pinned columns. It ends before a second gap would open.
         leading = len(pinned) if pinned.all() else int(pinned.argmin())
         later = leading + np.flatnonzero(pinned[leading:])
-        count = int(starts.searchsorted(later[0], "right")) if len(later) else len(tokens)
+        starts = starts[: starts.searchsorted(later[0], "right")] if len(later) else starts
+        self._staged = Staged(columns, pinned, self._order[~seen[: self.entries]])
+        return order, starts, np.minimum(starts, leading)
 
-        limit = self.policy.limit or self.backend.shape.context
-        position = min(self.tokens_read, limit + (self.tokens_read - limit) % SHIFT_TOKENS)
-        count = min(count, limit + SHIFT_TOKENS - position)
-        self._staged = columns, pinned, self._order[~seen[: self.entries]]
-        return Chunk(
-            slab=self.slab,
-            tokens=tokens[:count],
-            table_row=self.table_row,
-            head_starts=self._head_starts,
-            held=np.full(len(self._head_starts), len(order)),
-            order=order,
-            window_starts=starts[:count],
-            pin_ends=np.minimum(starts[:count], leading),
-            position_offset=position - len(order),
-        )
+    def _lay_out_one(self) -> tuple[Integers, Integers, Integers]:
+        """The same for the next token alone, with far fewer calls of numpy.
+
+        The cache holds what the last token saw. So at most one entry leaves the window, and all before it are pinned.
+        """
+        indices, order, newest = self._read_indices, self._order, self._staged_indices
+        start = int(indices.searchsorted(self.tokens_read - self._window + 1))
+        pins = start - 1 if start and indices.item(start - 1) not in self.pinned else start
+        self._staged = Staged(np.concatenate((indices[:pins], indices[start:], newest)), None, order[pins:start])
+        starts = np.array([pins])
+        return np.concatenate((order[:pins], order[start:])), starts, starts
 
     def _accept(self, chunk: Chunk, count: int) -> None:
-        (columns, pinned, freed), held = self._staged, len(chunk.order)
+        (columns, pinned, freed), order, rows = self._staged, chunk.order, chunk.fresh
         del self._staged
-        # What stays is what the last token attends to.
-        stays = pinned[: held + count]
-        stays[chunk.window_starts[count - 1] :] = True
-        new = np.flatnonzero(stays[held:])
-        free = np.concatenate((freed, chunk.order[~stays[:held]], self._free))
-        if len(new) > len(free):
+        if pinned is not None:
+            # What stays is what the last token attends to.
+            held, stays = len(order), pinned[: len(order) + count]
+            stays[chunk.window_starts[count - 1] :] = True
+            rows = rows if stays[held:].all() else rows[:, np.flatnonzero(stays[held:])]
+            columns, freed = columns[: held + count][stays], np.concatenate((freed, order[~stays[:held]]))
+            order = order[stays[:held]]
+        free, added = np.concatenate((freed, self._free)), rows.shape[1]
+        if added > len(free):
             # Only `full` can run out of room, and only on a log that kvkeep did not write.
             raise InputError(
                 "the session's log does not fit the model's context; rebuild it under a policy that evicts", "policy"
             )
-        rows = chunk.fresh if len(new) == len(chunk.tokens) else chunk.fresh[:, new]
-        self.slab.write(self._head_starts[:, None] + free[: len(new)], rows)
-        self._read_indices = columns[: held + count][stays]
-        self._order, self._free = np.concatenate((chunk.order[stays[:held]], free[: len(new)])), free[len(new) :]
-        self.entries = len(self._order)
+        self.slab.write(self._head_starts[:, None] + free[:added], rows)
+        self._read_indices, self._order, self._free = columns, np.concatenate((order, free[:added])), free[added:]
+        self.entries = len(columns)
 
     def held(self) -> Integers:
         return self._read_indices

@@ -54,6 +54,7 @@ class ScoredCache(Cache):
         self._positions = np.arange(slots) % capacity if keeps_distances(policy, shape) else None
         self._biases = np.zeros(slots, np.float32) if overrides(policy, "merge_evicted") else None
         self._origin = 0
+        self._lead, self._columns = 0, np.arange(capacity)  # the largest head holds `_lead` more than the mean
         # A ring buffer, in which a token's queries are at its read index modulo the length.
         self._queries = np.zeros((shape.layers, shape.heads, policy.queries_kept, shape.head_dim), np.float32)
 
@@ -77,7 +78,7 @@ class ScoredCache(Cache):
             table_row=self.table_row,
             head_starts=self._head_starts,
             held=self._counts,
-            order=np.arange(self._counts.max()),
+            order=self._columns[: self._lead + self.entries],
             window_starts=zeros,
             pin_ends=zeros,
             positions=self._positions,
@@ -92,7 +93,7 @@ class ScoredCache(Cache):
         if not queries:
             return None
         if queries == "all":
-            return Tallies(self._tallies.copy(), self._head_starts, np.ones(count, np.int64), self._decay)
+            return Tallies(self._tallies.copy(), self._head_starts, np.array([1] * count), self._decay)
         before_eviction = self.policy.budget - 1 - self.entries - np.arange(count)  # tokens to come after each
         counts = np.maximum(0, -((before_eviction - queries) // self._stride))
         return Tallies(self._tallies.copy(), self._head_starts, counts)
@@ -125,6 +126,7 @@ class ScoredCache(Cache):
         free = self.capacity - self.entries
         sizes = contents.counts + free
         self._counts, self._head_starts = contents.counts, np.cumsum(sizes) - sizes
+        self._lead, self._columns = int(contents.counts.max()) - self.entries, np.arange(sizes.max())
         slots, tallies = self._slots(), contents.extras["tallies"]
         contents.move_to(self.slab, slots)
         self._read_indices[slots] = contents.all_read_indices()

@@ -99,7 +99,8 @@ def _differences(axes: Axes, places: Sequence[float], table: LossTable, **labels
 
 def _intervals(axes: Axes, places: Sequence[float], intervals: Sequence[Interval], **style: Any) -> None:
     means, margins = [each.mean for each in intervals], [each.high - each.mean for each in intervals]
-    style = {"marker": "o", "markersize": 4} | style
+    style.setdefault("marker", "o")
+    style.setdefault("markersize", 4)
     axes.errorbar(places, means, margins, elinewidth=1, capsize=2, **style)
 
 

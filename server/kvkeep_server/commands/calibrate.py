@@ -52,11 +52,9 @@ def calibrate(
         shares = calibration.calibrate(checkpoint, tokens, chosen, advance)
     with writing_in(path.parent):
         path.write_text(encode_shares(model, digest, shares), encoding="utf-8")
-    sizes = sorted(share for layer in shares for share in layer)
-    mean = sum(sizes) / len(sizes)
-    print(
-        f"From {len(tokens)} x {length} tokens: heads get {sizes[0] / mean:.2f} to {sizes[-1] / mean:.1f} times the mean."
-    )
+    sizes = [share for layer in shares for share in layer]
+    fewest, most = (size * len(sizes) / sum(sizes) for size in (min(sizes), max(sizes)))
+    print(f"From {len(tokens)} x {length} tokens: heads get {fewest:.2f} to {most:.2f} times the mean.")
     print(f"Wrote {path}")
     print(
         f"Next: kvkeep serve --model {shlex.quote(model)} --policy fade",

@@ -90,7 +90,8 @@ async function fork() {
 
 /** The change that shows most in a short chat: recall turned on, or off. */
 function contrast(spec) {
-  const window = spec.window ?? spec.budget / 2;
+  // Under fade, recall is limited by the budget and not by the window.
+  const window = spec.name === "fade" ? spec.budget / 2 : (spec.window ?? spec.budget / 2);
   return window > 1 ? { ...spec, recall: spec.recall ? 0 : Math.floor(window / 2) } : spec;
 }
 

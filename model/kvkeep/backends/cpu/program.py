@@ -1,25 +1,29 @@
 """A forward pass, recorded once as a list of operations and then run natively for each step."""
 
 import math
+import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.backends.cpu import attention
 from kvkeep.backends.cpu.buffers import Buffer, RotationTable
 from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
-from kvkeep.backends.cpu.records import CHUNK, OP, ROW, STEP
+from kvkeep.backends.cpu.records import CHUNK, OP, STEP
 from kvkeep.backends.cpu.threads import LINE, Team
 from kvkeep.backends.cpu.tiles import PANEL
-from kvkeep.backends.host import HostSlab, allocate
+from kvkeep.backends.host import HostSlab, allocate, numpy_type
 from kvkeep.backends.shape import Shape
 
 SPAN_LINES = 96  # queries that share one transposition of the keys
+STEP_FIELDS = {name: index for index, name in enumerate(STEP.names or ())}
+CHUNK_LAYOUT = struct.Struct(f"{CHUNK.itemsize // 8 - 1}qf4x")
 
 
 @dataclass(eq=False)
@@ -37,14 +41,14 @@ class Rows:
 
 class Program:
     def __init__(self, team: Team, shape: Shape, kv: torch.dtype, kv_kind: int, row_length: int) -> None:
-        self._team, self._shape, self._kv, self._row_length = team, shape, kv, row_length
+        self._team, self._shape, self._kv, self._row_length = team, shape, numpy_type(kv), row_length
         self._recorded: list[tuple[Rows, Rows, dict[str, Any]]] = []
         self._rows: dict[tuple[str, int], Rows] = {}
         self._capacity = 0
         self._scratch, self._counters, self._fresh, self._queries, self._plain_queries = (Buffer() for _ in range(5))
         self._rotations = RotationTable(shape)
         self._record = np.zeros(1, STEP)
-        self._step, self._address = self._record[0], self._record.ctypes.data
+        self._step, self._address = self._record.view(np.int64).data, self._record.ctypes.data
         self._set(layers=shape.layers, heads=shape.heads, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
         self._set(threads=team.size, kv_kind=kv_kind, row_bytes=row_length * kv.itemsize)
 
@@ -74,68 +78,76 @@ class Program:
         self._fit_scratch(SUMS_BYTES + BAND * max(source.stride for source, _, _ in self._recorded))
 
     def describe(self, chunks: Sequence[Chunk], count: int) -> None:
-        """Describe the step's chunks to the attention kernels, and tell each chunk where its results will be."""
+        """Describe the step's chunks to the attention kernels, and tell each chunk where its results will be.
+
+        This is mostly plain Python. The weights have just pushed all else out of the CPU's caches, which makes the
+        first call of each numpy function slow.
+        """
         shape, group = self._shape, self._shape.heads // self._shape.kv_heads
         span_rows = max(1, SPAN_LINES // group)
-        rows = np.zeros((count, ROW.itemsize // 8), np.int64)
-        fresh = self._tensor(self._fresh, self._kv, shape.cache_heads, count, 2, self._row_length)
+        fresh = self._array(self._fresh, self._kv, shape.cache_heads, count, 2, self._row_length)
         plain_queries = None
         if any(chunk.wants_queries for chunk in chunks):
             size = shape.layers, shape.heads, count, shape.head_dim
-            plain_queries = self._tensor(self._plain_queries, torch.float32, *size)
-        records, spans, first, most_columns, most_positions = [], [], 0, 0, 0
+            plain_queries = torch.from_numpy(self._array(self._plain_queries, np.dtype(np.float32), *size))
+        rows, spans, records, first, most_columns, most_positions = array("q"), array("q"), bytearray(), 0, 0, 0
         for index, chunk in enumerate(chunks):
-            end = first + len(chunk.tokens)
-            own = rows[first:end]
-            own[:, 0], own[:, 1], own[:, 2] = index, chunk.window_starts, chunk.pin_ends
-            if chunk.tallies:
-                own[:, 3] = chunk.tallies.counts
-            records.append(_chunk_record(chunk, first))
+            length, end = len(chunk.tokens), first + len(chunk.tokens)
+            tally_counts = chunk.tallies.counts.tolist() if chunk.tallies else [0] * length
+            for row in zip(chunk.window_starts.tolist(), chunk.pin_ends.tolist(), tally_counts, strict=True):
+                rows.extend((index, *row))  # in the order of `records.ROW`
+            records += _chunk_record(chunk, first)
             # A tally is summed in stream order, so one thread must take all of the chunk's tokens.
             task_rows = count if chunk.tallies else span_rows
-            spans += [(begin, min(begin + task_rows, end)) for begin in range(first, end, task_rows)]
+            for begin in range(first, end, task_rows):
+                spans.extend((begin, min(begin + task_rows, end)))
             chunk.fresh = fresh[:, first:end]
             if plain_queries is not None:
                 chunk.queries = plain_queries[:, :, first:end]
-            columns = len(chunk.order) + len(chunk.tokens)
-            positions = chunk.position_offset + columns if chunk.positions is None else int(chunk.positions.max()) + 1
-            first, most_columns, most_positions = end, max(most_columns, columns), max(most_positions, positions)
-        self._tables = tables = rows, np.array(records, CHUNK), np.array(spans, np.int64)
+            most_columns = max(most_columns, len(chunk.order) + length)
+            first, most_positions = end, max(most_positions, _rotations_needed(chunk))
+        self._tables = tables = rows, array("q", records), spans
         # Pins and windows overlap by a span at most. The odd 64 bytes keep lines from sharing cache sets.
         columns = most_columns + span_rows + 4 * PANEL
         score_stride = 4 * (columns - columns % PANEL) + 64
         self._fit_scratch(attention.scratch_bytes(shape.head_dim, min(count, span_rows) * group, score_stride))
         query_bytes = 4 * count * shape.heads * shape.head_dim
         queries = self._queries.fit(2 * query_bytes)
-        self._set(rows=tables[0].ctypes.data, chunks=tables[1].ctypes.data, spans=tables[2].ctypes.data)
-        self._set(span_count=len(spans), span_rows=span_rows, score_stride=score_stride)
+        self._set(rows=rows.buffer_info()[0], chunks=tables[1].buffer_info()[0], spans=spans.buffer_info()[0])
+        self._set(span_count=len(spans) // 2, span_rows=span_rows, score_stride=score_stride)
         self._set(rotations=self._rotations.fit(most_positions), queries=queries, pin_queries=queries + query_bytes)
         self._set(fresh=self._fresh.address, plain_queries=0 if plain_queries is None else self._plain_queries.address)
 
-    def _tensor(self, buffer: Buffer, dtype: torch.dtype, *size: int) -> Tensor:
-        count = math.prod(size)
-        buffer.fit(count * dtype.itemsize)
-        return torch.frombuffer(buffer.bytes, dtype=dtype, count=count).view(size)
+    def _array(self, buffer: Buffer, dtype: np.dtype[Any], *size: int) -> NDArray[Any]:
+        buffer.fit(math.prod(size) * dtype.itemsize)
+        return np.ndarray(size, dtype, buffer.bytes.data)
 
     def run(self) -> None:
         self._team.run(self._address)
 
     def _fit_scratch(self, size: int) -> None:
-        if size > self._step["scratch_bytes"]:
+        if size > self._step[STEP_FIELDS["scratch_bytes"]]:
             size += -size % 4096 + 4096
             self._set(scratch=self._scratch.fit(self._team.size * size), scratch_bytes=size)
 
     def _set(self, **fields: int) -> None:
         for name, value in fields.items():
-            self._step[name] = value
+            self._step[STEP_FIELDS[name]] = value
 
 
-def _chunk_record(chunk: Chunk, first_row: int) -> tuple[float, ...]:
+def _rotations_needed(chunk: Chunk) -> int:
+    """One more than the highest rotary position, which is that of the chunk's last token."""
+    if chunk.positions is None:
+        return chunk.position_offset + len(chunk.order) + len(chunk.tokens)
+    return chunk.positions.item(chunk.head_starts.item(0) + chunk.held.item(0) + len(chunk.tokens) - 1) + 1
+
+
+def _chunk_record(chunk: Chunk, first_row: int) -> bytes:
     """The chunk's fields, in the order of `records.CHUNK`."""
     tallies: tuple[float, ...] = 0, 0, 0, 1.0
     if own := chunk.tallies:
         tallies = own.sums.ctypes.data, own.head_starts.ctypes.data, own.sums.shape[-1], own.decay
-    return (
+    return CHUNK_LAYOUT.pack(
         cast(HostSlab, chunk.slab).address,
         first_row,
         chunk.head_starts.ctypes.data,

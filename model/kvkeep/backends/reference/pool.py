@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvkeep.backends.base import Backend, Integers
+from kvkeep.backends.base import Backend, Integers, StoredRows
 
 
 class Pool:
@@ -42,9 +42,9 @@ class PoolSlab:
     def read(self, slots: Integers) -> Tensor:
         return self._pool.rows[self._in_pool(slots)]
 
-    def write(self, slots: Integers, rows: Tensor) -> None:
+    def write(self, slots: Integers, rows: StoredRows) -> None:
         with self._pool.lock:
-            self._pool.rows[self._in_pool(slots)] = rows.to(self._pool.rows.device)
+            self._pool.rows[self._in_pool(slots)] = torch.as_tensor(rows, device=self._pool.rows.device)
 
     def _in_pool(self, slots: Integers) -> Tensor:
         page, within = np.divmod(slots, self._pool.page_slots)

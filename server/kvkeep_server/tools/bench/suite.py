@@ -20,7 +20,7 @@ from kvkeep_server.tools.bench.own import Own
 from kvkeep_server.tools.bench.served import served
 
 SINK = "sink:first=4,window=252"
-SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random")
+SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random", "fade")
 PEER_MODULES = {"llama.cpp": "llama_peer", "transformers": "transformers_peer"}
 
 
@@ -122,10 +122,12 @@ class Suite:
         yield Row("20,000 tokens in, sink at 256 entries", self._sink_at(20_000), {"500 tokens in": self._sink_at(500)})
 
     def scored(self) -> Iterator[Row]:
-        sink = {"sink at 256 entries": self._sink_at(500)}
+        """They begin 1,500 tokens in, by when the heads of `fade` have reached their unequal sizes."""
+        depth = 1500
+        sink = {"sink at 256 entries": self._sink_at(depth)}
         for name in SCORED:
             yield Row(
-                f"{name} at 256 entries", Own(self.int8, f"{name}:budget=256").decoding([self._tokens(500)], 96), sink
+                f"{name} at 256 entries", Own(self.int8, f"{name}:budget=256").decoding([self._tokens(depth)], 96), sink
             )
 
     def http(self) -> Iterator[Row]:
