@@ -19,7 +19,8 @@ class SepLLM(ScoredPolicy):
     name: Literal["sep-llm"] = "sep-llm"
     separators: str = Field(
         "30-28-47-17-43-42-216-197-198",
-        pattern=r"^\d{1,9}(-\d{1,9}){0,255}$",
+        pattern=r"^[0-9]{1,9}(-[0-9]{1,9})*$",
+        max_length=2048,
         description="Token ids, joined by -. The default is SmolLM2's . , ? ! ; : space, tab and line feed.",
     )
 

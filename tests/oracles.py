@@ -121,7 +121,9 @@ class BruteForce:
         counts = divide(mean * len(self.heads), [shares[head] for head in self.heads], bounds)
         self.kept = {}
         for head, count in zip(self.heads, counts, strict=True):
-            ranked = sorted((at in protected[head], score, at) for at, score in zip(before[head], scores[head], strict=True))
+            ranked = sorted(
+                (at in protected[head], score, at) for at, score in zip(before[head], scores[head], strict=True)
+            )
             self.kept[head] = sorted(at for _, _, at in ranked[-count:])
         self.origin = max(0, self.position - self.model.config.max_position_embeddings // 2)
         return before

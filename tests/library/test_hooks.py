@@ -145,7 +145,12 @@ def test_a_policy_sees_each_entry_s_token_and_role_recalled_ones_too():
 def test_short_heads_are_padded_at_the_start_with_their_oldest_entry():
     session, seen = run(tiny(), TOKENS[:101], FADE).session, []
     before = held(session)
-    run(tiny(), [5], plug_in(score=lambda self, each: seen.append((each.positions, each.held)) or each.positions), session)
+    run(
+        tiny(),
+        [5],
+        plug_in(score=lambda self, each: seen.append((each.positions, each.held)) or each.positions),
+        session,
+    )
     positions, real = (each.flatten(0, 1).tolist() for each in seen[0])
     width = max(map(len, before))
     assert positions == [own[:1] * (width - len(own)) + own for own in before]

@@ -12,7 +12,7 @@ from kvkeep.engine.log import Recall
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.models.load import load_model
-from tiny import with_shares, BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny
+from tiny import BACKENDS, POSITIONAL, SCORED, checkpoint, new_turn, output, random_tokens, run, tiny, with_shares
 
 EVERY = POSITIONAL + SCORED
 TOKENS = random_tokens(90)

@@ -154,3 +154,13 @@ def test_a_switch_that_fails_during_a_replay_is_tried_again():
     with mock.patch.object(ScoredCache, "inherit", side_effect=MemoryError), pytest.raises(MemoryError):
         run(model, [9], policy, session)
     assert output(run(model, [9], policy, session, max_tokens=4)) == expected
+
+
+def test_a_restart_may_read_more_tokens_again_than_a_small_cache_had_left():
+    model = tiny("gpt2")
+    session = run(model, random_tokens(127), "h2o:budget=20,stride=4").session
+    session.unload()
+    turn = new_turn(model, session, [5, 6], "h2o:budget=100")
+    reserved = turn.peak_bytes()
+    Engine(model).run([turn])
+    assert session.state.entries == 64 + 1 and session.allocated_bytes <= reserved

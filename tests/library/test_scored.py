@@ -7,7 +7,19 @@ import torch
 from kvkeep import ScoredPolicy
 from kvkeep.engine.session import Session
 from oracles import BruteForce
-from tiny import held, BACKENDS, POSITIONAL, SCORED, SCORED_NAMES, checkpoint, logprobs, output, random_tokens, run, tiny
+from tiny import (
+    BACKENDS,
+    POSITIONAL,
+    SCORED,
+    SCORED_NAMES,
+    checkpoint,
+    held,
+    logprobs,
+    output,
+    random_tokens,
+    run,
+    tiny,
+)
 
 # No token repeats: equal tokens have equal first-layer keys, and rounding alone would break such a tie.
 TOKENS = np.random.default_rng(1).permutation(np.arange(3, 259)).tolist()

@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import threading
 import time
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx

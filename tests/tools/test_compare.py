@@ -184,14 +184,20 @@ def test_a_reference_that_evicts_measures_past_the_context():
     reference, tokens = "sink:first=4,window=200", tiny().tokenizer.encode(TEXT)
     found = measure(["fade:budget=32"], start=600, end=700, reference=POLICIES.parse(reference))
     expected, own = (logprobs(tiny(), tokens, spec)[599:] for spec in (reference, "fade:budget=32"))
-    assert found.results[1].kl == pytest.approx(F.kl_div(own, expected, reduction="batchmean", log_target=True), abs=1e-5)
+    assert found.results[1].kl == pytest.approx(
+        F.kl_div(own, expected, reduction="batchmean", log_target=True).item(), abs=1e-5
+    )
     assert found.results[0].policy == reference and "the reference" in compare_tables(found)
 
 
 def test_the_plot_has_results_at_their_true_sizes_on_labelled_axes():
     figure = compare_plot(measure(["window", "sink:first=0"], budgets=[16, 32], end=64, sequences=1))
     for axes in figure.axes:
-        drawn = [line.get_xydata().tolist() for line in axes.lines if line.get_fillstyle() == "none" and line.get_marker() != "_"]
+        drawn = [
+            line.get_xydata().tolist()
+            for line in axes.lines
+            if line.get_fillstyle() == "none" and line.get_marker() != "_"
+        ]
         assert drawn[0] == drawn[1] and [size for size, _ in drawn[0]] == [16, 32]
         for axis in (axes.xaxis, axes.yaxis):
             assert axis.get_label_text() and ("log" in axis.get_label_text()) == (axis.get_scale() != "linear")

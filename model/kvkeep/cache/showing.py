@@ -77,6 +77,8 @@ class Showing:
         if (ring := self.contents.carried.get("queries")) is None:
             raise ValueError("entries.queries needs the class to set queries_kept to a number")
         oldest_first = np.roll(ring, -self.contents.tokens_read, axis=2)
+        # The ring holds zeros until the cache has read enough tokens under this policy.
+        oldest_first = oldest_first[:, :, oldest_first.any((0, 1, 3)).argmax() :]
         return torch.from_numpy(oldest_first).unflatten(1, (self.size[1], -1)).to(self.backend.device)
 
     def biases(self) -> Tensor:

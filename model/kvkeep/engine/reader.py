@@ -137,6 +137,8 @@ class Reader:
                 self._to_reread = cache.to_reread(shape.context // 2)
                 cache.restart()
                 self.restarts += 1
+                self.reserve(self._horizon)  # a scored cache may read more tokens again than it held
+                cache = self.cache
             count = min(count, shape.context - cache.table_row)
         cache.make_room(self)
         if len(self._to_reread):

@@ -76,7 +76,7 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
 
 def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy) -> int:
     """The most that the session will have allocated during the turn, including a replay and a checkpoint."""
-    log, backend = session.log, model.backend
+    log, backend, shape = session.log, model.backend, model.shape
     reader = None if request.rebuild else session.reader
     since = len(log.events) if request.rebuild else reader.applied if reader else log.last_rebuild() or 0
     events = [*log.events[since:], Switch(len(log.tokens), policy), *([request.recall] if request.recall else [])]
@@ -90,7 +90,9 @@ def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Pol
             entries += len(event.tokens)
             continue
         if current:
-            peak = max(peak, allocated_bytes(backend, current, capacity_for(backend, current, entries)))
+            may_restart = shape.learned_positions and position > shape.context
+            most = entries + shape.context // 2 if may_restart else entries
+            peak = max(peak, allocated_bytes(backend, current, capacity_for(backend, current, most)))
             entries = min(entries, current.limit or entries)
         current = event.policy
     checkpoint = session.checkpoint.contents.nbytes if session.checkpoint else 0

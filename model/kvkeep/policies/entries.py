@@ -88,7 +88,7 @@ class Entries:
 
     @cached_property
     def queries(self) -> Tensor:
-        """float32 [layers, kv_heads, query heads of each, queries_kept, head_dim], oldest first.
+        """float32 [layers, kv_heads, query heads of each, up to queries_kept, head_dim], oldest first.
 
         They are scaled and not rotated, so `rotate(queries, position) @ keys.mT` gives attention logits.
         """

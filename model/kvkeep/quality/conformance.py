@@ -110,7 +110,7 @@ def _check_spelling(policy: type[ScoredPolicy]) -> None:
     """A member that has nearly a hook's name, and that the policy's own code never uses, was meant to be that hook."""
     classes = [each for each in policy.__mro__ if each not in ScoredPolicy.__mro__]
     members = {name: member for each in classes for name, member in vars(each).items()}
-    functions = [inspect.unwrap(getattr(member, "fget", member)) for member in members.values()]
+    functions = [inspect.unwrap(getattr(member, "fget", member)) for each in classes for member in vars(each).values()]
     used = {name for each in functions if inspect.isfunction(each) for name in _names_in(each.__code__)}
     for name in sorted({*members, *policy.model_fields} - used - {*dir(ScoredPolicy), *ScoredPolicy.model_fields}):
         for hook in difflib.get_close_matches(name, [each for each in HOOKS if each not in members], 1, 0.8):
