@@ -33,6 +33,10 @@ class PositionError(InputError):
     """The session does not hold the number of tokens that the request expects."""
 
 
+class UnknownPinError(InputError):
+    """No pin begins at the position given."""
+
+
 class OtherModelError(InputError):
     """A saved session that was made with another tokenizer or context length."""
 

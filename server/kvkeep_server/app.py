@@ -4,10 +4,11 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from kvkeep.models.load import Model
-from kvkeep_server.api.native import generate, score, sessions, status, tokenize, transcripts
+from kvkeep_server.api.native import generate, pins, score, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
 from kvkeep_server.api.openai import chat, completions, models
 from kvkeep_server.errors import ErrorReply, handle_errors
@@ -30,9 +31,18 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
-    for module in (generate, score, sessions, transcripts, tokenize, chat, completions, models, status):
+    for module in (generate, pins, score, sessions, transcripts, tokenize, chat, completions, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)
     app.add_middleware(Gate, service=service)
+    if settings.allow_origin:  # outside the gate, since a browser sends no key with its preflight request
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allow_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry"],
+        )
     return app

@@ -19,6 +19,7 @@ from kvkeep.errors import (
     OtherModelError,
     PolicyError,
     PositionError,
+    UnknownPinError,
 )
 from kvkeep_server.store.base import ConflictError, StoreError
 
@@ -65,6 +66,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(400, "context_length_exceeded", str(error), error.param)
         case PositionError():
             return ApiError(409, "wrong_position", str(error), error.param)
+        case UnknownPinError():
+            return ApiError(404, "unknown_pin", str(error), error.param)
         case OtherModelError():
             return ApiError(409, "other_model", str(error), error.param)
         case MissingPolicyError():

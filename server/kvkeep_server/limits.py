@@ -19,5 +19,3 @@ def check_generation(request: Generate) -> None:
     check_limit("max_tokens", request.max_tokens or 0, MAX_TOKENS, "tokens", "lower it, and go on in another turn")
     check_limit("stop", len(request.stop), STOP_STRINGS, "strings", "send fewer")
     check_limit("stop", max(map(len, request.stop), default=0), STOP_CHARACTERS, "characters", "shorten it")
-    messages = request.history.messages if request.history else request.messages or ()
-    check_limit("messages", len(messages), MESSAGES, "messages", "use a session, and send only new ones")

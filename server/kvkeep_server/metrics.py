@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
+from kvkeep.conversation.planned import PromptCounts
 from kvkeep.engine.turn import Token, Turn
 
 OUTCOMES = ("finished", "aborted", "refused", "overloaded", "failed")
@@ -32,6 +33,8 @@ class Metrics:
 
         self.evicted = counter("cache_evicted_entries", "Entries evicted, counted for one layer and K/V head.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens read.")
+        self.reused_tokens = counter("prompt_tokens_reused", "Prompt tokens that had been read before.")
+        self.skimmed_tokens = counter("prompt_tokens_skimmed", "Prompt tokens passed over.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.requests = counter("requests", "Requests for a turn, by how they ended.", "outcome", OUTCOMES)
         self.between_tokens = histogram("inter_token_latency_seconds", "Time between a turn's tokens.", TOKEN_SECONDS)
@@ -70,9 +73,11 @@ class Meter:
         self._count_evicted(token.evicted)
         self._last = token
 
-    def end(self, turn: Turn) -> None:
-        metrics, prompt_tokens = self._metrics, max(0, len(turn.session.log.tokens) - turn.start - len(turn.tokens))
-        metrics.prompt_tokens.labels(self._policy).inc(prompt_tokens)
+    def end(self, turn: Turn, prompt: PromptCounts) -> None:
+        metrics = self._metrics
+        metrics.prompt_tokens.labels(self._policy).inc(prompt.read)
+        metrics.reused_tokens.labels(self._policy).inc(prompt.cached)
+        metrics.skimmed_tokens.labels(self._policy).inc(prompt.skimmed)
         metrics.queue_time.observe(turn.began_at - self._arrived_at)
         self._count_evicted(turn.evicted)
         if turn.outcome in ("stop", "length"):

@@ -21,6 +21,7 @@ from kvkeep_server.sessions.directory import Directory
 from kvkeep_server.sessions.gauges import Gauges
 from kvkeep_server.sessions.job import Job, JobContext, Target
 from kvkeep_server.sessions.memory import Memory
+from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.settings import Settings
@@ -45,12 +46,13 @@ class Service:
             threads=settings.threads,
             shares=settings.shares,
         )
-        prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS)
-        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits)
+        prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
+        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim)
         self.engine = engine = EngineThread(model)
         self.archive = archive = Archive(store, toolkit)
         self.snapshots = snapshots = Snapshots(store, model)
-        self.memory = memory = Memory(int(settings.cache_memory), snapshots)
+        prefixes = Prefixes(int(settings.cache_memory), settings.reuse_prefixes)
+        self.memory = memory = Memory(int(settings.cache_memory), snapshots, prefixes)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
         self.directory = directory = Directory(settings, toolkit, archive, snapshots, memory, admission)
         self.chats = Chats(toolkit, archive, memory, directory)
@@ -59,7 +61,7 @@ class Service:
         self.auditor = Auditor(settings.audit, toolkit, engine, memory, admission, metrics)
         self.workers = Workers(admission.max_long_queue)
         self._context = JobContext(
-            directory, self.chats, self.workers, admission, engine, archive, snapshots, metrics, self.auditor
+            directory, self.chats, self.workers, admission, engine, archive, snapshots, prefixes, metrics, self.auditor
         )
         self._jobs: set[Job] = set()
 

@@ -1,9 +1,10 @@
 """The server's settings. Each is a flag of `kvkeep serve` and a KVKEEP_* variable."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from kvkeep.defaults import DEFAULT_MODEL
@@ -14,6 +15,15 @@ def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _origin(value: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    origin = value.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
+        raise ValueError("give a scheme and a host with no path, such as http://localhost:5173, or * for any")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
 Key = Annotated[SecretStr, Field(min_length=1)]
 
 
@@ -28,6 +38,13 @@ class Settings(BaseSettings):
         None, description="A SQLite file or a redis:// URL. Default: kvkeep/sessions.db in your data folder."
     )
     store_chats: bool = Field(True, description="Store long /v1 chats, so that they survive a restart.")
+    skim: int | None = Field(
+        None,
+        ge=0,
+        description="For requests that give none: read only so many of the newest tokens; 0: all. "
+        "Default: twice the budget for a /v1 chat's earlier messages.",
+    )
+    reuse_prefixes: bool = Field(True, description="Do not read a prompt's start again if it has just been read.")
     weights: Literal["auto", "int8"] = Field("auto", description="auto keeps the checkpoint's width; or int8.")
     kv: Literal["auto", "int8"] = Field(
         "auto", description="auto is float16 for a 16-bit model, else float32; or int8."
@@ -41,6 +58,9 @@ class Settings(BaseSettings):
     cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V.")
     api_key: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A key that clients must send. May be repeated."
+    )
+    allow_origin: Annotated[list[Origin], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="A web app's origin, such as http://localhost:5173, that may call the server. May be repeated."
     )
     plugin: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A module or .py file with more policies. May be repeated."

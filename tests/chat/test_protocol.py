@@ -17,7 +17,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
 def test_models(client, model):
-    assert [each.id for each in client.models.list()] == [model.name]
+    assert [each.id for each in client.models.list() if "@" not in each.id] == [model.name]
+    assert client.models.list().data[0].id == model.name
     assert client.models.retrieve(model.name).id == model.name
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")

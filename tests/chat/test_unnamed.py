@@ -77,7 +77,7 @@ def test_twenty_turns_keep_the_system_message_and_read_only_what_is_new(server):
     ("family", "policy"), [("llama", POLICY), ("llama", "h2o:budget=64"), ("gpt2", "sink:window=40")]
 )
 def test_a_cold_history_a_regenerated_reply_and_edits_equal_fresh_sessions(chat_model, family, policy):
-    with serve(chat_model(family)) as server:
+    with serve(chat_model(family), skim=0, reuse_prefixes=False) as server:
         chat = Chat(server, policy=policy)
         for turn in range(8):
             chat.messages += [{"role": "user", "content": f"question {turn}"}, {"role": "assistant", "content": "yes"}]
@@ -192,12 +192,12 @@ def test_a_client_that_left_goes_on_with_the_part_that_it_got(server):
 
 
 def test_the_checkpoint_is_counted_and_is_dropped_before_any_cache(model):
-    with serve(model) as server:
+    with serve(model, reuse_prefixes=False) as server:
         Chat(server).say("x" * 200)
         (record,) = server.service.memory.records
         cache, checkpoint = record.session.reader.allocated_bytes, record.session.checkpoint.contents.nbytes
         assert server.metric("cache_allocated_bytes") == cache + checkpoint
-    with serve(model, cache_memory=3 * cache + checkpoint - 1) as server:
+    with serve(model, cache_memory=3 * cache + checkpoint - 1, reuse_prefixes=False) as server:
         one, other = Chat(server, "Be first."), Chat(server, "Be other.")
         one.say("x" * 200)
         other.say("x" * 200)

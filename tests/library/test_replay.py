@@ -6,30 +6,33 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from kvkeep.cache import positional
 from kvkeep.cache.scored import ScoredCache
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.messages import Message
-from kvkeep.conversation.requests import Generate, Rewind
+from kvkeep.conversation.requests import Generate, Pin, Rewind, Unpin
 from kvkeep.conversation.saving.file import decode_file, encode_file
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
+from kvkeep.errors import InputError
 from tiny import POLICIES, POSITIONAL, SCORED, logprobs, new_turn, output, random_tokens, run, tiny, tiny_chat
 
 SPECS = [*SCORED, POSITIONAL[2], "h2o:budget=60,window=48,stride=4,first=2,recall=24"]
 TEXTS = ["The code is 7.", "What is the code?", "Rain fell on the hills all through that night. " * 2]
 ACTIONS = st.fixed_dictionaries(
     {
-        "kind": st.sampled_from(["prompt", "messages", "rebuild", "rewind"]),
+        "kind": st.sampled_from(["prompt", "messages", "rebuild", "rewind", "pin", "unpin"]),
         "policy": st.sampled_from([None, *SPECS]),
         "text": st.sampled_from(TEXTS),
         "max_tokens": st.sampled_from([0, 1, 9]),
         "ending": st.sampled_from(["finish", "abort", "abort", "fail"]),
+        "skim": st.sampled_from([0, 0, 1, 30]),
+        "pin": st.booleans(),
         "steps": st.integers(0, 12),
         "share": st.floats(0, 1),
     }
@@ -39,12 +42,19 @@ ACTIONS = st.fixed_dictionaries(
 def request_for(action, conversation):
     if action["kind"] == "rewind":
         return Rewind(position=int(action["share"] * conversation.state.size.tokens))
+    start, cache = int(action["share"] * conversation.state.size.tokens), conversation.state.cache
+    if action["kind"] == "pin":
+        return Pin(start, start + 3, action["skim"])
+    if action["kind"] == "unpin":
+        return Unpin(cache.pins[0][0] if cache and cache.pins else 0)
     policies = [action["policy"]] if action["policy"] else []
     text = (
         {"messages": [Message("user", action["text"])]} if action["kind"] == "messages" else {"prompt": action["text"]}
     )
     options = {"max_tokens": action["max_tokens"], "sampling": Sampling(temperature=1), "ignore_eos": True}
-    return Generate(**text, policies=policies, rebuild=action["kind"] == "rebuild", **options)
+    if action["pin"] and action["kind"] == "prompt":
+        text = {"prompt": action["text"][:4], "pin": True}
+    return Generate(**text, skim=action["skim"], policies=policies, rebuild=action["kind"] == "rebuild", **options)
 
 
 def play(model, conversation, request, ending="finish", steps=0):
@@ -75,7 +85,7 @@ def inside(session):
     return reader.position, contents.table_row, [np.asarray(each).tobytes() for each in arrays]
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(actions=st.lists(ACTIONS, min_size=2, max_size=7), family=st.sampled_from(["llama", "gpt2"]))
 def test_aborts_rewinds_and_failed_steps_leave_the_cache_of_a_replay(actions, family):
     model = tiny_chat(family)
@@ -83,7 +93,11 @@ def test_aborts_rewinds_and_failed_steps_leave_the_cache_of_a_replay(actions, fa
     conversation = Conversation(toolkit)
     for action in actions:
         before = conversation.state
-        planned = play(model, conversation, request_for(action, conversation), action["ending"], action["steps"])
+        try:
+            planned = play(model, conversation, request_for(action, conversation), action["ending"], action["steps"])
+        except InputError as error:
+            assert error.param in ("pin", "start") and conversation.state is before
+            continue
         if planned.turn and planned.turn.error:
             assert isinstance(planned.turn.error, ZeroDivisionError) and conversation.state is before
         state = conversation.state

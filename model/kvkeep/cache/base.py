@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvkeep.backends.base import Backend, Chunk, Integers
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.pinned import Pinned
 from kvkeep.cache.showing import Source
 from kvkeep.policies.base import Policy
 
@@ -23,7 +23,7 @@ class Cache(ABC):
         self.backend, self.policy = backend, policy
         self.capacity = capacity  # in entries; like `entries`, it is a mean over heads
         self.slab = backend.slab(capacity * backend.shape.cache_heads)
-        self.pinned = policy.pinned  # in read indices
+        self.pinned = Pinned(policy.pinned)
         self.entries = 0
         self.tokens_read = 0
         self.table_row = 0  # the next token's row in a learned position table
@@ -73,8 +73,8 @@ class Cache(ABC):
         self.table_row, self.rewritten_at = contents.table_row, contents.rewritten_at
         self._fill(contents)
 
-    def is_pinned(self, read_indices: Integers) -> NDArray[np.bool_]:
-        return (self.pinned.start <= read_indices) & (read_indices < self.pinned.stop)
+    def release_unpinned(self) -> None:  # noqa: B027
+        """Call it after `pinned` has changed. A cache that evicts at every token drops what only a pin was holding."""
 
     def held(self) -> Integers:
         """The read indices that every layer and head holds."""
@@ -101,6 +101,6 @@ class Cache(ABC):
     def _fill(self, contents: Contents) -> None: ...
 
     def _pinned_and_newest(self, read_indices: Integers, most: int) -> Integers:
-        pinned = self.is_pinned(read_indices)
+        pinned = self.pinned.covers(read_indices)
         others = read_indices[~pinned]
         return np.union1d(read_indices[pinned], others[max(0, len(others) - (most - pinned.sum())) :])

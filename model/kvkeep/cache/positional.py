@@ -38,7 +38,8 @@ class PositionalCache(Cache):
 
     def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
         is_decoding = len(tokens) == 1 and read_indices.item() == self.tokens_read and not self.is_ahead
-        order, starts, pin_ends = self._lay_out_one() if is_decoding else self._lay_out(read_indices)
+        is_simple = is_decoding and not len(self.pinned.by_request)
+        order, starts, pin_ends = self._lay_out_one() if is_simple else self._lay_out(read_indices)
         limit = self.policy.limit or self.backend.shape.context
         position = min(self.tokens_read, limit + (self.tokens_read - limit) % SHIFT_TOKENS)
         count = min(len(starts), limit + SHIFT_TOKENS - position)
@@ -58,8 +59,8 @@ class PositionalCache(Cache):
     def _lay_out(self, read_indices: Integers) -> tuple[Integers, Integers, Integers]:
         """Return a chunk's `order`, `window_starts` and `pin_ends`, for as many of the tokens as one chunk can hold."""
         columns = np.concatenate((self._read_indices, read_indices))
-        starts = columns.searchsorted(read_indices - (self._window - 1))
-        pinned = self.is_pinned(columns)
+        starts = self.pinned.aged(columns).searchsorted(read_indices - (self._window - 1))
+        pinned = self.pinned.covers(columns)
 
         # Leave out the entries that have left the window for the chunk's first token already.
         seen = pinned.copy()
@@ -75,13 +76,13 @@ class PositionalCache(Cache):
         return order, starts, np.minimum(starts, leading)
 
     def _lay_out_one(self) -> tuple[Integers, Integers, Integers]:
-        """The same for the next token alone, with far fewer calls of numpy.
+        """The same for the next token alone and only the policy's pins, with far fewer calls of numpy.
 
         The cache holds what the last token saw. So at most one entry leaves the window, and all before it are pinned.
         """
         indices, order, newest = self._read_indices, self._order, self._staged_indices
         start = int(indices.searchsorted(self.tokens_read - self._window + 1))
-        pins = start - 1 if start and indices.item(start - 1) not in self.pinned else start
+        pins = start - 1 if start and indices.item(start - 1) not in self.pinned.by_policy else start
         self._staged = Staged(np.concatenate((indices[:pins], indices[start:], newest)), None, order[pins:start])
         starts = np.array([pins])
         return np.concatenate((order[:pins], order[start:])), starts, starts
@@ -122,8 +123,16 @@ class PositionalCache(Cache):
 
     def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
         common = contents.in_every_head()
-        kept = common[self.is_pinned(common) | (common >= contents.tokens_read - self._window)]
+        kept = common[self._stays(common, contents.tokens_read)]
         self.fill(replace(contents, extras={}).only(np.isin(contents.all_read_indices(), kept)))
+
+    def release_unpinned(self) -> None:
+        stays = self._stays(self._read_indices, self.tokens_read)
+        self._free = np.concatenate((self._order[~stays], self._free))
+        self._read_indices, self._order, self.entries = self._read_indices[stays], self._order[stays], int(stays.sum())
+
+    def _stays(self, read_indices: Integers, tokens_read: int) -> NDArray[np.bool_]:
+        return self.pinned.covers(read_indices) | (self.pinned.aged(read_indices) >= tokens_read - self._window)
 
     def to_reread(self, most: int) -> Integers:
         return self._pinned_and_newest(self._read_indices, most)

@@ -157,12 +157,14 @@ class ScoredCache(Cache):
 
     def to_reread(self, most: int) -> Integers:
         held = self.held()
-        newest = np.arange(max(len(self.pinned), self.tokens_read - most), self.tokens_read)
-        candidates = np.union1d(held[self.is_pinned(held)], newest)
+        newest = np.arange(max(len(self.pinned.by_policy), self.tokens_read - most), self.tokens_read)
+        candidates = np.union1d(held[self.pinned.covers(held)], newest)
         return self._pinned_and_newest(candidates, min(most, self.policy.budget - self._stride))
 
     def _survivors(self, contents: Contents, source: Source) -> Survivors:
-        kept, values = evict(self.backend, self.policy, contents, self.is_pinned(contents.all_read_indices()), source)
+        kept, values = evict(
+            self.backend, self.policy, contents, self.pinned.covers(contents.all_read_indices()), source
+        )
         if self.policy.attention_queries != "all":  # the first tally was this eviction's
             kept = replace(kept, extras=kept.extras | {"tallies": kept.extras["tallies"][1:]})
         return Survivors(self._with_new_origin(kept), values)

@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
-from kvkeep.conversation.drafting import Draft, draft_turn
+from kvkeep.conversation.draft import Draft
+from kvkeep.conversation.drafting import draft_addition
+from kvkeep.conversation.pinning import changing_pins, pins_after
 from kvkeep.conversation.planned import PlannedTurn
 from kvkeep.conversation.recall.question import find_question
-from kvkeep.conversation.requests import Generate, ListHeads, Request, Rewind, Score
+from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
+from kvkeep.conversation.resending import Bookmark, Resending
+from kvkeep.conversation.skimming import skims_for
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.log import LogSize
-from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.request import TurnRequest, pinned_beside
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import CacheState, Session
+from kvkeep.engine.spans import total
 from kvkeep.engine.turn import Turn
 from kvkeep.errors import ContextError, InputError, PositionError
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
@@ -46,14 +51,19 @@ class Conversation:
         copy.session.resume = self.session.reader.snapshot() if self.session.reader else self.session.resume
         return copy
 
-    def plan(self, request: Request) -> PlannedTurn:
-        """Tokenise, render and search for recall, which can take a while. A bad request raises and changes nothing."""
+    def plan(self, request: Request, stored: Bookmark | None = None) -> PlannedTurn:
+        """Tokenise, render and search for recall, which can take a while. A bad request raises and changes nothing.
+
+        `stored` is a cache that the caller could load before it runs the turn.
+        """
         try:
             if isinstance(request, Rewind):
                 return self._plan_rewind(request)
             if isinstance(request, ListHeads):
                 return self._plan_list_heads()
-            return self._plan_score(request) if isinstance(request, Score) else self._plan_generate(request)
+            if isinstance(request, Pin | Unpin):
+                return self._plan_pin(request)
+            return self._plan_score(request) if isinstance(request, Score) else self._plan_generate(request, stored)
         except BaseException:
             self._restore(self.state)
             raise
@@ -78,33 +88,46 @@ class Conversation:
         if session.reader:
             session.reader.log = state.log
 
-    def _plan_generate(self, request: Generate) -> PlannedTurn:
+    def _plan_generate(self, request: Generate, stored: Bookmark | None) -> PlannedTurn:
         toolkit, session, position = self.toolkit, self.session, self.state.size.tokens
         if request.expect_position not in (None, position):
             problem = f"the session holds {position} tokens, not {request.expect_position}"
             raise PositionError(f"{problem}; GET it to see its last turn", "expect_position")
-        draft = draft_turn(toolkit, self.state, request)
+        if request.history:
+            draft = Resending(toolkit, self.state, session, request, stored).draft(request.history)
+        else:
+            draft = draft_addition(toolkit, self.state, request)
         first, policy = self._choose_policy(request, draft)
+        pins = pins_after(self.state, request, draft)
+        skims = skims_for(toolkit, request, draft, policy, pins)
         change = self._cut(draft.kept_tokens, draft.kept_messages)
         turn_request = TurnRequest(
             draft.prompt,
             policy,
             first=first,
             rebuild=request.rebuild,
-            max_tokens=self._max_tokens(request, draft, policy),
+            max_tokens=self._max_tokens(request, policy, draft.end - total(skims)),
             sampling=request.sampling,
             stop=request.stop,
             ignore_eos=request.ignore_eos,
             logprobs=request.logprobs,
             top_logprobs=request.top_logprobs,
+            pins=pins,
+            skims=skims,
             roles=draft.roles(),
             unread=draft.unread,
             checkpoint_at=self._checkpoint_position(request, draft) or None,
             observer=Scorer(draft.prompt, request.top_logprobs) if request.score_prompt else None,
         )
-        if request.may_recall:
-            turn_request = toolkit.recaller.add_recall(session, turn_request, self._question(request, draft, policy))
-        return PlannedTurn(toolkit, self.state, session, change, Turn(toolkit.model, session, turn_request), draft)
+        if request.may_recall and policy.recall_tokens:
+            window = policy.recall_window - pinned_beside(policy, pins)
+            is_chat = bool(request.messages or request.history)
+            question = find_question(toolkit.vocabulary, draft, window - policy.recall_tokens) if is_chat else None
+            barred = (0, 0) if request.history and request.history.is_named else draft.trimmed_span
+            turn_request = toolkit.recaller.add_recall(session, turn_request, question, barred)
+        turn, is_history = Turn(toolkit.model, session, turn_request), request.history is not None
+        may_skim = is_history or request.skim is not None or toolkit.skim is not None
+        return PlannedTurn(toolkit, self.state, session, change, turn, draft, is_history=is_history, may_skim=may_skim)
 
     def _choose_policy(self, request: Generate, draft: Draft) -> tuple[int, Policy]:
         """Return what `first: auto` means, and the resolved policy."""
@@ -114,7 +137,7 @@ class Conversation:
         if draft.kept_tokens or not draft.rendered:
             first = state.first or DEFAULT_FIRST
             return first, toolkit.choose_policy(request.policies, first, earlier)
-        first, given = draft.rendered.first, draft.messages[0].role == "system"
+        first, given = draft.rendered.first, any(each.role == "system" for each in draft.messages[:1])
         size = ("the" if given else "the template's own") + f" system message has {first} tokens"
         try:
             policy = toolkit.choose_policy(request.policies, first, earlier)
@@ -126,9 +149,9 @@ class Conversation:
             raise InputError(f"{problem}; shorten it, raise the budget, or pin it with sink:first=auto", "messages")
         return first, policy
 
-    def _max_tokens(self, request: Generate, draft: Draft, policy: Policy) -> int:
+    def _max_tokens(self, request: Generate, policy: Policy, tokens_read: int) -> int:
         context = self.toolkit.model.shape.context
-        room = context - draft.kept_tokens - len(draft.prompt) if policy.limit is None else DEFAULT_REPLY_TOKENS
+        room = context - tokens_read + total(self.session.log.skims()) if policy.limit is None else DEFAULT_REPLY_TOKENS
         if request.history and room < 1:
             problem = f"messages fill the model's context of {context} tokens"
             raise ContextError(f"{problem}; use a policy that evicts, such as sink", "messages")
@@ -137,17 +160,8 @@ class Conversation:
     def _checkpoint_position(self, request: Generate, draft: Draft) -> int:
         """Where to keep a copy of the cache, so that taking the newest message back needs no replay. 0: nowhere."""
         if request.history:
-            return draft.last_question_start()
+            return draft.start_of(draft.unsettled) if draft.rendered else 0
         return min(self.state.read_position, draft.kept_tokens) if request.messages and not request.rebuild else 0
-
-    def _question(self, request: Generate, draft: Draft, policy: Policy) -> range | None:
-        """The part of the prompt that recall is for. None: all of a plain prompt."""
-        if request.messages is None and request.history is None:
-            return None
-        assert draft.rendered
-        found = find_question(self.toolkit.vocabulary, draft.messages, draft.rendered, policy)
-        shift = draft.rendered_at - draft.kept_tokens
-        return range(found.start + shift, found.stop + shift)
 
     def _cut(self, position: int, messages: int) -> Change:
         """Make the session's stream end at `position`. The log is copied, so that `_restore` can bring it back."""
@@ -158,7 +172,9 @@ class Conversation:
         size = state.log.size_at(position) if position else LogSize()
         if not erases:  # an event may stand right where the unread tokens began
             size = size._replace(events=state.size.events)
-        session.go_back(state.log.copy(size))
+        log = state.log.copy(size)
+        log.shorten_last_skim()
+        session.go_back(log)
         session.first = state.first if position else None
         if erases or not state.cache:
             resume, session.state = session.resume, None
@@ -191,11 +207,17 @@ class Conversation:
     def _plan_list_heads(self) -> PlannedTurn:
         return PlannedTurn(self.toolkit, self.state, self.session, Change(), self._catching_up(), None, only_looks=True)
 
+    def _plan_pin(self, request: Pin | Unpin) -> PlannedTurn:
+        state = self.state
+        turn = Turn(self.toolkit.model, self.session, changing_pins(state, request))
+        return PlannedTurn(self.toolkit, state, self.session, Change(state.size, len(state.transcript)), turn, None)
+
     def _plan_rewind(self, request: Rewind) -> PlannedTurn:
         state, session = self.state, self.session
         position = _rewind_position(state, request)
         size = state.log.size_at(position) if position else LogSize()
         log = state.log.copy(state.size if position == state.size.tokens else size)
+        log.shorten_last_skim()
         session.go_back(log, read_limit=position - log.unread_at(position))
         session.first, session.state = state.first if position else None, None
         change = Change(log.size, len(state.transcript.within((0, position))), erased=True)

@@ -20,6 +20,14 @@ SpecField = Annotated[
 ]
 PromptField = str | Annotated[list[int], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1)]
+SkimField = Annotated[
+    int | None,
+    Field(ge=0, le=1 << 40, description="Read only what is pinned and so many of the newest tokens. 0 reads all."),
+]
+ContinueField = Annotated[
+    bool | None, Field(description="Go on with the last message. Default: true if that is the assistant's.")
+]
+RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama.cpp and the front ends for it send the last two
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -32,6 +40,8 @@ class MessageFields(BaseModel):
 
     role: str = Field(description="system, developer, user or assistant.", examples=["user"])
     content: str | list[dict[str, Any]] | None = Field(None, description="Text, or parts of type `text`.")
+    name: str | None = Field(None, description="The speaker's, which the model sees.")
+    pin: bool | None = Field(None, description="Never evict this message.")
 
 
 MessagesField = Annotated[list[MessageFields], Field(fail_fast=True)]
@@ -42,7 +52,7 @@ class SamplingFields(Strict):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1, description="0 and -1 mean no limit.")
     min_p: float = Field(0.0, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a random one.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default, and -1: a random one.")
     stop: Stop | Annotated[list[Stop], Field(fail_fast=True)] | None = None
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0
@@ -51,7 +61,7 @@ class SamplingFields(Strict):
 
     def sampling(self) -> Sampling:
         fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
-        fields["seed"] = secrets.randbits(63) if self.seed is None else self.seed
+        fields["seed"] = secrets.randbits(63) if self.seed in RANDOM_SEEDS else self.seed
         return Sampling(**fields)
 
     def stops(self) -> list[str]:
@@ -62,6 +72,9 @@ class GenerateFields(SamplingFields):
     prompt: PromptField = Field("", description="Text or token ids; in a session, only what is new.")
     messages: MessagesField | None = Field(None, description="In place of `prompt`: a chat's new messages.")
     rebuild: bool = Field(False, description="First read the session's whole stream again under this policy.")
+    pin: bool = Field(False, description="Never evict this prompt, or these messages.")
+    skim: SkimField = None
+    continue_final_message: ContinueField = None
     expect_position: int | None = Field(None, ge=0, description="409 unless the session holds this many tokens.")
     max_tokens: int = Field(128, ge=0, description="0 reads the prompt and generates nothing.")
     logprobs: bool = False
@@ -74,6 +87,9 @@ class GenerateFields(SamplingFields):
             messages=None if self.messages is None else read_messages(list(map(dict, self.messages))),
             policies=policies,
             rebuild=self.rebuild,
+            pin=self.pin,
+            skim=self.skim,
+            continue_final_message=self.continue_final_message,
             expect_position=self.expect_position,
             max_tokens=self.max_tokens,
             sampling=self.sampling(),

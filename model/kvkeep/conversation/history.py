@@ -1,8 +1,9 @@
-"""Comparing lists of messages quickly, to find the chat that a resent history belongs to."""
+"""The messages that a client sends again with each request, in a form that is quick to compare."""
 
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,37 +11,53 @@ from kvkeep.backends.base import Integers
 from kvkeep.conversation.messages import Message
 
 
-def comparable(message: Message) -> Message:
-    """Clients often trim a reply before they send it back, so the space around one does not count."""
-    return message._replace(content=message.content.strip()) if message.role == "assistant" else message
-
-
 def fingerprints(messages: Sequence[Message]) -> Integers:
     """A 64-bit hash of each message. They are salted anew in each process, so they are never stored."""
-    return np.fromiter(map(hash, map(comparable, messages)), np.int64, len(messages))
+    return np.fromiter(map(hash, _comparable(messages)), np.int64, len(messages))
 
 
-def common_start(one: Sequence[int] | Integers, other: Sequence[int] | Integers) -> int:
-    """The length of the longest start that the two have in common."""
-    length = min(len(one), len(other))
-    differs = np.asarray(one[:length]) != np.asarray(other[:length])
-    return int(differs.argmax()) if differs.any() else length
+def _comparable(messages: Sequence[Message]) -> list[tuple[object, ...]]:
+    """Clients often trim a reply before they send it back, so the space around one does not count."""
+    return [(each[0], each[1].strip(), each[2], each[3]) if each[0] == "assistant" else each for each in messages]
 
 
 def search_key(messages: Sequence[Message]) -> str:
-    """A short text under which a store files the chat that has these messages. Different chats seldom share one."""
+    """A short text under which a store files the chat that has these messages. Different chats seldom share one.
+
+    Its part up to the slash depends only on the chat's end, so it is the same after a client has trimmed the start.
+    """
 
     def digest(some: Sequence[Message]) -> str:
-        return hashlib.sha256(json.dumps([comparable(each)[:2] for each in some]).encode()).hexdigest()[:24]
+        return hashlib.sha256(json.dumps([each[:2] for each in _comparable(some)]).encode()).hexdigest()[:24]
 
     return f"{digest(messages[-2:])}/{digest(messages[:2])}-{len(messages)}"
 
 
+@dataclass(frozen=True)
 class History:
     """All the messages of a chat, as a client sends them with each request."""
 
-    def __init__(self, messages: list[Message]) -> None:
-        self.messages, self.fingerprints = messages, fingerprints(messages)
+    messages: list[Message]
+    fingerprints: Integers
+    # The indexes of messages that the client has trimmed from the start, and that were put back from its session.
+    # The model never reads them or attends to them. It may recall them only if the client has named its chat.
+    trimmed: range = range(0)
+    is_named: bool = False
+
+    @classmethod
+    def of(cls, messages: list[Message], is_named: bool = False) -> "History":
+        return cls(messages, fingerprints(messages), is_named=is_named)
+
+    def with_trimmed(self, at: int, messages: list[Message], hashes: Integers) -> "History":
+        whole = np.concatenate((self.fingerprints[:at], hashes, self.fingerprints[at:]))
+        return History(
+            self.messages[:at] + messages + self.messages[at:], whole, range(at, at + len(messages)), self.is_named
+        )
+
+    def as_sent(self) -> "History":
+        start, stop = self.trimmed.start, self.trimmed.stop
+        hashes = np.concatenate((self.fingerprints[:start], self.fingerprints[stop:]))
+        return History(self.messages[:start] + self.messages[stop:], hashes, is_named=self.is_named)
 
     def up_to_last_reply(self) -> list[Message]:
         replies = (index for index in reversed(range(len(self.messages))) if self.messages[index].role == "assistant")

@@ -3,18 +3,42 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
-from kvkeep.conversation.drafting import Draft
+from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.heads import HeadsReply, HeldPositions, list_heads
 from kvkeep.conversation.messages import Message
-from kvkeep.conversation.results import CacheReply, Delta, LastTurn, Reply, ScoreReply, Timing, Usage
+from kvkeep.conversation.results import (
+    CacheReply,
+    Delta,
+    LastTurn,
+    PromptDetails,
+    Reply,
+    ScoreReply,
+    Timing,
+    TurnUsage,
+    Usage,
+)
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.conversation.transcript import Place, Transcript
+from kvkeep.conversation.warnings import warnings_for
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import Session
+from kvkeep.engine.spans import common, total, without
 from kvkeep.engine.turn import Token, Turn
+
+
+class PromptCounts(NamedTuple):
+    """The tokens of a request's prompt or whole history, by what the turn did with them."""
+
+    total: int
+    cached: int
+    skimmed: int
+
+    @property
+    def read(self) -> int:
+        return self.total - self.cached - self.skimmed
 
 
 @dataclass
@@ -26,6 +50,8 @@ class PlannedTurn:
     turn: Turn | None  # for the engine; None if there is nothing to read
     draft: Draft | None  # None unless it generates
     only_looks: bool = False  # it is taken back once it has run
+    is_history: bool = False  # its request has the whole stream, and not only what is new
+    may_skim: bool = False
     after: ConversationState | None = None  # once it is finished
     _held: HeldPositions | None = None
 
@@ -42,7 +68,7 @@ class PlannedTurn:
         read_no_message = self.draft and self.draft.rendered and transcript.end <= self.draft.kept_tokens
         if turn and turn.outcome == "aborted" and read_no_message:
             return None
-        last_turn = None
+        last_turn = None if self.change.erased else self.before.last_turn
         if turn and self.draft:
             ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": turn.start}
             last_turn = LastTurn.model_validate(ending | dict(self._usage(len(log.tokens))))
@@ -57,11 +83,13 @@ class PlannedTurn:
             )
         if not draft.rendered and not earlier:
             return earlier
-        transcript = earlier.first(kept).extended(*self._read_part(draft.messages, draft.places))
         # A plain prompt and the generated text both belong to the reply, which an earlier turn may have begun.
-        reply = Message("assistant", "") if draft.rendered else earlier.messages[-1]
-        place = draft.reply_place if draft.rendered else earlier.places[-1]
+        reply = (draft.started or Message("assistant", "")) if draft.rendered else earlier.messages[-1]
+        place = draft.rendered.reply if draft.rendered else earlier.places[-1]
         tokens, turn = self.session.log.tokens, cast(Turn, self.turn)
+        if len(tokens) <= place.end and draft.started:
+            return earlier.first(kept).extended(*self._read_part([*draft.messages, reply], [*draft.places, place]))
+        transcript = earlier.first(kept).extended(*self._read_part(draft.messages, draft.places))
         if len(tokens) <= place.end and draft.rendered:
             return transcript
         text = self.toolkit.model.tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)]) + turn.text
@@ -74,7 +102,7 @@ class PlannedTurn:
         found = list(messages[:whole]), list(places[:whole])
         if whole < len(places) and places[whole].content_start < len(tokens):
             content = self.toolkit.model.tokenizer.decode(tokens[places[whole].content_start :])
-            found[0].append(messages[whole]._replace(content=content))
+            found[0].append(messages[whole]._replace(content=content, name=""))  # the tokens have the name
             found[1].append(places[whole]._replace(end=len(tokens), is_clean=True))
         return found
 
@@ -86,6 +114,13 @@ class PlannedTurn:
             prompt_tokens=position - turn.start - made, completion_tokens=made, total_tokens=position - turn.start
         )
 
+    def prompt_counts(self) -> PromptCounts:
+        """Valid once the turn has begun. If it was stopped early, they are of the part that it got to."""
+        turn, draft = cast(Turn, self.turn), self.draft
+        end = min(turn.start + len(turn.request.prompt), len(self.session.log.tokens))
+        sent = without([(0 if self.is_history else turn.start, end)], [draft.trimmed_span] if draft else [])
+        return PromptCounts(total(sent), total(common(sent, [(0, turn.reused)])), total(common(sent, turn.skims)))
+
     def delta(self, token: Token, logprobs: bool) -> Delta:
         scores = [token.logprob or 0.0] if logprobs else None
         return Delta(text=token.text, token_ids=[token.id], entries=token.entries, logprobs=scores)
@@ -95,28 +130,27 @@ class PlannedTurn:
         assert self.turn and self.after and self.after.cache
         recall, learned = self.turn.request.recall, self.turn.model.shape.learned_positions
         recalled = list(recall.spans) if recall else []
-        restarts, warnings = self.turn.restarts if learned else None, self._warnings() or None
-        return CacheReply.of(self.after.cache, recalled=recalled, restarts=restarts, warnings=warnings)
-
-    def _warnings(self) -> list[str]:
-        turn = cast(Turn, self.turn)
-        if turn.shares != ():
-            return []
-        if turn.model.shares:
-            return ["this session began without shares, so its heads have even budgets; rebuild it to use the model's"]
-        return ["the model has no calibrated shares, so its heads have even budgets; kvkeep calibrate finds them"]
+        skimmed = total(self.turn.request.skims) if self.turn.request.rebuild else self.prompt_counts().skimmed
+        return CacheReply.of(
+            self.after.cache,
+            recalled=recalled,
+            restarts=self.turn.restarts if learned else None,
+            skimmed=skimmed if self.may_skim else None,
+            warnings=warnings_for(self.turn, self.before, self.after) or None,
+        )
 
     def heads(self) -> HeadsReply:
         return list_heads(self.toolkit.model.shape, self.before.size.tokens, self._held)
 
     def reply(self, arrived_at: float, logprobs: bool) -> Reply:
         assert self.turn and self.after
-        turn, tokens = self.turn, self.turn.tokens
+        turn, tokens, cached = self.turn, self.turn.tokens, self.prompt_counts().cached
+        details = PromptDetails(cached_tokens=cached) if cached else None
         return Reply(
             text=turn.text,
             token_ids=[token.id for token in tokens],
             finish_reason="stop" if turn.outcome == "stop" else "length",
-            usage=self._usage(self.after.size.tokens),
+            usage=TurnUsage(**dict(self._usage(self.after.size.tokens)), prompt_tokens_details=details),
             cache=self.cache(),
             timing=Timing(
                 queue_seconds=round(turn.began_at - arrived_at, 6),

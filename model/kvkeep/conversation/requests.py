@@ -20,6 +20,9 @@ class Generate:
     history: History | None = None
     policies: Sequence[Spec] = ()  # every spec that the request gives; they must agree
     rebuild: bool = False
+    pin: bool = False  # all of the prompt, or of the new messages
+    skim: int | None = None  # see `skimming.py`
+    continue_final_message: bool | None = None  # None: if it is the assistant's
     expect_position: int | None = None
     max_tokens: int | None = 0  # None: `DEFAULT_REPLY_TOKENS`, or as many as the context has room for
     sampling: Sampling = field(default_factory=Sampling)
@@ -52,4 +55,18 @@ class ListHeads:
     """Find out what each head holds. If the cache is not in memory, it is brought back first."""
 
 
-Request = Generate | Score | Rewind | ListHeads
+@dataclass(frozen=True)
+class Pin:
+    """Pin the message that has the position `start`, or else the text from there to `end`."""
+
+    start: int
+    end: int | None = None
+    skim: int | None = None  # for the rebuild that brings it back, if some of it has been evicted
+
+
+@dataclass(frozen=True)
+class Unpin:
+    start: int
+
+
+Request = Generate | Score | Rewind | ListHeads | Pin | Unpin

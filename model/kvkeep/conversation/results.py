@@ -23,17 +23,27 @@ class CacheReply(BaseModel):
     bytes: int
     recalled: list[tuple[int, int]] = Field([], description="The [start, end) ranges read again for this turn.")
     restarts: int | None = unless_absent("Only with learned positions: how often their table ran out in this turn.")
+    skimmed: int | None = unless_absent("If the turn may skim: the tokens that it passed over without reading them.")
+    pins: list[tuple[int, int]] | None = unless_absent("If requests have pinned any text: its [start, end) ranges.")
     warnings: list[str] | None = unless_absent("Where the policy could not do all that it was asked to.")
 
     @classmethod
     def of(cls, state: CacheState, **of_the_turn: Any) -> Self:
-        return cls(**vars(state) | {"policy": state.policy.spec()} | of_the_turn)
+        return cls(**vars(state) | {"policy": state.policy.spec(), "pins": state.pins or None} | of_the_turn)
 
 
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int = Field(description="The prompt tokens that did not have to be read again.")
+
+
+class TurnUsage(Usage):
+    prompt_tokens_details: PromptDetails | None = unless_absent("Only if some of the prompt had been read before.")
 
 
 class LastTurn(Usage):
@@ -54,7 +64,7 @@ class Reply(BaseModel):
     text: str
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
-    usage: Usage
+    usage: TurnUsage
     cache: CacheReply
     timing: Timing
     logprobs: list[float] | None = unless_absent("If asked for: one for each generated token.")
@@ -83,6 +93,7 @@ class TranscriptMessage(BaseModel):
 
     role: str
     content: str
+    name: str | None = unless_absent("The speaker's, if the message has one.")
     start: int = Field(description="The position of its first token, which is part of the template's header.")
     end: int = Field(description="The position after its content.")
     pinned: bool

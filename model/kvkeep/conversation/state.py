@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from kvkeep.conversation.results import LastTurn, TranscriptMessage
 from kvkeep.conversation.transcript import Transcript, state_of
-from kvkeep.engine.log import Log, LogSize, Span
+from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.session import CacheState
+from kvkeep.engine.spans import Span, merged
 
 
 @dataclass(frozen=True)
@@ -29,19 +30,26 @@ class ConversationState:
         kept = self.cache.kept if self.cache else []
         return [*kept[:-1], (kept[-1][0], self.size.tokens)] if kept else [(0, self.size.tokens)]
 
-    def kept_messages(self) -> list[int]:
-        """The indexes of the messages that are wholly in the cache."""
-        return [index for span in self.held() for index in self.transcript.within(span)]
+    def pinned(self) -> list[Span]:
+        """What the policy and the requests have pinned."""
+        cache = self.cache
+        return merged([(cache.policy.pinned.start, cache.policy.pinned.stop), *cache.pins]) if cache else []
+
+    def kept_messages(self, trimmed: range = range(0)) -> list[int]:
+        """The indexes of the messages that are wholly in the cache, in a history that lacks the `trimmed` ones."""
+        kept = (index for span in self.held() for index in self.transcript.within(span) if index not in trimmed)
+        return [index - len(trimmed) if index >= trimmed.stop else index for index in kept]
 
     def messages(self, start: int = 0, stop: int | None = None) -> list[TranscriptMessage]:
-        held, pinned = self.held(), self.cache.policy.pinned if self.cache else range(0)
+        held, pinned = self.held(), self.pinned()
         return [
             TranscriptMessage(
                 role=message.role,
                 content=message.content,
                 start=place.start,
                 end=place.end,
-                pinned=pinned.start <= place.start and place.end <= pinned.stop,
+                name=message.name or None,
+                pinned=any(start <= place.start and place.end <= end for start, end in pinned),
                 state=state_of(place, held),
             )
             for message, place in zip(

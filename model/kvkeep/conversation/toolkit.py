@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from kvkeep.conversation.history import History
 from kvkeep.conversation.messages import Message, Role
 from kvkeep.conversation.recall.recaller import Recaller
+from kvkeep.conversation.rendering.assembling import assemble, find_runs
 from kvkeep.conversation.rendering.renderer import Rendered, Renderer
 from kvkeep.conversation.requests import Prompt
+from kvkeep.conversation.state import ConversationState
 from kvkeep.errors import InputError, check_limit
 from kvkeep.models.load import Model
 from kvkeep.policies.base import LARGEST, Policy
@@ -15,6 +18,7 @@ from kvkeep.policies.registry import Registry, Spec
 from kvkeep.text.vocabulary import Vocabulary
 
 PIECE_CHARACTERS = 1 << 16
+FEWER_MESSAGES = "leave out the oldest, or send them over several turns"
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,22 @@ class PromptLimits:
 
     tokens: int = LARGEST
     characters: int = LARGEST
+    messages: int = LARGEST
 
 
 class Toolkit:
     """The model, the known policies, and the means to tokenise, render and recall. It is thread-safe."""
 
     def __init__(
-        self, model: Model, policies: Registry, default_policy: Spec = "sink", limits: PromptLimits | None = None
+        self,
+        model: Model,
+        policies: Registry,
+        default_policy: Spec = "sink",
+        limits: PromptLimits | None = None,
+        skim: int | None = None,
     ) -> None:
+        """`skim` is for requests that give none. See `skimming.py`."""
+        self.skim = skim
         self.model, self.policies, self._limits = model, policies, limits or PromptLimits()
         self.default_policy = policies.parse(default_policy)
         self.resolved_default = self.default_policy.resolve(model.shape.context, has_shares=bool(model.shares))
@@ -65,13 +77,30 @@ class Toolkit:
         check_limit("prompt", len(prompt), self._limits.tokens, "tokens", remedy)
         return list(prompt)
 
-    def render(self, messages: Sequence[Message], after: int | None, after_role: Role = "assistant") -> Rendered:
+    def render(
+        self, messages: Sequence[Message], after: int | None, after_role: Role = "assistant", is_started: bool = False
+    ) -> Rendered:
         """See `Renderer.render`."""
-        remedy = "leave out the oldest, or send them over several turns"
-        self.check_size("messages", [message.content for message in messages], remedy)
-        rendered = self._renderer.render(messages, after, after_role)
-        check_limit("messages", len(rendered.tokens), self._limits.tokens, "new tokens", remedy)
+        self._check_messages(messages)
+        rendered = self._renderer.render(messages, after, after_role, is_started)
+        check_limit("messages", len(rendered.tokens), self._limits.tokens, "new tokens", FEWER_MESSAGES)
         return rendered
+
+    def render_beside(
+        self, history: History, start: int, known: ConversationState, after: int | None, is_started: bool
+    ) -> Rendered:
+        """Render a history's messages from `start` on. The limits count only those that are not in `known`."""
+        messages = history.messages[start:]
+        runs = list(find_runs(messages, history.fingerprints[start:], known.transcript, after is not None))
+        if not runs:
+            return self.render(messages, after, "assistant", is_started)
+        starts, stops = [0, *(run.own + run.length for run in runs)], [*(run.own for run in runs), len(messages)]
+        self._check_messages([each for a, b in zip(starts, stops, strict=True) for each in messages[a:b]])
+        return assemble(self._renderer.render, messages, runs, known.transcript, known.log.tokens, after, is_started)
+
+    def _check_messages(self, messages: Sequence[Message]) -> None:
+        check_limit("messages", len(messages), self._limits.messages, "new messages", FEWER_MESSAGES)
+        self.check_size("messages", [message.content + message.name for message in messages], FEWER_MESSAGES)
 
     def check_size(self, param: str, texts: Sequence[str], remedy: str) -> None:
         """Refuse text that has far too many tokens, without tokenising it whole: that could take a gigabyte."""

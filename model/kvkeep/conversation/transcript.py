@@ -10,7 +10,7 @@ import numpy as np
 from kvkeep.backends.base import Integers
 from kvkeep.conversation.history import fingerprints
 from kvkeep.conversation.messages import Message
-from kvkeep.engine.log import Span
+from kvkeep.engine.spans import Span
 
 MessageState = Literal["kept", "partly", "evicted"]
 
@@ -58,9 +58,9 @@ class Transcript:
         first = bisect_left(self.places, span[0], key=lambda place: place.start)
         return range(first, bisect_right(self.places, span[1], key=lambda place: place.end))
 
-    def through_last_reply(self, count: int) -> int:
+    def through_last_reply(self, count: int, fewest: int = 0) -> int:
         """Of the first `count` messages, the number up to the last reply at which the stream can be cut."""
-        while count and not (self.messages[count - 1].role == "assistant" and self.places[count - 1].is_clean):
+        while count > fewest and not (self.messages[count - 1].role == "assistant" and self.places[count - 1].is_clean):
             count -= 1
         return count
 

@@ -5,21 +5,24 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvkeep.engine.spans import Span
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
-
-Span = tuple[int, int]  # [start, end) in positions
 
 
 @dataclass(frozen=True)
 class Switch:
-    """From position `at` on, `policy` holds. A rebuild reads the stream from its start under it, without recalls."""
+    """From position `at` on, `policy` and `pins` hold.
+
+    A rebuild reads the stream from its start under them, without the earlier recalls and skims.
+    """
 
     at: int
     policy: Policy
     rebuild: bool = False
     # If the policy asked for the model's calibrated shares: those, or an empty tuple if it had none.
     shares: Shares | None = None
+    pins: tuple[Span, ...] = ()  # all that requests have pinned, in order. Some may still be to come.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,19 @@ class Recall:
     tokens: "array[int]"
 
 
-Event = Switch | Recall
+@dataclass(frozen=True)
+class Skim:
+    """The positions from `at` to `end` are passed over without being read."""
+
+    at: int
+    end: int
+
+    @property
+    def span(self) -> Span:
+        return self.at, self.end
+
+
+Event = Switch | Recall | Skim
 
 
 class RoleStart(NamedTuple):
@@ -60,7 +75,10 @@ class LogSize(NamedTuple):
 
 @dataclass
 class Log:
-    """Events are in the order in which they apply. The first is a rebuild at position 0."""
+    """Events are in the order in which they apply. The first is a rebuild at position 0.
+
+    Their positions rise, except that a rebuild's skims may lie before the position at which it was asked for.
+    """
 
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
     events: list[Event] = field(default_factory=list)
@@ -74,6 +92,19 @@ class Log:
     @property
     def policy(self) -> Policy | None:
         return next((event.policy for event in reversed(self.events) if isinstance(event, Switch)), None)
+
+    @property
+    def pins(self) -> tuple[Span, ...]:
+        """If the stream was cut short, the last ones may reach past its end. See `pins_before`."""
+        return next((event.pins for event in reversed(self.events) if isinstance(event, Switch)), ())
+
+    def pins_before(self, position: int) -> tuple[Span, ...]:
+        return tuple((start, min(end, position)) for start, end in self.pins if start < position)
+
+    def skims(self, since: int | None = None) -> list[Span]:
+        """What the events from index `since` on pass over. Default: those since the last rebuild."""
+        events = self.events[self.last_rebuild() if since is None else since :]
+        return [event.span for event in events if isinstance(event, Skim)]
 
     @property
     def shares(self) -> Shares | None:
@@ -105,6 +136,13 @@ class Log:
         """Copy the whole log, or its start up to `size`."""
         tokens, events, roles, turn_ends = size or self.size
         return Log(self.tokens[:tokens], self.events[:events], self.roles[:roles], self.turn_ends[:turn_ends])
+
+    def shorten_last_skim(self) -> None:
+        """Call it after cutting the stream. If it now ends in skimmed text, its newest tokens are to be read."""
+        last, length, policy = self.events[-1] if self.events else None, len(self.tokens), self.policy
+        if isinstance(last, Skim) and last.end >= length:
+            end = length - 2 * (policy.limit or 1 if policy else 1)
+            self.events[-1:] = [Skim(last.at, end)] if end > last.at else []
 
     def truncate(self, size: LogSize) -> None:
         del self.tokens[size.tokens :], self.events[size.events :]

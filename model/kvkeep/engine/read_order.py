@@ -1,4 +1,4 @@
-"""Converts between positions in the stream and a cache's read indices. They differ once text has been recalled."""
+"""Converts between positions in the stream and a cache's read indices. Recalls and skims make them differ."""
 
 from array import array
 from bisect import bisect_right
@@ -6,7 +6,8 @@ from bisect import bisect_right
 import numpy as np
 
 from kvkeep.backends.base import Integers
-from kvkeep.engine.log import Log, Recall, Span
+from kvkeep.engine.log import Log, Recall, Skim
+from kvkeep.engine.spans import Span, merged
 
 RECALLED = -1  # the position given for a recalled token, which is not part of the stream
 
@@ -27,14 +28,27 @@ class ReadOrder:
         self._recalls: list[Recall | None] = [None]
         self._is_recall = array("b", [False])
 
-    def add_recall(self, recall: Recall) -> None:
-        start = self.read_index(recall.at)
-        self._add_run(start, recall.at, recall)
-        self._add_run(start + len(recall.tokens), recall.at, None)
+    def add(self, event: Recall | Skim) -> None:
+        start = self.read_index(event.at)
+        if isinstance(event, Skim):
+            self._add_run(start, event.end, None)
+        else:
+            self._add_run(start, event.at, event)
+            self._add_run(start + len(event.tokens), event.at, None)
 
     def read_index(self, position: int) -> int:
-        run = bisect_right(self._positions, position) - 1
-        return self._read_indices[run] + position - self._positions[run]
+        """For a position that was skimmed, it is that of the next token read."""
+        return self._index_in_run(bisect_right(self._positions, position) - 1, position)
+
+    def read_ranges(self, span: Span) -> list[range]:
+        """The read indices of a span's tokens, without any that were skimmed or were recalled in its midst."""
+        runs = range(bisect_right(self._positions, span[0]) - 1, bisect_right(self._positions, span[1]))
+        return [range(*(self._index_in_run(run, edge) for edge in span)) for run in runs if not self._is_recall[run]]
+
+    def recalled_spans(self, read_indices: Integers) -> list[Span]:
+        """The parts of the stream that the recalled tokens among these may be copies of."""
+        recalls = (self._recalls[run] for run in np.unique(self._runs(read_indices)).tolist())
+        return merged(span for recall in recalls if recall for span in recall.spans)
 
     def positions(self, read_indices: Integers) -> Integers:
         runs = self._runs(read_indices)
@@ -51,6 +65,10 @@ class ReadOrder:
             offset, recall = index - self._read_indices[run], self._recalls[run]
             tokens.append(recall.tokens[offset] if recall else log.tokens[self._positions[run] + offset])
         return tokens
+
+    def _index_in_run(self, run: int, position: int) -> int:
+        index = self._read_indices[run] + max(0, position - self._positions[run])
+        return min(index, self._read_indices[run + 1]) if run + 1 < len(self._read_indices) else index
 
     def _runs(self, read_indices: Integers) -> Integers:
         return np.frombuffer(self._read_indices, np.int64).searchsorted(read_indices, "right") - 1

@@ -11,8 +11,9 @@ import numpy as np
 from kvkeep.backends.base import Backend, Chunk, Floats, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.pinned import Pinned
 from kvkeep.cache.sizing import allocated_bytes, capacity_for, new_cache
-from kvkeep.engine.log import Log, Recall, Switch
+from kvkeep.engine.log import Log, Recall, Skim, Switch
 from kvkeep.engine.read_order import RECALLED, ReadOrder
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
@@ -36,7 +37,7 @@ def follow_events(log: Log, applied: int) -> tuple[Switch, ReadOrder]:
         if isinstance(event, Switch):
             switch = event
         else:
-            order.add_recall(event)
+            order.add(event)
     assert switch is not None
     return switch, order
 
@@ -63,7 +64,8 @@ class Reader:
         self._to_reread = np.empty(0, np.int64)
         self._horizon = horizon
         switch, self.order = follow_events(log, self.applied)
-        self._shares = switch.shares
+        self._switch = switch  # the one that holds now
+        self._has_just_skimmed = False
         self.cache = self._new_cache(switch.policy, snapshot.contents.entries if snapshot else 0)
         if snapshot:
             self.cache.fill(snapshot.contents)
@@ -77,8 +79,13 @@ class Reader:
     def at_rest(self) -> bool:
         """True if replaying the log up to here would give exactly this cache, so it is safe to stop or take a snapshot.
 
-        False in the middle of a recall or a restart, and after evicting for a token that has not been accepted yet.
+        False in the middle of a recall or a restart, right after a skim, and after evicting for a token that has not
+        been accepted yet.
         """
+        return self._is_between_tokens and not self._has_just_skimmed
+
+    @property
+    def _is_between_tokens(self) -> bool:
         return not self.inserted and not self.cache.is_ahead
 
     @property
@@ -119,7 +126,7 @@ class Reader:
         events at `stop` are left unapplied.
         """
         events = self.log.events
-        while self.at_rest and self.applied < len(events) and events[self.applied].at == self.position:
+        while self._is_between_tokens and self.applied < len(events) and events[self.applied].at == self.position:
             if before_events and self.position == stop:
                 break
             self._apply_next_event()
@@ -155,13 +162,14 @@ class Reader:
         elif self._recalled:
             self._recalled = self._recalled[count:]
         else:
-            self.position += count
+            self.position, self._has_just_skimmed = self.position + count, False
 
     @property
     def shares(self) -> Shares | None:
         """This and the next two methods make the reader its cache's `Source`."""
         # A log can be replayed by any model with the same tokens, whose heads may be others.
-        return self._shares if len(self._shares or ()) == self.backend.shape.cache_heads else None
+        shares = self._switch.shares
+        return shares if len(shares or ()) == self.backend.shape.cache_heads else None
 
     def token_ids(self, read_indices: Integers) -> Integers:
         return np.array(self.order.tokens(read_indices, self.log), np.int64)
@@ -172,25 +180,30 @@ class Reader:
         return np.array([Entries.ROLES.index(name) for name in names])[places]
 
     def _apply_next_event(self) -> None:
-        event, shares = self.log.events[self.applied], self._shares
+        event, earlier = self.log.events[self.applied], self._switch
         self.applied += 1
-        if isinstance(event, Recall):
-            self.order.add_recall(event)
-            self._recalled = event.tokens
-            self._set_pins(self.cache)
+        if isinstance(event, Switch):
+            try:
+                self._switch = event
+                self._change_policy(event.policy)
+            except Exception:  # the cache is unchanged, so the next turn can try this event again
+                self.applied, self._switch = self.applied - 1, earlier
+                raise
             return
-        try:
-            self._shares = event.shares
-            self._switch(event.policy)
-        except Exception:  # the cache is unchanged, so the next turn can try this event again
-            self.applied, self._shares = self.applied - 1, shares
-            raise
+        self.order.add(event)
+        if isinstance(event, Recall):
+            self._recalled = event.tokens
+        else:
+            self.position, self._has_just_skimmed = event.end, True
+        self._set_pins(self.cache)
 
-    def _switch(self, policy: Policy) -> None:
+    def _change_policy(self, policy: Policy) -> None:
         earlier = self.cache
         if policy.evicts_like(earlier.policy):
             self.reserve(self._horizon)
             self.cache.policy = policy
+            self._set_pins(self.cache)
+            self.cache.release_unpinned()
             return
         cache = self._new_cache(policy, earlier.entries)
         cache.inherit(earlier.contents(), earlier.policy, self)
@@ -202,10 +215,11 @@ class Reader:
         return cache
 
     def _set_pins(self, cache: Cache) -> None:
-        """Convert the policy's pinned positions to read indices. A recall before the pinned range shifts them."""
-        pinned = cache.policy.pinned
-        start = self.order.read_index(pinned.start)
-        cache.pinned = range(start, start + len(pinned))
+        """Convert the pinned positions to read indices, which every recall and skim before them shifts."""
+        own, order = cache.policy.pinned, self.order
+        start, count = order.read_index(own.start), sum(map(len, order.read_ranges((own.start, own.stop))))
+        asked_for = (indices for span in self._switch.pins for indices in order.read_ranges(span))
+        cache.pinned = Pinned(range(start, start + count), asked_for)
 
     def _tokens_ahead(self) -> int:
         """The tokens that the present cache has yet to read: all up to the next switch, or else to the horizon."""
@@ -214,6 +228,5 @@ class Reader:
             event = self.log.events[index]
             if isinstance(event, Switch):
                 return tokens + event.at
-            if isinstance(event, Recall):
-                tokens += len(event.tokens)
+            tokens += event.at - event.end if isinstance(event, Skim) else len(event.tokens)
         return tokens + max(self._horizon, self.position)

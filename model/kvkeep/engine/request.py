@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvkeep.backends.base import Floats
+from kvkeep.backends.shape import Shape
 from kvkeep.cache.sizing import allocated_bytes, capacity_for
-from kvkeep.engine.log import Recall, RoleStart, Switch
+from kvkeep.engine.log import Recall, RoleStart, Skim, Switch
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
+from kvkeep.engine.spans import Span, total, without
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.models.shares import Shares
@@ -30,7 +32,9 @@ class TurnRequest:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
-    recall: Recall | None = None  # at a position within the prompt
+    pins: tuple[Span, ...] | None = None  # all that is to be pinned from this turn on. None: the same as before
+    skims: Sequence[Span] = ()  # within the prompt or, with `rebuild`, anywhere. A token must be read after the last.
+    recall: Recall | None = None  # at a position within the prompt, after the skims
     roles: Sequence[RoleStart] = ()  # of the prompt's messages, and of the reply
     unread: int = 0  # with max_tokens 0: leave this many of the stream's last tokens for the next turn to read
     checkpoint_at: int | None = None  # when the reader is at this position, keep a copy of the cache
@@ -45,6 +49,28 @@ def session_shares(model: Model, session: Session, rebuild: bool) -> Shares:
     return own if own is not None and len(own) in (0, model.shape.cache_heads) else model.shares or ()
 
 
+def session_pins(session: Session, request: TurnRequest) -> tuple[Span, ...]:
+    log = session.log
+    if request.pins is not None:
+        return request.pins
+    return log.pins_before(len(log.tokens)) if request.prompt or request.max_tokens else log.pins
+
+
+def pinned_beside(policy: Policy, pins: Sequence[Span]) -> int:
+    """The number of tokens in `pins` that the policy does not pin by itself."""
+    return total(without(pins, [(policy.pinned.start, policy.pinned.stop)]))
+
+
+def check_pins(shape: Shape, policy: Policy, pins: Sequence[Span]) -> None:
+    room, count = min(policy.pin_room, shape.context), pinned_beside(policy, pins)
+    if shape.learned_positions and policy.limit is not None:  # a restart reads half the table again at most
+        room = max(0, min(room, (shape.context - 1) // 2 - len(policy.pinned)))
+    if count > room:
+        problem = f"the pins have {count} tokens, and {policy} has room for {room}"
+        budget = f"in its budget of {policy.limit or shape.context}"
+        raise InputError(f"{problem} {budget}; pin less, let a pin go, or raise the budget", "pin")
+
+
 def check(model: Model, session: Session, request: TurnRequest, policy: Policy) -> None:
     shape, prompt, held = model.shape, request.prompt, len(session.log.tokens)
     if not prompt and not held:
@@ -54,8 +80,12 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
         raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
     if not prompt and not request.max_tokens and not request.rebuild and not session.state:
         return  # it only replays what has been read before
-    used = held if request.rebuild or not session.state else session.state.context_used
-    reading = used + len(prompt) + (len(request.recall.tokens) if request.recall else 0)
+    check_pins(shape, policy, session_pins(session, request))
+    if request.rebuild:
+        used = held
+    else:
+        used = session.state.context_used if session.state else held - total(session.log.skims())
+    reading = used + len(prompt) - total(request.skims) + (len(request.recall.tokens) if request.recall else 0)
     if reading + request.max_tokens <= shape.context:
         return
     if policy.limit is None:
@@ -79,15 +109,16 @@ def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Pol
     log, backend, shape = session.log, model.backend, model.shape
     reader = None if request.rebuild else session.reader
     since = len(log.events) if request.rebuild else reader.applied if reader else log.last_rebuild() or 0
-    events = [*log.events[since:], Switch(len(log.tokens), policy), *([request.recall] if request.recall else [])]
+    events = [*log.events[since:], Switch(len(log.tokens), policy), *(Skim(*span) for span in request.skims)]
+    events += [request.recall] if request.recall else []
     events.append(Switch(len(log.tokens) + len(request.prompt) + request.max_tokens, policy))
     current = reader.cache.policy if reader else None
     position, entries = (reader.position, reader.cache.entries + reader.inserted) if reader else (0, 0)
     peak = session.reader.allocated_bytes if session.reader else 0
     for event in events:
         position, entries = event.at, entries + event.at - position
-        if isinstance(event, Recall):
-            entries += len(event.tokens)
+        if not isinstance(event, Switch):
+            entries += event.at - event.end if isinstance(event, Skim) else len(event.tokens)
             continue
         if current:
             may_restart = shape.learned_positions and position > shape.context

@@ -6,9 +6,10 @@ from typing import Self
 from kvkeep.backends.base import Backend, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
-from kvkeep.engine.log import Log, LogSize, Span
+from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.read_order import ReadOrder
 from kvkeep.engine.reader import Reader, Snapshot, follow_events
+from kvkeep.engine.spans import Span
 from kvkeep.policies.base import Policy
 
 
@@ -23,6 +24,7 @@ class CacheState:
     bytes: int
     kept: list[Span]  # the positions that every head holds
     context_used: int  # the tokens of the model's context in use, counting those that are not read yet
+    pins: tuple[Span, ...] = ()
 
     @classmethod
     def of(cls, reader: Reader) -> Self:
@@ -54,6 +56,7 @@ class CacheState:
             bytes=cache.entries * backend.entry_bytes,
             kept=order.spans(held),
             context_used=(cache.table_row if backend.shape.learned_positions else cache.entries) + unread,
+            pins=log.pins_before(len(log.tokens)),
         )
 
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvkeep.backends.base import Chunk, Floats
-from kvkeep.engine.log import Switch, TurnEnd
+from kvkeep.engine.copying import Copier
+from kvkeep.engine.log import Event, Log, Skim, Switch, TurnEnd
 from kvkeep.engine.reader import Reader
-from kvkeep.engine.request import TurnRequest, check, peak_bytes, session_shares
+from kvkeep.engine.request import TurnRequest, check, peak_bytes, session_pins, session_shares
 from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
 from kvkeep.engine.scheduler import Demand
 from kvkeep.engine.session import CacheState, Session
+from kvkeep.engine.spans import Span
 from kvkeep.errors import ModelError
 from kvkeep.models.load import Model
 from kvkeep.text.stream import LOOK_BACK, Detokenizer, StopFilter
@@ -30,6 +32,8 @@ class Token:
     time: float
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    own_text: str = ""  # what this token adds to the text, whether or not a stop string holds it back or cuts it off
+    is_last: bool = False
 
 
 class Turn:
@@ -54,16 +58,21 @@ class Turn:
         self.cancelled = False  # any thread may set it
         self.restarts = 0
         self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
+        self.skims: list[Span] = []  # what it passes over from there on, while replaying earlier turns too
+        self.copier = Copier(request.checkpoint_at)
         self.size_before = session.log.size
         self.start = self.size_before.tokens  # the prompt's first position
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
         self._before = session.first, session.state
         self._evicted_before = session.state.evicted if session.state and not request.rebuild else 0
-        self._checkpoint_at = request.checkpoint_at
 
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self.outcome != "failed" and bool(self.tokens) and self._stops.stopped
 
     @property
     def reader(self) -> Reader:
@@ -81,7 +90,7 @@ class Turn:
 
     def skip_checkpoint(self) -> None:
         """Before the turn begins, give up its checkpoints to save memory."""
-        self.request, self._checkpoint_at = replace(self.request, checkpoint_at=None), None
+        self.request, self.copier.checkpoint_at = replace(self.request, checkpoint_at=None), None
         self.session.checkpoint = self.session.resume = None
 
     @property
@@ -89,32 +98,45 @@ class Turn:
         """The position that the reader must reach before the turn can sample its first token, or end."""
         return self.start + len(self.request.prompt) - self.request.unread
 
-    def begin(self) -> None:
-        self.began_at = time.perf_counter()
-        session, request, log = self.session, self.request, self.session.log
-        if session.first is None:
-            session.first = request.first
+    def log_to_read(self) -> Log:
+        """Before the turn begins: a copy of the log as it will be with the prompt."""
+        return self._add_to(self.session.log.copy())
+
+    def _add_to(self, log: Log) -> Log:
+        request, pins, events = self.request, session_pins(self.session, self.request), list[Event]()
         has_other_shares = self.shares is not None and self.shares != log.shares
-        if request.rebuild or self.policy != log.policy or has_other_shares:
-            log.events.append(Switch(self.start, self.policy, request.rebuild or not log.events, self.shares))
-        if request.recall:
-            log.events.append(request.recall)
+        has_other_policy = self.policy != log.policy or has_other_shares
+        if request.rebuild or has_other_policy or pins != log.pins:
+            # A change of pins alone leaves the unread tokens unread, since reading them could evict what it pins.
+            at = self.start if has_other_policy else min(self.start, self.end_position)
+            events.append(Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins))
+        log.events += [*events, *(Skim(*span) for span in request.skims), *filter(None, [request.recall])]
         log.tokens.extend(request.prompt)
         log.roles.extend(request.roles)
+        return log
+
+    def begin(self) -> None:
+        self.began_at = time.perf_counter()
+        session, request, tokenizer = self.session, self.request, self.model.tokenizer
+        if session.first is None:
+            session.first = request.first
+        log = self._add_to(session.log)
         self._stop_at = max(self.end_position, log.events[-1].at) if request.unread else None
         self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
-        self._detokenizer = Detokenizer(self.model.tokenizer.decode, log.tokens[-LOOK_BACK:])
-        self.reused = session.open(self.model.backend, len(log.tokens) + request.max_tokens).position
+        self._detokenizer = Detokenizer(tokenizer.decode, log.tokens[-LOOK_BACK:])
+        self._special_stops = {
+            token: name for token, name in tokenizer.special.items() if any(name in stop for stop in request.stop)
+        }
+        reader = session.open(self.model.backend, len(log.tokens) + request.max_tokens)
+        self.reused, self.skims = reader.position, log.skims(reader.applied)
+        self.copier.begin(reader, self.end_position)
 
     def demand(self) -> Demand:
         """Say how much the turn could read in the next step. A room of 0 means that it has read everything."""
-        reader = self.reader
-        room = 0 if self._checkpoint_at is None else reader.prepare(self._checkpoint_at, before_events=True)
-        if not room:
-            if reader.position == self._checkpoint_at:
-                self.session.checkpoint = None  # first, so that two are never in memory at once
-                self.session.checkpoint = reader.snapshot()
-            self._checkpoint_at, room = None, reader.prepare(self._stop_at)
+        reader, pauses, room = self.reader, self.copier.pauses, 0
+        while pauses and not (room := reader.prepare(pauses[0], before_events=True)):
+            self.copier.copy_at_pause(self.session, reader)
+        room = room or reader.prepare(self._stop_at)
         return Demand(room, reader.backlog, reader.cache.entries, is_generating=bool(self.tokens) and room == 1)
 
     def stage(self, count: int) -> Chunk:
@@ -143,7 +165,7 @@ class Turn:
 
     def caught_up(self) -> bool:
         reader = self.reader
-        if self._checkpoint_at is not None or not reader.at_rest or reader.applied < len(reader.log.events):
+        if self.copier.pauses or not reader.at_rest or reader.applied < len(reader.log.events):
             return False
         return reader.backlog <= self.request.unread
 
@@ -155,7 +177,8 @@ class Turn:
             raise ModelError("the model's logits are not finite; its weights may be damaged")
         log.tokens.append(token)
         ends = token in self.model.end_tokens and not request.ignore_eos
-        text = "" if ends else self._stops.add(self._detokenizer.add(token))
+        own_text = "" if ends else self._detokenizer.add(token)
+        text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
         stops = ends or self._stops.stopped
         last = stops or len(self.tokens) + 1 == request.max_tokens
         logprob = None
@@ -169,7 +192,8 @@ class Turn:
                 )
         text += self._stops.held if last else ""
         evicted = max(0, self.reader.evicted - self._evicted_before)
-        self.tokens.append(Token(token, text, self.reader.cache.entries, evicted, time.perf_counter(), logprob, top))
+        entries, now = self.reader.cache.entries, time.perf_counter()
+        self.tokens.append(Token(token, text, entries, evicted, now, logprob, top, own_text, last))
         if self.on_token:
             self.on_token(self.tokens[-1])
         if last:
@@ -180,6 +204,7 @@ class Turn:
         end = TurnEnd(len(log.tokens), len(log.events), self.reader.backlog)
         if log.turn_ends[-1:] != [end]:
             log.turn_ends.append(end)
+        self.copier.copy_at_end(self.reader)
         self.session.state, self.is_kept = CacheState.of(self.reader), True
         self._end(outcome)
 
@@ -189,7 +214,7 @@ class Turn:
         Tokens can be kept only while `reader.at_rest`. Until then this does nothing, and the next step calls it again.
         """
         reader, log = self.reader, self.session.log
-        if not self.tokens and reader.position <= self.start:
+        if not self.tokens and reader.position <= max(self.start, self.reused):
             self.undo()
             self._end("aborted")
         elif reader.at_rest:
@@ -211,6 +236,6 @@ class Turn:
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome, self.ended_at = outcome, time.perf_counter()
-        on_end, self.on_end, self.on_token = self.on_end, None, None
+        on_end, self.on_end, self.on_token, self.copier.on_prefix = self.on_end, None, None, None
         if on_end:
             on_end()

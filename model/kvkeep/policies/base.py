@@ -56,6 +56,11 @@ class Policy(BaseModel):
         return range(0)
 
     @property
+    def pin_room(self) -> int:
+        """How many tokens requests may pin, beside `pinned`."""
+        return LARGEST
+
+    @property
     def wants_calibration(self) -> bool:
         """Whether `Entries.calibrated_shares` is to have the shares that `kvkeep calibrate` found for the model."""
         return False
@@ -110,6 +115,10 @@ class PositionalPolicy(Policy):
     @property
     def limit(self) -> int:
         return len(self.pinned) + self.window
+
+    @property
+    def pin_room(self) -> int:
+        return self.window - 1  # a token must see itself
 
     def _defaults(self, size: int) -> dict[str, int]:
         return {} if "window" in self.model_fields_set else {"window": size}
@@ -172,6 +181,10 @@ class ScoredPolicy(Policy):
     @property
     def pinned(self) -> range:
         return range(cast(int, self.first))
+
+    @property
+    def pin_room(self) -> int:
+        return self.budget - len(self.pinned) - cast(int, self.window) - cast(int, self.stride)
 
     def _defaults(self, size: int) -> dict[str, int]:
         budget = self.budget if "budget" in self.model_fields_set else size

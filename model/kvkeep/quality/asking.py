@@ -33,7 +33,7 @@ class Asker:
             return self._model.tokenizer.encode(text, opening=True, param="text")
         messages = [Message("user", text), Message("assistant", "Thank you. What is your question?")]
         rendered = self._toolkit.render(messages, None)
-        return rendered.tokens[: rendered.places[-1].end]
+        return list(rendered.tokens[: rendered.places[-1].end])
 
     def read(self, prompt: Sequence[int], policy: Policy) -> Conversation:
         conversation = Conversation(self._toolkit)

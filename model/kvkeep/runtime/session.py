@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.fields import GenerateFields, describe_fault
 from kvkeep.conversation.heads import HeadsReply
-from kvkeep.conversation.requests import Generate, ListHeads, Request, Rewind, Score
+from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
 from kvkeep.conversation.results import CacheReply, Reply, ScoreReply, TranscriptMessage
 from kvkeep.conversation.saving.file import encode_file
 from kvkeep.conversation.state import ConversationState
@@ -27,6 +27,9 @@ class TurnOptions(TypedDict, total=False):
     messages: Sequence[Mapping[str, Any]]
     policy: Spec | None
     rebuild: bool
+    pin: bool
+    skim: int | None
+    continue_final_message: bool | None
     expect_position: int | None
     max_tokens: int
     temperature: float
@@ -93,6 +96,19 @@ class Session:
         """List what each layer and head holds."""
         with self._lock:
             return self._start(ListHeads()).wait().heads()
+
+    def pin(self, start: int, end: int | None = None, *, skim: int | None = None) -> None:
+        """Never evict the message that has the position `start`, or the text from there to `end`.
+
+        If some of it has been evicted, the session is rebuilt to bring it back. That rebuild skims, unless `skim` is 0.
+        """
+        with self._lock:
+            self._start(Pin(start, end, self._request(None, {"skim": skim}).skim)).wait()
+
+    def unpin(self, start: int) -> None:
+        """Let go of the pin that begins at this position. `cache.pins` lists them."""
+        with self._lock:
+            self._start(Unpin(start)).wait()
 
     def fork(self, policy: Spec | None = None) -> "Session":
         """Copy the session, to go on from here in another way or under another policy."""

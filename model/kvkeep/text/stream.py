@@ -1,6 +1,7 @@
 """Streams tokens as text, without ever emitting a partial character or any part of a stop string."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 PARTIAL = "\ufffd"  # what the bytes of an unfinished character decode to
 LOOK_BACK = 8
@@ -58,16 +59,23 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self.held = ""
+        self._pending = ""
+        self._is_shown: list[bool] = []  # for each pending character
         self.stopped = False
 
-    def add(self, text: str) -> str:
+    @property
+    def held(self) -> str:
+        return "".join(compress(self._pending, self._is_shown))
+
+    def add(self, text: str, unshown: str = "") -> str:
+        """Return the text that is safe to show. `unshown` follows `text` for matching, as a special token's name."""
         if not self._stops:
             return text
-        text = self.held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
-            return text[: min(found)]
-        safe = next(at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
-        self.held = text[safe:]
-        return text[:safe]
+        pending, is_shown = self._pending + text + unshown, self._is_shown + [True] * len(text) + [False] * len(unshown)
+        if found := [at for stop in self._stops if (at := pending.find(stop)) >= 0]:
+            safe, self._pending, self._is_shown, self.stopped = min(found), "", [], True
+        else:
+            starts = range(len(pending) + 1)
+            safe = next(at for at in starts if any(stop.startswith(pending[at:]) for stop in self._stops))
+            self._pending, self._is_shown = pending[safe:], is_shown[safe:]
+        return "".join(compress(pending[:safe], is_shown))

@@ -23,6 +23,8 @@ class Tokenizer:
         vocabulary = self.inner.get_vocab()
         # Embeddings are often padded with rows that stand for no text.
         self.size = min(max(vocabulary.values()) + 1, embedding_rows)
+        added = self.inner.get_added_tokens_decoder()
+        self.special = {id: token.content for id, token in added.items() if token.special}  # `decode` leaves these out
         self._alphabet = frozenset(vocabulary) if by_character else None
 
     def encode(self, text: str, *, opening: bool = False, param: str = "prompt") -> list[int]:

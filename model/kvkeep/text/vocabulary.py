@@ -18,7 +18,7 @@ class Vocabulary(dict[int, str]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.special = {id for id, token in tokenizer.inner.get_added_tokens_decoder().items() if token.special}
+        self.special = set(tokenizer.special)
         # Some tokenizers drop the first token's leading space, so each is decoded after a letter.
         self._letter = tokenizer.encode("a")
         self._skip = len(tokenizer.decode(self._letter))

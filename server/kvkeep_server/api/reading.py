@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Coroutine
+from itertools import chain
 from typing import Annotated, Any
 
 from fastapi import Depends, Header, Path, Query, Request, Response
@@ -50,11 +51,23 @@ class JsonRequest(Request):
             raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8: {error}") from None
         level = [body]
         for _ in range(limits.NESTING):
-            inner = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
-            level = [value for values in inner for value in values if type(value) in (dict, list)]
+            level = _containers_in(level)
         if level:
             raise too_deep
         return body
+
+
+def _containers_in(containers: list[Any]) -> list[Any]:
+    """The lists and objects that lie directly in these. A long history passes through with no loop in Python."""
+    if set(map(type, containers)) == {dict}:
+        values = list(chain.from_iterable(map(dict.values, containers)))
+    else:
+        inner = (each.values() if type(each) is dict else each for each in containers if type(each) in (dict, list))
+        values = list(chain.from_iterable(inner))
+    kinds = set(map(type, values))
+    if kinds <= {dict, list} or not kinds & {dict, list}:
+        return values if kinds <= {dict, list} else []
+    return [value for value in values if type(value) in (dict, list)]
 
 
 class JsonRoute(APIRoute):

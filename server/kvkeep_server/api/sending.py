@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from kvkeep_server.errors import as_api_error
 from kvkeep_server.sessions.job import Job
 
+KEEP_ALIVE_SECONDS = 2.0
 STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}  # for the OpenAPI schema
 
 
@@ -45,10 +47,10 @@ class EventStream(StreamingResponse):
 
     @classmethod
     async def start(cls, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> "EventStream":
-        """Waits until the turn is let in, so that a refusal has its own status."""
+        """Waits until the turn is in the queue, so that a refusal has its own status."""
         follow(request, job)
         try:
-            await job.started()
+            await job.started(KEEP_ALIVE_SECONDS)
         except asyncio.CancelledError:
             job.cancel()
             raise
@@ -63,6 +65,11 @@ class EventStream(StreamingResponse):
 
     async def _encode(self, events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
         try:
+            # A proxy or a client gives up on a silent connection, and a prompt can take minutes to read.
+            silent_since = self._job.arrived_at
+            while not await self._job.has_output(silent_since + KEEP_ALIVE_SECONDS - time.perf_counter()):
+                yield ": keep-alive\n\n"
+                silent_since = time.perf_counter()
             async for event in events:
                 yield f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
         except Exception as error:

@@ -7,6 +7,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 
+from kvkeep.engine.prefix import Prefix
 from kvkeep.engine.turn import Turn
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.memory import Memory
@@ -24,6 +25,7 @@ class Ticket:
     record: Record
     turn: Turn
     tokens_to_read: int
+    prefix_bytes: int = 0  # for the prefixes that it will leave behind. It goes without them rather than wait.
     admitted: asyncio.Future[bool] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
 
@@ -72,6 +74,13 @@ class Admission:
         else:
             ticket.admitted.set_result(False)
         self.wake()
+
+    def add_prefix(self, ticket: Ticket, owner: str, prefix: Prefix) -> None:
+        """Move a running turn's copy from its reservation to the kept prefixes."""
+        size = min(prefix.nbytes, ticket.prefix_bytes)
+        ticket.prefix_bytes -= size
+        self._memory.charge(ticket.record, ticket.record.charged - size)
+        self._memory.prefixes.add(owner, prefix)
 
     def finished_reading(self, ticket: Ticket) -> None:
         if ticket in self._long_reading:
@@ -124,6 +133,10 @@ class Admission:
 
     async def _admit_or_make_room(self, ticket: Ticket) -> None:
         memory, size = self._memory, ticket.turn.peak_bytes()
+        for_prefixes = sum(each.prefix_bytes for each in (ticket, *self.running))
+        if for_prefixes > memory.prefixes.capacity or not memory.could_make_room(size + ticket.prefix_bytes):
+            ticket.prefix_bytes = 0
+        size += ticket.prefix_bytes
         if not memory.has_room(ticket.record, size):
             if size > memory.capacity or not await memory.free_one(sparing=ticket.record):
                 raise _too_large(size, memory.capacity)

@@ -68,6 +68,7 @@ class Archive:
         record.is_remembered &= record.head is not None
         record.is_chat = record.head is not None and record.head.chat_key is not None
         if record.head:
+            record.name = (record.head.chat_key or "").rpartition(":")[0] or None
             record.created, record.updated = record.head.created, record.head.updated
         return record.head is not None
 
@@ -92,7 +93,9 @@ class Archive:
     def _write(self, record: Record, key: Key, change: Change | None) -> Head:
         state, earlier = record.conversation.state, record.head
         life, revision = (earlier.life, earlier.revision + 1) if earlier and change else (uuid.uuid4().hex, 1)
-        chat_key = search_key(state.transcript.messages) if record.is_chat else None
+        chat_key = (
+            ":".join(filter(None, [record.name, search_key(state.transcript.messages)])) if record.is_chat else None
+        )
         head = Head(life, revision, summarise(self._toolkit, state).model_dump_json(), chat_key, record.created)
         self.store.append(key, head, encode_record(state, change or Change()), None if change else earlier)
         return head

@@ -1,25 +1,29 @@
 """Finds the session of a /v1 chat by its history, and decides when to store it.
 
-A request that only adds to a chat takes that chat's session. Any other gets a branch, and the chat stays as it is:
-the server cannot tell an edit from another user's chat that began in the same way.
+A request that only adds to a chat takes that chat's session, and so does any change to a chat that its client has
+named. Any other gets a branch, and the chat stays as it is: the server cannot tell an edit from another user's chat
+that began in the same way.
 """
 
 import contextlib
-import functools
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from kvkeep.conversation.history import History, common_start, search_key
+from kvkeep.conversation.history import History, search_key
 from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.resending import keeps_policy
+from kvkeep.conversation.skimming import skim_size
 from kvkeep.conversation.state import Change
 from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.conversation.trimming import has_let_go
 from kvkeep.errors import InputError
-from kvkeep.policies.base import Policy
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.directory import Directory
+from kvkeep_server.sessions.matching import Match, best_match, match
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Holder, Record
 from kvkeep_server.store.base import Key, StoreError
@@ -35,14 +39,7 @@ class ChatTarget(NamedTuple):
 
     owner: str
     may_store: bool
-
-
-class Match(NamedTuple):
-    """How well a chat fits a history. A larger value is a better fit."""
-
-    shared: int = 0  # the messages that both begin with
-    continues: bool = False  # the history only adds to the chat
-    has_checkpoint: bool = False  # from before the point where they part
+    name: str | None = None  # a digest of the name that the client gave its chat
 
 
 class Chats:
@@ -54,31 +51,77 @@ class Chats:
         return [chat for chat in self._of(owner) if not chat.head]
 
     @contextlib.asynccontextmanager
-    async def hold(self, target: ChatTarget, request: Generate, holder: Holder) -> AsyncIterator[Record]:
-        """Hold the chat that the request's history continues, or else a new one that branches from the most alike."""
-        history, policy_for = request.history, functools.cache(functools.partial(self._policy, request))
+    async def hold(
+        self, target: ChatTarget, request: Generate, holder: Holder
+    ) -> AsyncIterator[tuple[Record, Generate]]:
+        """Hold the chat that the request's history continues, or else a new one that branches from the most alike.
+
+        The request comes back with any messages that its client has trimmed from that chat.
+        """
+        history = request.history
         assert history
-        source, match = self._best(target.owner, history, policy_for)
-        if not match.continues and await self._load_candidates(target.owner, history):
-            source, match = self._best(target.owner, history, policy_for)
-        if source and match.continues:
-            async with self._directory.hold(source.key, holder, refresh=False) as record:
-                with contextlib.suppress(StoreError):
-                    await self._directory.refresh(record)
-                if record.exists and _match(record, history).continues:
-                    record.may_store &= target.may_store
-                    yield record
-                    return
-        async with self._directory.hold(
-            Key(target.owner, f"chat-{secrets.token_hex(12)}"), holder, refresh=False
-        ) as record:
-            record.is_chat, record.may_store = True, target.may_store
-            if source:
-                record.conversation = source.conversation.branch()
-                if match.shared > 1:
-                    record.may_store &= source.may_store
-                    self._toolkit.recaller.hand_over(source.session, record.session)
-            yield record
+        found = self._best(target, request)
+        if not (found and self._takes_over(found, request)) and await self._load_candidates(target, history):
+            found = self._best(target, request)
+        if found and self._takes_over(found, request):
+            async with contextlib.AsyncExitStack() as stack:
+                if record := await self._try_to_hold(stack, found.chat, holder):
+                    with contextlib.suppress(StoreError):
+                        await self._directory.refresh(record)
+                    found = found if record.conversation.state is found.state else match(record, history, target.name)
+                    if record.exists and self._takes_over(found, request):
+                        record.may_store &= target.may_store
+                        yield record, replace(request, history=found.history)
+                        return
+        key = Key(target.owner, f"chat-{secrets.token_hex(12)}")
+        async with self._directory.hold(key, holder, refresh=False) as record:
+            record.is_chat, record.may_store, record.name = True, target.may_store, target.name
+            if found:
+                history = self._branch(found, record, history)
+            yield record, replace(request, history=history)
+
+    def _best(self, target: ChatTarget, request: Generate) -> Match | None:
+        assert request.history
+        chats = self._of(target.owner)
+        return best_match(
+            chats,
+            request.history,
+            target.name,
+            lambda chat: keeps_policy(self._toolkit, chat.conversation.state, request),
+        )
+
+    def _takes_over(self, found: Match, request: Generate) -> bool:
+        if found.is_named_chat:
+            return True
+        state = found.chat.conversation.state
+        if not found.continues or not state.cache or not keeps_policy(self._toolkit, state, request):
+            return False
+        if not found.history.trimmed:
+            return True
+        may_skim = skim_size(self._toolkit, request, state.cache.policy, state.cache.pins)
+        return bool(may_skim) and has_let_go(state, found.history, found.chat.session.reader)
+
+    async def _try_to_hold(self, stack: contextlib.AsyncExitStack, chat: Record, holder: Holder) -> Record | None:
+        """None if another request has taken it."""
+        try:
+            return await stack.enter_async_context(self._directory.hold(chat.key, holder, refresh=False))
+        except ApiError:
+            return None
+
+    def _branch(self, found: Match, record: Record, history: History) -> History:
+        source = found.chat
+        is_current = source.conversation.state is found.state
+        record.conversation = source.conversation.branch()
+        theirs = source.conversation.state.transcript.fingerprints
+        has_moved_on = len(theirs) > 0 and theirs[-1] in history.fingerprints[-8:]
+        if found.shared > 1 or has_moved_on:
+            record.may_store &= source.may_store
+            self._toolkit.recaller.hand_over(source.session, record.session)
+        if has_moved_on and source in self._chats:
+            # A client that changes its history in every turn leaves a chat behind each time. Those should go first.
+            self._chats = {source: None} | self._chats
+            self._memory.demote(source)
+        return found.history if is_current else history
 
     async def save(self, record: Record, change: Change, is_continuation: bool) -> None:
         """After a chat's turn. It is stored once it has been continued and has outgrown its cache."""
@@ -98,37 +141,19 @@ class Chats:
         """Most recently used first."""
         return [chat for chat in reversed(self._chats) if chat.is_remembered and chat.key and chat.key.owner == owner]
 
-    def _policy(self, request: Generate, first: int) -> Policy | None:
-        try:
-            return self._toolkit.choose_policy(request.policies, first)
-        except InputError:
-            return None
-
-    def _best(
-        self, owner: str, history: History, policy_for: Callable[[int], Policy | None]
-    ) -> tuple[Record | None, Match]:
-        best, best_match = None, Match()
-        for chat in self._of(owner):
-            state, match = chat.conversation.state, _match(chat, history)
-            match = match._replace(continues=match.continues and not chat.busy)
-            if (
-                match.shared
-                and match > best_match
-                and state.cache
-                and policy_for(state.first or 0) == state.cache.policy
-            ):
-                best, best_match = chat, match
-        return best, best_match
-
-    async def _load_candidates(self, owner: str, history: History) -> bool:
-        """Bring the stored chats that may end where the history's last reply does into memory.
+    async def _load_candidates(self, target: ChatTarget, history: History) -> bool:
+        """Bring into memory the stored chats that have the request's name, or end where its last reply does.
 
         True if there are any.
         """
         if not (known := history.up_to_last_reply()):
             return False
+        whole = search_key(known)
+        keys: list[Key] = []
         try:
-            keys = await self._archive.call(self._archive.store.find_chats, owner, search_key(known), MOST_CANDIDATES)
+            for prefix in [f"{target.name}:"] if target.name else [whole, whole.partition("/")[0]]:
+                store = self._archive.store
+                keys = keys or await self._archive.call(store.find_chats, target.owner, prefix, MOST_CANDIDATES)
         except StoreError as error:
             logger.warning("stored chats could not be searched, so this one is read anew: %s", error)
             return False
@@ -150,13 +175,3 @@ class Chats:
                 del self._chats[chat]
                 chat.is_remembered = False
                 self._memory.settle(chat)
-
-
-def _match(chat: Record, history: History) -> Match:
-    transcript, checkpoint = chat.conversation.state.transcript, chat.session.checkpoint
-    if not transcript or transcript.fingerprints[0] != history.fingerprints[0]:
-        return Match()
-    shared = common_start(transcript.fingerprints, history.fingerprints)
-    parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
-    continues = transcript.through_last_reply(shared) == len(transcript)
-    return Match(shared, continues, checkpoint is not None and checkpoint.position <= parting)

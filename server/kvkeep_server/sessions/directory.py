@@ -159,6 +159,7 @@ class Directory:
         """For as long as the server runs, delete idle sessions, and erase deleted ones from the store's files."""
         idle_seconds, next_expiry = self._settings.expire_seconds, 0.0
         while True:
+            self._memory.prefixes.expire(idle_seconds)
             try:
                 if idle_seconds and time.monotonic() >= next_expiry:
                     next_expiry = time.monotonic() + min(60, idle_seconds / 4)

@@ -35,6 +35,7 @@ class Gauges(Collector):
             yield family
         for name, meaning, value in (
             ("cache_allocated_bytes", "Bytes allocated to caches, or reserved for running turns.", memory.allocated),
+            ("cache_prefix_bytes", "Those of the allocated bytes that hold prefixes.", memory.prefixes.nbytes),
             ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
             ("num_requests_running", "Turns that are running.", len(admission.running)),
             ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),

@@ -5,13 +5,16 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvkeep.conversation.planned import PlannedTurn
 from kvkeep.conversation.requests import Generate, Request
+from kvkeep.conversation.resending import Bookmark
+from kvkeep.engine.copying import FEWEST_SAVED
+from kvkeep.engine.log import Log
+from kvkeep.engine.spans import common, total
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Token, Turn
 from kvkeep_server.errors import ApiError, as_api_error
@@ -21,14 +24,21 @@ from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.chats import Chats, ChatTarget
 from kvkeep_server.sessions.directory import Directory, unknown_session
+from kvkeep_server.sessions.prefixes import Prefixes, Start
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.store.base import Key, StoreError
 
-# The session that a request is for: a named one, the chat that its history matches, or none that is kept.
-Target = Key | ChatTarget | None
 logger = logging.getLogger("kvkeep")
+
+
+class OneOff(NamedTuple):
+    owner: str
+
+
+# The session that a request is for: a named one, the chat that its history matches, or one that is not kept.
+Target = Key | ChatTarget | OneOff
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class JobContext:
     engine: EngineThread
     archive: Archive
     snapshots: Snapshots
+    prefixes: Prefixes
     metrics: Metrics
     auditor: Auditor
 
@@ -63,7 +74,9 @@ class Job:
         self.error: ApiError | None = None
         self._cancel_reason: Exception | None = None
         self._ticket: Ticket | None = None
-        self._started, self._reached_engine = asyncio.Event(), False
+        self._queued, self._started, self._reached_engine = asyncio.Event(), asyncio.Event(), False
+        self._log_to_share: Log | None = None  # what the turn reads, if it may use and leave prefixes
+        self._has_output = asyncio.Event()
         self._tokens: asyncio.Queue[Token | None] = asyncio.Queue()
         context.admission.preparing += 1
         self._is_preparing = True
@@ -81,11 +94,19 @@ class Job:
             self._ticket.turn.cancelled = True
             self._context.admission.withdraw(self._ticket)
 
-    async def started(self) -> None:
-        """Wait until the turn reaches the engine. Earlier errors are raised here, while the HTTP status can be set."""
-        await self._started.wait()
+    async def started(self, patience: float) -> None:
+        """Wait until the turn reaches the engine, or is in the queue and `patience` seconds have passed since it came.
+
+        Earlier errors are raised here, while the HTTP status can be set.
+        """
+        await self._queued.wait()
+        await _wait(self._started, self.arrived_at + patience - time.perf_counter())
         if self.error and not self._reached_engine:
             raise self.error
+
+    async def has_output(self, patience: float) -> bool:
+        """Wait for the first token or the job's end. False if `patience` seconds pass first."""
+        return await _wait(self._has_output, patience)
 
     async def tokens(self) -> AsyncIterator[Token]:
         """Yield each generated token, then wait until the turn is stored. Raise the job's error, if it has one."""
@@ -100,25 +121,26 @@ class Job:
 
     async def _drive(self) -> None:
         try:
-            async with self._hold() as record:
-                await self._run(record)
+            if isinstance(self._target, ChatTarget):
+                assert isinstance(self._request, Generate)
+                async with self._context.chats.hold(self._target, self._request, self) as (record, request):
+                    await self._run(record, request)
+            else:
+                key = self._target if isinstance(self._target, Key) else None
+                async with self._context.directory.hold(key, self) as record:
+                    await self._run(record, self._request)
         except Exception as error:
             self.error = as_api_error(error)
         finally:
             self._stop_preparing()
             if self._ticket:
                 self._context.admission.leave(self._ticket)
-            self._started.set()
+            for event in (self._queued, self._started, self._has_output):
+                event.set()
             self._tokens.put_nowait(None)
 
-    def _hold(self) -> AbstractAsyncContextManager[Record]:
-        if isinstance(self._target, ChatTarget):
-            assert isinstance(self._request, Generate)
-            return self._context.chats.hold(self._target, self._request, self)
-        return self._context.directory.hold(self._target, self)
-
-    async def _run(self, record: Record) -> None:
-        context, conversation, request = self._context, record.conversation, self._request
+    async def _run(self, record: Record, request: Request) -> None:
+        context, conversation = self._context, record.conversation
         self.session_id = record.key.session_id if record.key else None
         if record.key and not isinstance(request, Generate) and not record.exists:
             raise unknown_session(record.key)
@@ -126,7 +148,8 @@ class Job:
             request = replace(request, logprobs=True)
         await context.snapshots.look_up(record)
         record.in_use = True
-        self.planned = planned = await context.workers.run(self._size, partial(conversation.plan, request))
+        stored = Bookmark(record.snapshot.position, record.snapshot.applied) if record.snapshot else None
+        self.planned = planned = await context.workers.run(self._size, partial(conversation.plan, request, stored))
         record.in_use = False
         context.admission.wake()
         try:
@@ -154,23 +177,49 @@ class Job:
         self._stop_preparing()
         if self.cancelled:
             return False
-        session = record.session
-        start = session.reader or self._context.snapshots.usable(record, turn.end_position) or session.resume
-        already_read = start.position if start and not turn.request.rebuild else 0
-        ticket = Ticket(record, turn, turn.end_position - already_read)
+        prefixes, start, positions, size = self._context.prefixes, Start(self._own_start(record, turn)), list[int](), 0
+        if self._may_share(turn, start.position):
+            log = self._log_to_share = turn.log_to_read()
+            start = prefixes.find(self._target.owner, log, turn, start.position)
+            positions, size = prefixes.plan_copies(log, turn, start, isinstance(self._target, OneOff))
+        to_read = (start.position, turn.end_position)
+        ticket = Ticket(record, turn, total([to_read]) - total(common([to_read], turn.request.skims)), size)
         self._context.admission.join(ticket)
         self._ticket = ticket
-        return await ticket.admitted
+        self._queued.set()
+        is_admitted = await ticket.admitted
+        turn.copier.prefixes_at = positions if ticket.prefix_bytes else ()
+        return is_admitted
+
+    def _own_start(self, record: Record, turn: Turn) -> int:
+        """How far the session's own K/V, in memory or in the store, has read."""
+        start = record.session.reader or self._context.snapshots.usable(record, turn) or record.session.resume
+        return start.position if start and not turn.request.rebuild else 0
+
+    def _may_share(self, turn: Turn, own_start: int) -> bool:
+        """A named session's later turns are like no other's, and a prompt that is scored needs all its logits."""
+        request, is_sent_whole = turn.request, not turn.start or isinstance(self._target, ChatTarget)
+        is_long = turn.end_position + request.max_tokens * isinstance(self._target, OneOff) - own_start > FEWEST_SAVED
+        return bool(self._context.prefixes.capacity) and is_sent_whole and is_long and not request.observer
+
+    async def _load_start(self, record: Record, turn: Turn) -> None:
+        """Give the session the K/V that has read furthest. The prefixes may have changed since it was queued."""
+        context, log, self._log_to_share = self._context, self._log_to_share, None
+        start = context.prefixes.find(self._target.owner, log, turn, self._own_start(record, turn)) if log else None
+        if start and start.kept:
+            record.session.reader, record.session.resume = None, start.kept.prefix.snapshot_at(start.position)
+        elif not turn.request.rebuild and context.snapshots.usable(record, turn):
+            await context.snapshots.restore(record)
 
     async def _run_in_engine(self, record: Record, turn: Turn) -> None:
         context, loop, ended = self._context, asyncio.get_running_loop(), asyncio.Event()
-        if not turn.request.rebuild and context.snapshots.usable(record, turn.end_position):
-            await context.snapshots.restore(record)
+        await self._load_start(record, turn)
         meter = context.metrics.meter(turn.policy.name, self.arrived_at)
 
         def deliver(token: Token) -> None:
             assert self._ticket
             self._tokens.put_nowait(token)
+            self._has_output.set()
             meter.token(token)
             context.admission.finished_reading(self._ticket)
 
@@ -179,11 +228,12 @@ class Job:
                 loop.call_soon_threadsafe(action, *arguments)
 
         turn.on_token, turn.on_end = partial(on_loop, deliver), partial(on_loop, ended.set)
+        turn.copier.on_prefix = partial(on_loop, context.admission.add_prefix, self._ticket, self._target.owner)
         context.engine.submit(turn)
         self._reached_engine = True
         self._started.set()
         await ended.wait()
-        meter.end(turn)
+        meter.end(turn, self.planned.prompt_counts())
         if turn.error:
             raise turn.error
 
@@ -201,3 +251,10 @@ class Job:
             # This client sends its whole history each time, so nothing is lost.
             record.has_unsaved_turns = True
             logger.warning("a chat's turn was not stored: %s", error)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

@@ -28,6 +28,7 @@ class Record:
 
     # A chat is a session that a /v1 route made, with a generated id.
     is_chat: bool = False
+    name: str | None = None  # a digest of the name that its client gave it
     may_store: bool = True
     is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kvkeep.engine.reader import Snapshot
+from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.store import snapshot_format
@@ -93,9 +94,9 @@ class Snapshots:
         if not record.session.reader and not record.snapshot and (manifest := await self._manifest(record)):
             record.snapshot, record.snapshot_tried_at = manifest.stored, manifest.stored.position + 1
 
-    def usable(self, record: Record, read_limit: int) -> Stored | None:
-        """The stored snapshot, if it is the best start for a turn that reads no further than `read_limit`."""
-        session, stored = record.session, record.snapshot
+    def usable(self, record: Record, turn: Turn) -> Stored | None:
+        """The stored snapshot, if it is the best start for the turn."""
+        session, stored, read_limit = record.session, record.snapshot, min(turn.start, turn.end_position)
         if session.reader or not stored or stored.position > read_limit or stored.applied > len(session.log.events):
             return None
         if session.log.last_rebuild(stored.applied) is not None:

@@ -1,10 +1,9 @@
 """Predicts which positions a cache will hold once a turn's prompt has been read."""
 
-from bisect import bisect_left, bisect_right
-
-from kvkeep.engine.log import Recall, Span
-from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.log import Recall, Skim
+from kvkeep.engine.request import TurnRequest, session_pins
 from kvkeep.engine.session import Session
+from kvkeep.engine.spans import Span, common, total, without
 from kvkeep.policies.base import ScoredPolicy
 
 
@@ -18,37 +17,24 @@ def held_after(session: Session, request: TurnRequest, recalled: int = 0) -> lis
     end = len(session.log.tokens) + len(request.prompt)
     # The newest token read is always held, and everything after it is still to be read.
     alive = [*state.kept, (state.kept[-1][1], end)] if state and state.kept else [(0, end)]
+    pins, skims = session_pins(session, request), list(request.skims)
     window_start = end + recalled - policy.recall_window
     # Text recalled in earlier turns takes up room in the window too, so the window starts later in the stream.
-    for event in () if request.rebuild else reversed(session.log.events):
-        if event.at <= window_start or getattr(event, "rebuild", False):
+    # Skimmed text takes up none.
+    for event in reversed([*(() if request.rebuild else session.log.events), *(Skim(*span) for span in request.skims)]):
+        if (event.end if isinstance(event, Skim) else event.at) <= window_start or getattr(event, "rebuild", False):
             break
         if isinstance(event, Recall):
             window_start = min(event.at, window_start + len(event.tokens))
-    safe = [(policy.pinned.start, policy.pinned.stop), (window_start, end)]
+        elif isinstance(event, Skim):
+            window_start -= event.end - event.at
+            skims.append(event.span)
+    # Pins from before the window take their room from it, which may bring more pins to lie before it.
+    pinned = (policy.pinned.start, policy.pinned.stop)
+    for start, stop in without(pins, [pinned]):
+        window_start += stop - start if start < window_start else 0
+    safe = [pinned, *pins, (window_start, end)]
     if isinstance(policy, ScoredPolicy):
-        used = state.context_used + end - state.position if state else end
+        used = (state.context_used + end - state.position if state else end) - total(request.skims)
         safe += [(0, end)] if used + recalled <= policy.budget else state.kept if state else []
-    return _common(merged(alive), merged(safe))
-
-
-def merged(spans: list[Span]) -> list[Span]:
-    """Sort the spans, join those that touch or overlap, and drop empty ones."""
-    result: list[Span] = []
-    for start, stop in sorted(spans):
-        if result and start <= result[-1][1]:
-            result[-1] = (result[-1][0], max(stop, result[-1][1]))
-        elif start < stop:
-            result.append((start, stop))
-    return result
-
-
-def _common(some: list[Span], others: list[Span]) -> list[Span]:
-    """Intersect two lists of sorted, disjoint spans."""
-    stops = [stop for _, stop in others]
-    return [
-        (max(a, c), min(b, d))
-        for a, b in some
-        for c, d in others[bisect_right(stops, a) : bisect_left(stops, b) + 1]
-        if c < b
-    ]
+    return without(common(alive, safe), skims)

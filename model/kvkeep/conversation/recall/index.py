@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from kvkeep.conversation.recall.passages import Passage, cut
 from kvkeep.conversation.recall.terms import asks, last_question, terms
+from kvkeep.engine.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
 
 MOST_TERMS = 32  # only the last this many terms of a query are used
@@ -82,8 +83,16 @@ class Index:
         self._asks.append(asks(passage.text))
         return len(self.starts) - 1, " ".join(terms(passage.text))
 
-    def search(self, query: str) -> list[Match]:
-        """Return the good matches, best first, and newest first among ties.
+    def passages_in(self, span: Span) -> range:
+        """The passages that have any of the span's tokens."""
+        return (
+            range(bisect_right(self.stops, span[0]), bisect_left(self.starts, span[1]))
+            if span[0] < span[1]
+            else range(0)
+        )
+
+    def search(self, query: str, barred: range = range(0)) -> list[Match]:
+        """Return the good matches among the passages that are not `barred`, best first, and newest first among ties.
 
         A passage's score is the summed inverse document frequency (IDF) of the terms that it shares with the query.
         FTS5's own BM25 is not used: it would visit every passage that has a common word, and its scores have no scale
@@ -97,6 +106,7 @@ class Index:
             shared, threshold = self._weigh(words, hits)
             scores += shared
             found |= (shared >= threshold) & (shared > 0)
+        found[barred.start : barred.stop] = False
         good = np.flatnonzero(found)[::-1]
         ranks = scores[good] * np.where(np.frombuffer(self._asks, np.uint8)[good], QUESTION_WEIGHT, 1)
         return [Match(int(good[at]), float(ranks[at])) for at in np.argsort(-ranks, kind="stable")[:MOST_MATCHES]]

@@ -1,24 +1,20 @@
 """Finds the part of a chat turn that recall uses as its search query."""
 
-from collections.abc import Sequence
-
-from kvkeep.conversation.messages import Message
-from kvkeep.conversation.rendering.renderer import Rendered
-from kvkeep.policies.base import Policy
+from kvkeep.conversation.draft import Draft
 from kvkeep.text.vocabulary import Vocabulary
 
 
-def find_question(vocabulary: Vocabulary, messages: Sequence[Message], rendered: Rendered, policy: Policy) -> range:
-    """Return the range of tokens in the last message's content, or an empty range if it is not the user's.
+def find_question(vocabulary: Vocabulary, draft: Draft, longest: int) -> range:
+    """Return the range of the prompt that has the question's content. It is empty if there is no question.
 
-    Recalled text is read just before the question, and must still be in the window when the reply begins. So for a very
-    long message only the last line is used: a pasted document tends to be followed by the question about it.
+    Recalled text is read just before the question, and must still be in the window when the reply begins. So if more
+    than `longest` tokens would follow it, only the message's last line is used: a pasted document tends to be followed
+    by the question about it.
     """
-    if not messages or messages[-1].role != "user":
+    if draft.question is None:
         return range(0)
-    content = rendered.places[-1].content
-    earliest = len(rendered.tokens) + policy.recall_tokens - policy.recall_window
-    if content.start >= earliest or not policy.recall_tokens:
+    content = draft.places[draft.question].shifted(-draft.kept_tokens).content
+    if content.start >= len(draft.prompt) - longest:
         return content
-    breaks = (at for at in reversed(content[:-1]) if "\n" in vocabulary[rendered.tokens[at]])
+    breaks = (at for at in reversed(content[:-1]) if "\n" in vocabulary[draft.prompt[at]])
     return range(next(breaks, content.start - 1) + 1, content.stop)

@@ -10,8 +10,9 @@ from kvkeep.conversation.recall.index import Index
 from kvkeep.conversation.recall.selection import Selector
 from kvkeep.conversation.recall.terms import asks
 from kvkeep.engine.log import Recall
-from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.request import TurnRequest, pinned_beside, session_pins
 from kvkeep.engine.session import Session
+from kvkeep.engine.spans import Span, without
 from kvkeep.text.vocabulary import Vocabulary
 
 # Limits on all cached indexes together. The least recently used are dropped, and rebuilt from their logs when needed.
@@ -35,18 +36,24 @@ class Recaller:
         self._indexes = WeakKeyDictionary[Session, Index]()  # an index is taken out while a thread uses it
         self._lock = threading.Lock()
 
-    def add_recall(self, session: Session, request: TurnRequest, question: range | None = None) -> TurnRequest:
+    def add_recall(
+        self, session: Session, request: TurnRequest, question: range | None = None, barred: Span = (0, 0)
+    ) -> TurnRequest:
         """Return the request with a `Recall` of the evicted text that matches `question`, to be read just before it.
 
         The request's policy must be resolved. `question` is a range of the prompt's tokens. A chat passes its message's
         range, and the default is the whole prompt. The part of the prompt before the question is searched too.
+        Nothing is recalled from `barred`.
         """
         policy, prompt, tokens = request.policy, request.prompt, session.log.tokens
         in_chat, question = question is not None, range(len(prompt)) if question is None else question
         at, end = len(tokens) + question.start, len(tokens) + len(prompt)
         # Text that would leave the window again before the prompt's end is not worth reading.
-        room = min(policy.recall_tokens, policy.recall_window - (end - at))
+        window = policy.recall_window - pinned_beside(policy, without(session_pins(session, request), [(at, end)]))
+        room = min(policy.recall_tokens, window - (end - at))
         if not question or room <= sum(map(len, self._plain)) or policy.pinned.start < at < policy.pinned.stop:
+            return request
+        if request.skims and at < request.skims[-1][1]:
             return request
         # Token ids outside the vocabulary cannot be decoded. The turn will refuse them later.
         if not 0 <= min(prompt) <= max(prompt) < self._vocabulary.tokenizer.size:
@@ -59,7 +66,7 @@ class Recaller:
         query = self._vocabulary.tokenizer.decode(prompt[question.start : question.stop])
         framed = in_chat and asks(query) and room >= 4 * sum(map(len, self._for_a_question))
         opening, separator, closing = self._for_a_question if framed else self._plain
-        selector = Selector(self._vocabulary, index, query, room - len(opening) - len(closing), len(separator))
+        selector = Selector(self._vocabulary, index, query, room - len(opening) - len(closing), len(separator), barred)
         if spans := selector.select(held):
             # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
             revised = selector.select(held_after(session, request, selector.cost(spans)))

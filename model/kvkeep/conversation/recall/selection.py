@@ -4,10 +4,9 @@ import re
 from bisect import bisect_left
 from itertools import accumulate
 
-from kvkeep.conversation.recall.held import merged
 from kvkeep.conversation.recall.index import Index
 from kvkeep.conversation.recall.terms import terms
-from kvkeep.engine.log import Span
+from kvkeep.engine.spans import Span, merged
 from kvkeep.text.vocabulary import Vocabulary
 
 NEAR_BEST = 0.6  # matches below this share of the best score are dropped, since near misses mislead a small model
@@ -17,11 +16,15 @@ LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|N
 
 
 class Selector:
-    def __init__(self, vocabulary: Vocabulary, index: Index, query: str, room: int, joint: int) -> None:
-        """`room` is the limit on tokens. Each span costs its own length, plus `joint` tokens for its separator."""
+    def __init__(self, vocabulary: Vocabulary, index: Index, query: str, room: int, joint: int, barred: Span) -> None:
+        """`room` is the limit on tokens. Each span costs its own length, plus `joint` tokens for its separator.
+
+        Nothing is chosen from `barred`.
+        """
         self._vocabulary, self._index, self._query = vocabulary, index, query
         self._room, self._joint = room, joint
-        self._matches = index.search(query)
+        self._barred = index.passages_in(barred)
+        self._matches = index.search(query, self._barred)
 
     def select(self, held: list[Span]) -> list[Span]:
         """Return the spans to recall, skipping matches that lie within `held`.
@@ -67,7 +70,7 @@ class Selector:
 
     def _adding_pair(self, spans: list[Span], passage: int, held: list[Span]) -> list[Span]:
         """Add one span covering this passage and the next, if they are in the same paragraph and neither is held."""
-        if not 0 <= passage < len(self._index.starts) - 1:
+        if not 0 <= passage < len(self._index.starts) - 1 or passage in self._barred or passage + 1 in self._barred:
             return spans
         first, second = self._span(passage), self._span(passage + 1)
         gap = self._index.tokens[first[1] : second[0]]

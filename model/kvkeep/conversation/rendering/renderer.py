@@ -32,10 +32,15 @@ STAND_INS: dict[Role, list[Message]] = {
 class Rendered:
     """The tokens of some messages, and each message's place in them. Positions count from the first of these tokens."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     places: list[Place]
-    reply_start: int  # where the generation prompt (the reply's header) begins
+    reply: Place  # its header is the generation prompt. It has content only if the request has started it.
     first: int  # what `first: auto` means, if these tokens open a stream
+
+    def shifted(self, by: int) -> "Rendered":
+        """The same tokens, with positions that count from `by` tokens before them."""
+        places = [place.shifted(by) for place in self.places] if by else self.places
+        return Rendered(self.tokens, places, self.reply.shifted(by), self.first)
 
 
 class Renderer:
@@ -45,20 +50,29 @@ class Renderer:
         sample = [QUESTION, REPLY, QUESTION]
         spaced = [{"role": each.role, "content": f"{each.content} \t"} for each in sample]
         self._keeps_space = "b \t" in self._template.render(spaced)  # whether a reply keeps its trailing whitespace
+        named = self._template.render([each | {"name": f"Speaker{index}"} for index, each in enumerate(spaced)])
+        # Most templates ignore a message's name. For the other roles it is written before the content.
+        self._named_roles = {each.role for index, each in enumerate(sample) if f"Speaker{index}" in named}
         text, edges = self._render(sample)
         closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
         # The token that ends a message, and the space after it.
         self._closer = re.compile(re.escape(closer[0]) + r"\s*" if closer else r"\n+")
 
-    def render(self, messages: Sequence[Message], after: int | None = None, after_role: Role = "assistant") -> Rendered:
-        """Render the messages and the generation prompt.
+    def render(
+        self,
+        messages: Sequence[Message],
+        after: int | None = None,
+        after_role: Role = "assistant",
+        is_started: bool = False,
+    ) -> Rendered:
+        """Render the messages and the generation prompt. With `is_started`, the last message is the reply, left open.
 
         If they continue a stream, `after` is its last token, which ends the content of a message of `after_role`. The
         result then begins by closing that message, unless the model has closed it with an end token.
         """
         for index, message in enumerate(messages):
             try:
-                self._tokenizer.check(message.content, f"messages[{index}]")
+                self._tokenizer.check(message.content + message.name, f"messages[{index}]")
             except InputError as error:
                 raise InputError(str(error), "messages") from None
         if after is None:
@@ -69,7 +83,8 @@ class Renderer:
             cuts, edges = [edges[len(stand_in) - 1][1]], edges[len(stand_in) :]
         # Cut the text into three parts for each message: what closes the one before, its header, and its content.
         # The generation prompt counts as one more message, with no content.
-        for start, stop in [*edges, (len(text), len(text))]:
+        text, edges = (text[: edges[-1][1]], edges) if is_started else (text, [*edges, (len(text), len(text))])
+        for start, stop in edges:
             closers = [found.end() for found in self._closer.finditer(text, cuts[-1], start)]
             opens = len(cuts) == 1 and after is None
             cuts += [closers[-1] if closers else cuts[-1] if opens else start, start, stop]
@@ -81,7 +96,7 @@ class Renderer:
         places = [Place(at[i], at[i + 1], at[i + 2] + (not clean[i + 2]), clean[i + 2]) for i in range(1, len(at), 3)]
         roles = [*(message.role for message in messages), "assistant"]
         spoken = next(index for index, role in enumerate(roles) if role != "system")
-        return Rendered(tokens[closed:], places[:-1], places[-1].start, max(DEFAULT_FIRST, places[spoken].start))
+        return Rendered(tokens[closed:], places[:-1], places[-1], max(DEFAULT_FIRST, places[spoken].start))
 
     def _render_opening(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
         """Render the start of a stream.
@@ -100,13 +115,7 @@ class Renderer:
 
     def _render(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
         """Return the text, and the [start, end) of each message's content in it."""
-        marked = [
-            {
-                "role": role,
-                "content": _mark(self._encoder.escape(content), index, role == "assistant" and self._keeps_space),
-            }
-            for index, (role, content) in enumerate(messages)
-        ]
+        marked = [self._marked(message, index) for index, message in enumerate(messages)]
         first, *rest = MARK.split(self._template.render(marked))
         found: dict[tuple[str, int], int] = {}
         length = len(first)
@@ -121,6 +130,15 @@ class Renderer:
             limit = min(stop, found.get((OPEN, index), stop))
             edges.append((limit, stop))
         return "".join([first, *rest[2::3]]), edges[::-1]
+
+    def _marked(self, message: Message, index: int) -> dict[str, str]:
+        fields, content = {"role": str(message.role)}, message.content
+        if message.name and message.role in self._named_roles:
+            fields["name"] = self._encoder.escape(message.name)
+        elif message.name:
+            content = f"{message.name}: {content}" if content else f"{message.name}:"
+        to_the_end = message.role == "assistant" and self._keeps_space
+        return fields | {"content": _mark(self._encoder.escape(content), index, to_the_end)}
 
 
 def _mark(content: str, index: int, to_the_end: bool) -> str:

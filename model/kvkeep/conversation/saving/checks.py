@@ -7,7 +7,9 @@ import numpy as np
 
 from kvkeep.backends.shape import Shape
 from kvkeep.conversation.state import ConversationState
-from kvkeep.engine.log import Log, Recall, Switch
+from kvkeep.engine.log import Event, Log, Recall, Skim, Switch
+from kvkeep.engine.request import check_pins
+from kvkeep.engine.spans import common, total
 from kvkeep.errors import InputError
 
 
@@ -29,6 +31,7 @@ def check_state(state: ConversationState, shape: Shape) -> None:
     _require_rising((end.events for end in log.turn_ends), len(log.events), "turns")
     for end in log.turn_ends:
         _require(end.events > 0 and log.events[end.events - 1].at <= end.position - end.unread, "a turn ends too early")
+        _require(getattr(log.events[end.events - 1], "end", -1) < end.position - end.unread, "a turn ends in a skim")
         _require(
             all(event.at >= end.position - end.unread for event in log.events[end.events : end.events + 1]),
             "a turn ends too late",
@@ -37,6 +40,7 @@ def check_state(state: ConversationState, shape: Shape) -> None:
         _require((cache.position, cache.policy) == (length, log.policy), "its summary disagrees with its log")
         _require(cache.entries <= (cache.policy.limit or shape.context), "it has more entries than its policy keeps")
         _require_rising((at for span in cache.kept for at in span), length, "kept spans")
+        _require(all(end < state.read_position for _, end in log.skims()), "it ends in text that was skimmed")
         _require(all(event.at <= state.read_position for event in log.events), "it has an event that was never read")
 
 
@@ -45,21 +49,39 @@ def _check_events(log: Log, shape: Shape) -> None:
         return
     opening = log.events[0]
     _require(isinstance(opening, Switch) and opening.rebuild and not opening.at, "it does not begin with a policy")
-    _require_rising((event.at for event in log.events), len(log.tokens), "events")
+    _check_order(log.events, len(log.tokens))
     for event in log.events:
         if isinstance(event, Recall):
             _require(0 < len(event.tokens) <= shape.context, "a recall is empty or larger than the context")
             _require(all(start <= end <= event.at for start, end in event.spans), "a recall lies outside the stream")
     switches = [event for event in log.events if isinstance(event, Switch)]
+    skims = log.skims(0)
     for switch, end in zip(switches, [*(each.at for each in switches[1:]), len(log.tokens)], strict=True):
-        policy, length = switch.policy, end - (0 if switch.rebuild else switch.at)
+        policy, start = switch.policy, 0 if switch.rebuild else switch.at
+        length = end - start - total(common([(start, end)], skims) if end - start > shape.context else ())
+        _require_rising((edge for pin in switch.pins for edge in pin), 1 << 32, "pins")
         try:
             _require(policy.resolve(shape.context).spec() == policy.spec(), f"the policy {policy} lacks a parameter")
+            check_pins(shape, policy, switch.pins)
         except InputError as error:
             raise ValueError(error) from error
         pins_too_many = shape.learned_positions and 2 * len(policy.pinned) >= shape.context
         runs_for_ever = policy.limit is not None and not pins_too_many
         _require(runs_for_ever or length <= shape.context, f"it has more tokens under {policy} than the context holds")
+
+
+def _check_order(events: list[Event], length: int) -> None:
+    """A reader must come to each event in turn, and have a token to read after each skim."""
+    reached = asked_at = 0  # they differ after a rebuild, until the reader is back where that was asked for
+    for event in events:
+        _require(
+            (reached if isinstance(event, Skim) else max(reached, asked_at)) <= event.at <= length,
+            "its events are out of order or range",
+        )
+        if isinstance(event, Skim):
+            _require(event.at < event.end < length, "a skim is empty or reaches the stream's end")
+        asked_at = max(asked_at, event.at)
+        reached = event.end if isinstance(event, Skim) else 0 if getattr(event, "rebuild", False) else event.at
 
 
 def _require_rising(numbers: Iterable[int], most: int, name: str) -> None:

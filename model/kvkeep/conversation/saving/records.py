@@ -18,13 +18,14 @@ from kvkeep.conversation.results import LastTurn
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.conversation.transcript import Place, Transcript
-from kvkeep.engine.log import Event, Log, LogSize, Recall, RoleStart, Switch, TurnEnd
+from kvkeep.engine.log import Event, Log, LogSize, Recall, RoleStart, Skim, Switch, TurnEnd
 from kvkeep.engine.session import CacheState
 from kvkeep.errors import InputError, MissingPolicyError, OtherModelError
 from kvkeep.models.shares import Share
 from kvkeep.policies.base import Policy
 
 Count = Annotated[int, Field(ge=0, lt=1 << 32)]
+Spans = Annotated[tuple[tuple[Count, Count], ...], Field(fail_fast=True)]
 
 
 class Saved(BaseModel):
@@ -37,6 +38,13 @@ class SavedSwitch(Saved):
     at: Count
     policy: dict[str, Any]
     shares: Annotated[tuple[Share, ...], Field(fail_fast=True)] | None = None
+    pins: Spans = ()
+
+
+class SavedSkim(Saved):
+    kind: Literal["skim"]
+    at: Count
+    end: Count
 
 
 class SavedRecall(Saved):
@@ -46,12 +54,14 @@ class SavedRecall(Saved):
     tokens: list[Count]
 
 
-SavedEvent = Annotated[SavedSwitch | SavedRecall, Field(discriminator="kind")]
+SavedEvent = Annotated[SavedSwitch | SavedRecall | SavedSkim, Field(discriminator="kind")]
 
 
 class SavedMessage(Saved):
     role: Role
     content: str
+    name: str = ""
+    pin: bool = False
     place: tuple[Count, Count, Count, bool]
 
 
@@ -73,6 +83,7 @@ class SavedCache(Saved):
     bytes: int = Field(ge=0)
     kept: list[tuple[Count, Count]] = Field(fail_fast=True)
     context_used: Count
+    pins: Spans = ()
 
 
 class Summary(Saved):
@@ -104,7 +115,7 @@ def encode_record(state: ConversationState, change: Change) -> bytes:
         "events": [_encode_event(event) for event in log.events[start.events : end.events]],
         "roles": log.roles[start.roles : end.roles],
         "turn_ends": log.turn_ends[start.turn_ends : end.turn_ends],
-        "messages": [message._asdict() | {"place": place} for message, place in messages],
+        "messages": [_encode_message(message, place) for message, place in messages],
     }
     return json.dumps(header).encode() + b"\n" + np.array(log.tokens[start.tokens : end.tokens], "<u4").tobytes()
 
@@ -137,26 +148,39 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
         log.events += [_decode_event(event, policy_of) for event in header.events]
         log.roles += map(RoleStart._make, header.roles)
         log.turn_ends += map(TurnEnd._make, header.turn_ends)
-        messages += [Message(each.role, each.content) for each in header.messages]
+        messages += [Message(each.role, each.content, each.name, each.pin) for each in header.messages]
         places += [Place(*each.place) for each in header.messages]
     cache = None
     if saved := summary.state:
         size = saved.entries * toolkit.model.backend.entry_bytes  # the precision may have changed since
-        cache = CacheState(
-            policy_of(saved.policy), saved.position, saved.entries, saved.evicted, size, saved.kept, saved.context_used
-        )
+        fields: dict[str, Any] = dict(saved) | {"policy": policy_of(saved.policy), "bytes": size}
+        cache = CacheState(**fields)
     transcript = Transcript().extended(messages, places)
     return ConversationState(log, log.size, transcript, summary.first, cache, summary.last_turn)
 
 
+def _encode_message(message: Message, place: Place) -> dict[str, Any]:
+    saved = {"role": message.role, "content": message.content, "place": place}
+    return saved | {"name": message.name, "pin": message.pin} if message.name or message.pin else saved
+
+
 def _encode_event(event: Event) -> dict[str, Any]:
     if isinstance(event, Switch):
-        saved = {"kind": "rebuild" if event.rebuild else "switch", "at": event.at, "policy": event.policy.spec()}
+        saved: dict[str, Any] = {
+            "kind": "rebuild" if event.rebuild else "switch",
+            "at": event.at,
+            "policy": event.policy.spec(),
+        }
+        saved |= {"pins": event.pins} if event.pins else {}
         return saved if event.shares is None else saved | {"shares": event.shares}
+    if isinstance(event, Skim):
+        return {"kind": "skim", "at": event.at, "end": event.end}
     return {"kind": "recall", "at": event.at, "spans": event.spans, "tokens": event.tokens.tolist()}
 
 
 def _decode_event(event: SavedEvent, policy_of: Callable[[dict[str, Any]], Policy]) -> Event:
     if isinstance(event, SavedSwitch):
-        return Switch(event.at, policy_of(event.policy), event.kind == "rebuild", event.shares)
+        return Switch(event.at, policy_of(event.policy), event.kind == "rebuild", event.shares, event.pins)
+    if isinstance(event, SavedSkim):
+        return Skim(event.at, event.end)
     return Recall(event.at, tuple(event.spans), array("I", event.tokens))

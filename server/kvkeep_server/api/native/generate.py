@@ -11,7 +11,7 @@ from kvkeep.conversation.results import Reply
 from kvkeep.errors import InputError
 from kvkeep_server.api.reading import SESSION_ID, JsonRoute, PolicyCaller, SessionId
 from kvkeep_server.api.sending import STREAMS, EventStream, whole
-from kvkeep_server.sessions.job import Job
+from kvkeep_server.sessions.job import Job, OneOff
 from kvkeep_server.store.base import Key
 
 router = APIRouter(route_class=JsonRoute)
@@ -37,7 +37,7 @@ async def generate(
     if named and body.session_id and named != body.session_id:
         raise InputError("session_id and the header X-Session-ID differ; send one of them", "session_id")
     session_id = body.session_id or named
-    key = Key(caller.owner, session_id) if session_id else None
+    key = Key(caller.owner, session_id) if session_id else OneOff(caller.owner)
     job = caller.service.start(key, body.request(caller.policies(body.policy)), caller.size)
     if body.stream:
         return await EventStream.start(caller.request, job, _events(job, body.logprobs))

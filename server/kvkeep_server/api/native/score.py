@@ -8,6 +8,7 @@ from kvkeep.conversation.requests import Score
 from kvkeep.conversation.results import ScoreReply
 from kvkeep_server.api.reading import JsonRoute, PolicyCaller, SessionId
 from kvkeep_server.api.sending import whole
+from kvkeep_server.sessions.job import OneOff
 from kvkeep_server.store.base import Key
 
 router = APIRouter(route_class=JsonRoute)
@@ -22,7 +23,7 @@ class ScoreBody(Strict):
 @router.post("/score")
 async def score(body: ScoreBody, caller: PolicyCaller) -> ScoreReply:
     """How well the model predicts a text under a policy. Nothing is kept, and no session changes."""
-    key = Key(caller.owner, body.session_id) if body.session_id else None
+    key = Key(caller.owner, body.session_id) if body.session_id else OneOff(caller.owner)
     job = caller.service.start(key, Score(body.prompt, caller.policies(body.policy)), caller.size)
     await whole(caller.request, job)
     return job.planned.score()

@@ -118,7 +118,7 @@ def _describe(caller: Caller, session_id: str, source: Head | Record) -> Session
     else:
         summary = summarise(toolkit, source.conversation.state)
     if summary.state:
-        cache, kept = CacheReply(**dict(summary.state)), summary.state.kept
+        cache, kept = CacheReply(**dict(summary.state) | {"pins": summary.state.pins or None}), summary.state.kept
     else:  # its first turn is running, or it was rewound to its start
         policy = (record and record.session.log.policy) or toolkit.resolved_default
         cache, kept = CacheReply(policy=policy.spec(), position=0, entries=0, evicted=0, bytes=0), []

@@ -17,9 +17,10 @@ from kvkeep.errors import InputError, check_limit
 from kvkeep_server import limits
 from kvkeep_server.api.openai import replies
 from kvkeep_server.api.openai.fields import MOST_RIVALS, CompletionFields, OpenAIRoute
+from kvkeep_server.api.openai.shown import ShownTokens
 from kvkeep_server.api.reading import Caller, PolicyCaller
 from kvkeep_server.api.sending import STREAMS, EventStream, whole
-from kvkeep_server.sessions.job import Job
+from kvkeep_server.sessions.job import Job, OneOff
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
 MOST_PROMPTS = 128
@@ -62,10 +63,10 @@ async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     body.refuse_unsupported()
     prompts = await caller.service.workers.run(caller.size, partial(_prompts, body, caller))
     service, jobs = caller.service, list[Job]()
-    head = replies.heading("cmpl", "text_completion", service.model.name)
+    head = replies.heading("cmpl", "text_completion", body.served_name(caller))
     if body.stream:
         job = _start(body, caller, prompts[0])
-        choices = _choices(Writer(body, caller, job), job)
+        choices = _choices(body, caller, job)
         events = replies.chunks(job, head, body.stream_options, choices)
         return await EventStream.start(caller.request, job, events)
     size = min(AT_ONCE, service.settings.max_running)
@@ -123,7 +124,7 @@ def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
         score_prompt=body.echo and body.logprobs is not None,
         may_recall=False,
     )
-    return caller.service.start(None, request)
+    return caller.service.start(OneOff(caller.owner), request)
 
 
 class Writer:
@@ -132,26 +133,34 @@ class Writer:
     def __init__(self, body: CompletionBody, caller: Caller, job: Job) -> None:
         self._body, self._job, self._vocabulary = body, job, caller.service.toolkit.vocabulary
         self._begun, self._offset = False, 0
+        self._shown = ShownTokens(job.turn)
 
     def add(self, tokens: Sequence[Token]) -> dict[str, Any]:
         request, echoes = self._job.turn.request, self._body.echo and not self._begun
         self._begun = True
-        rows: list[tuple[int, str, float | None, Sequence[tuple[int, float]]]] = []
+        # For each token: its name, its text, its logprob and its rivals.
+        rows: list[tuple[str, str, float | None, Sequence[tuple[int, float]]]] = []
         if echoes:
-            pieces = self._vocabulary.tokenizer.pieces(request.prompt)
+            pieces = zip(
+                map(self._name, request.prompt), self._vocabulary.tokenizer.pieces(request.prompt), strict=True
+            )
             scorer = request.observer if isinstance(request.observer, Scorer) else Scorer([])
             logprobs, tops = iter([None, *scorer.logprobs]), iter([(), *scorer.top])
-            rows = [(*pair, next(logprobs, None), next(tops, ())) for pair in zip(request.prompt, pieces, strict=True)]
-        rows += [(token.id, token.text, token.logprob, token.top) for token in tokens]
+            rows = [(*pair, next(logprobs, None), next(tops, ())) for pair in pieces]
+        text = "".join([*(text for _, text, _, _ in rows), *(token.text for token in tokens)])
+        for each in self._shown.add(tokens):
+            rows.append(
+                (each.text if each.is_cut else self._name(each.token.id), each.text, each.token.logprob, each.token.top)
+            )
         *offsets, self._offset = accumulate((len(text) for _, text, _, _ in rows), initial=self._offset)
-        choice: dict[str, Any] = {"text": "".join(text for _, text, _, _ in rows), "logprobs": None}
+        choice: dict[str, Any] = {"text": text, "logprobs": None}
         if self._body.logprobs is not None:
             choice["logprobs"] = {
-                "tokens": [self._name(token) for token, _, _, _ in rows],
+                "tokens": [name for name, _, _, _ in rows],
                 "token_logprobs": [logprob for _, _, logprob, _ in rows],
                 "top_logprobs": [
-                    None if logprob is None else {self._name(each): value for each, value in (*top, (token, logprob))}
-                    for token, _, logprob, top in rows
+                    None if logprob is None else {self._name(each): value for each, value in top} | {name: logprob}
+                    for name, _, logprob, top in rows
                 ],
                 "text_offset": offsets,
             }
@@ -166,8 +175,8 @@ class Writer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-async def _choices(writer: Writer, job: Job) -> AsyncIterator[replies.Part]:
-    made = 0
+async def _choices(body: CompletionBody, caller: Caller, job: Job) -> AsyncIterator[replies.Part]:
+    made, writer = 0, Writer(body, caller, job)
     async for token in job.tokens():
         made += 1
         # The first part may hold a long prompt.

@@ -9,9 +9,10 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvkeep.conversation.fields import SamplingFields, SpecField
+from kvkeep.conversation.fields import SamplingFields, SkimField, SpecField
 from kvkeep.conversation.requests import Generate
 from kvkeep.errors import InputError, check_limit
+from kvkeep_server.api.openai.models import spec_in_name
 from kvkeep_server.api.reading import Caller, JsonRoute
 from kvkeep_server.errors import ApiError, as_api_error
 
@@ -28,27 +29,38 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "add_generation_prompt": (True,),
+    "n_predict": (-1, -2, 0),
+    "truncate_prompt_tokens": (-1, 0),
     "skip_special_tokens": (True,),
     "length_penalty": (1,),
     "typical_p": (1,),
-    "repeat_penalty": (1,),
+    "repeat_penalty": (1, 0),
     "tfs_z": (1,),
     "top_n_sigma": (-1, 0),
     "reasoning": ({"effort": "none"}, {"enabled": False}),
 } | dict.fromkeys(
     """tools functions audio prediction web_search_options suffix echo top_logprobs min_tokens stop_token_ids bad_words
-    allowed_token_ids use_beam_search include_stop_str_in_output truncate_prompt_tokens continue_final_message
+    allowed_token_ids use_beam_search include_stop_str_in_output continue_final_message pin
     chat_template chat_template_kwargs documents structured_outputs guided_json guided_regex guided_choice
-    guided_grammar grammar json_schema mirostat n_predict prompt messages max_completion_tokens session_id rebuild
+    guided_grammar grammar json_schema mirostat prompt messages max_completion_tokens session_id rebuild
     expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
     xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
     logits_processors lora""".split(),  # noqa: SIM905
     (False, "", [], {}),
 )
 UNSUPPORTED |= {"prompt_logprobs": (), "add_special_tokens": ()}
+# Values that other servers take for "off" or "no limit". Here they count as no field.
+OFF: dict[str, tuple[Any, ...]] = {
+    "max_tokens": (-1, -2),
+    "max_completion_tokens": (-1, -2),
+    "repetition_penalty": (0,),
+    "stop": ("",),
+    "logit_bias": ([],),
+}
 REMEDIES = {
     "n": "send one request for each reply",
     "session_id": "a chat is found by its history, and /generate has named sessions",
+    "pin": "it is a field of a message",
     "recall": "it is a parameter of the policy, as in sink:window=256,recall=96",
 }
 
@@ -81,8 +93,9 @@ class CompletionFields(SamplingFields):
 
     model_config = ConfigDict(extra="allow")
 
-    model: str = Field("", description="Any name: there is one model, and the reply names it.")
+    model: str = Field("", description="Any name: there is one model. NAME@SPEC names a policy too.")
     policy: SpecField = None
+    skim: SkimField = None
     top_p: float = Field(1.0, ge=0, le=1, description="0 is greedy.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -90,8 +103,15 @@ class CompletionFields(SamplingFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, fields: Any) -> Any:
-        return {name: value for name, value in fields.items() if value is not None} if type(fields) is dict else fields
+    def _without_what_is_off(cls, fields: Any) -> Any:
+        if type(fields) is not dict:
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None and value not in OFF.get(name, ())}
+        if type(given.get("stop")) is list:
+            given["stop"] = [stop for stop in given["stop"] if stop != ""]
+        if given.get("logprobs") is False:
+            del given["logprobs"]
+        return given
 
     def refuse_unsupported(self) -> None:
         extras = self.model_extra or {}
@@ -106,8 +126,12 @@ class CompletionFields(SamplingFields):
 
     def request(self, caller: Caller, **more: Any) -> Generate:
         sampling = dataclasses.replace(self.sampling(), logit_bias=self._biases(caller.service.model.tokenizer.size))
-        policies = caller.policies(self.policy)
-        return Generate(policies=policies, sampling=sampling, stop=self.stops(), ignore_eos=self.ignore_eos, **more)
+        policies = [*caller.policies(self.policy), *filter(None, [spec_in_name(caller.service, self.model)])]
+        stop, skim = self.stops(), self.skim
+        return Generate(policies=policies, sampling=sampling, stop=stop, ignore_eos=self.ignore_eos, skim=skim, **more)
+
+    def served_name(self, caller: Caller) -> str:
+        return "@".join(filter(None, [caller.service.model.name, spec_in_name(caller.service, self.model)]))
 
     def _biases(self, size: int) -> dict[int, float]:
         for key in self.logit_bias:

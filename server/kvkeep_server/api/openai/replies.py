@@ -5,17 +5,13 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from kvkeep.conversation.results import Usage
+from kvkeep.conversation.results import PromptDetails, Usage
 from kvkeep_server.api.openai.fields import StreamOptions
 from kvkeep_server.sessions.job import Job
 
 FinishReason = Literal["stop", "length"]
-
-
-class PromptDetails(BaseModel):
-    cached_tokens: int = Field(description="The prompt tokens that did not have to be read again.")
 
 
 class CompletionUsage(Usage):
@@ -41,9 +37,10 @@ def finish_reason(job: Job) -> FinishReason:
 
 def usage(jobs: Sequence[Job], made: int | None = None) -> CompletionUsage:
     """`made` counts the tokens generated so far, of a turn that is still running."""
-    prompt = sum(job.turn.start + len(job.turn.request.prompt) for job in jobs)
+    counts = [job.planned.prompt_counts() for job in jobs]
+    prompt = sum(each.total for each in counts)
     made = sum(len(job.turn.tokens) for job in jobs) if made is None else made
-    details = PromptDetails(cached_tokens=sum(job.turn.reused for job in jobs))
+    details = PromptDetails(cached_tokens=sum(each.cached for each in counts))
     return CompletionUsage(
         prompt_tokens=prompt, completion_tokens=made, total_tokens=prompt + made, prompt_tokens_details=details
     )

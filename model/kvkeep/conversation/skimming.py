@@ -1,0 +1,55 @@
+"""Skimming: of the text that a turn would have to read, it reads only what is pinned and the newest tokens.
+
+Under a policy that evicts, text from long before the window has almost no effect on what the model does next.
+"""
+
+from collections.abc import Sequence
+
+from kvkeep.conversation.draft import Draft
+from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.engine.request import pinned_beside
+from kvkeep.engine.spans import Span, common, without
+from kvkeep.errors import InputError
+from kvkeep.policies.base import Policy, ScoredPolicy
+
+# The default, in budgets. A scored policy would have kept some of the older text, so it reads more. docs/histories.md
+# has the measurements.
+POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 8
+
+
+def default_skim(policy: Policy, pins: Sequence[Span]) -> int:
+    """Pinned tokens are read anyway, so only the rest of the budget counts."""
+    if policy.limit is None:
+        return 0
+    budget = max(1, policy.limit - len(policy.pinned) - pinned_beside(policy, pins))
+    return budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
+
+
+def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequence[Span]) -> int:
+    """The number of newest tokens to read. 0: all."""
+    if request.skim and request.score_prompt:
+        raise InputError("a prompt that is scored must be read whole; leave skim out", "skim")
+    if request.skim is not None:
+        return request.skim
+    if request.score_prompt or policy.limit is None:
+        return 0
+    if toolkit.skim is not None:
+        return toolkit.skim
+    return default_skim(policy, pins) if request.history else 0
+
+
+def skims_for(toolkit: Toolkit, request: Generate, draft: Draft, policy: Policy, pins: Sequence[Span]) -> list[Span]:
+    """A request that gives `skim` has it counted from its end. Any other has its newest message read whole besides."""
+    start, end = 0 if request.rebuild else draft.kept_tokens, draft.end - draft.unread
+    spans = common([draft.trimmed_span], [(start, end - 1)])
+    if size := skim_size(toolkit, request, policy, pins):
+        if request.skim is None and (request.history or request.messages):
+            newest = len(draft.messages) - 1 if draft.question is None and not draft.started else draft.question
+            end = min(end, draft.start_of(max(0, newest) if newest is not None else None))
+        spans.append((start, end - size))
+    return unpinned([span for span in spans if span[0] < span[1]], policy, pins)
+
+
+def unpinned(spans: Sequence[Span], policy: Policy, pins: Sequence[Span]) -> list[Span]:
+    return without(spans, [(policy.pinned.start, policy.pinned.stop), *pins])

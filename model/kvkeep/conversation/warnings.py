@@ -1,0 +1,37 @@
+"""Tells the user where a turn's policy could not do all that they probably wanted."""
+
+from kvkeep.conversation.state import ConversationState
+from kvkeep.engine.spans import Span, total, without
+from kvkeep.engine.turn import Turn
+
+
+def warnings_for(turn: Turn, before: ConversationState, after: ConversationState) -> list[str]:
+    return [*_about_shares(turn), *_about_switch(before, after)]
+
+
+def _about_shares(turn: Turn) -> list[str]:
+    if turn.shares != ():
+        return []
+    if turn.model.shares:
+        return ["this session began without shares, so its heads have even budgets; rebuild it to use the model's"]
+    return ["the model has no calibrated shares, so its heads have even budgets; kvkeep calibrate finds them"]
+
+
+def _about_switch(before: ConversationState, after: ConversationState) -> list[str]:
+    if not before.cache or not after.cache or (policy := after.cache.policy).evicts_like(before.cache.policy):
+        return []
+    found = []
+    if policy.limit is not None and _pins_system_message(before) and not _pins_system_message(after):
+        remedy = "pin it, or use a policy with first=auto"
+        found.append(f"{policy} does not pin the system message, so the model will lose it; {remedy}")
+    wanted = (policy.pinned.start, min(policy.pinned.stop, after.size.tokens))
+    if wanted[0] < wanted[1] and (lost := total(without([wanted], after.held()))):
+        problem = f"{lost} of the {len(policy.pinned)} positions that {policy} pins had been evicted already"
+        found.append(f"{problem}; send rebuild to bring them back")
+    return found
+
+
+def _pins_system_message(state: ConversationState) -> bool:
+    messages, places = state.transcript.messages, state.transcript.places
+    system: list[Span] = [(places[0].content_start, places[0].end)] if messages and messages[0].role == "system" else []
+    return bool(system) and not without(system, state.pinned())
