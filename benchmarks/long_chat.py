@@ -50,6 +50,7 @@ def converse(client: openai.OpenAI, tokenizer: Tokenizer, policy: str | None, tr
                     first, text = first or time.perf_counter() - began, text + choice.delta.content
                 finish = choice.finish_reason
         read = chunk.usage.prompt_tokens - chunk.usage.prompt_tokens_details.cached_tokens
+        read -= getattr(chunk, "cache", {}).get("skimmed", 0)
         new = size(history[-1:]) + 4  # with the generation prompt
         yield {"topic": topic, "reply": text, "finish": finish, "first": first, "read": read, "new": new}
         history.append({"role": "assistant", "content": text})

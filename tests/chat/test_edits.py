@@ -188,7 +188,9 @@ STEPS = st.lists(
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(steps=STEPS, policy=st.sampled_from([RECALLING, "sink:window=64", "h2o:budget=96,window=16"]), named=st.booleans())
+@given(
+    steps=STEPS, policy=st.sampled_from([RECALLING, "sink:window=64", "h2o:budget=96,window=16"]), named=st.booleans()
+)
 def test_random_edits_by_several_users_never_cross_and_read_whole_give_a_fresh_sessions_tokens(
     model, steps, policy, named
 ):

@@ -406,3 +406,27 @@ def test_it_fits_a_phone(browser, server):
         pane.locator("summary").tap()
         assert_map_is_the_routes(pane, server, page.sessions()[0])
         assert pane.evaluate("pane => pane.scrollWidth - pane.clientWidth") == 0
+
+
+def test_a_click_pins_an_evicted_message_and_another_lets_it_go(page, server):
+    pane = page.locator(".pane")
+    for text in ("Keep me", "x" * 200):
+        say(page, text)
+    message = pane.locator(".message.user").first
+    text, button = message.locator("span:not(.template)"), message.get_by_role("button", name="Pin")
+    expect(text).to_have_class("evicted")
+    button.click()
+    expect(button).to_have_attribute("aria-pressed", "true")
+    expect(button).to_be_focused()
+    idle(page)
+    say(page, "y" * 200)
+    expect(text).to_have_class("pinned")
+    (session,) = page.sessions()
+    found = server.get(f"/sessions/{session}").json()
+    pins = {*range(found["cache"]["policy"]["first"]), *range(*found["cache"]["pins"][0])}
+    assert shown(pane) == expected(server, session, pinned_and_window(pins, 96 - len("_user\nKeep me_\n")))
+    pane.locator(".message.user").last.get_by_role("button", name="Pin").click()
+    expect(pane.locator(".error")).to_contain_text("has room for 95")
+    idle(page)
+    button.click()
+    expect(text).to_have_class("evicted")

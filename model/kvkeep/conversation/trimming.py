@@ -32,7 +32,9 @@ def put_back_trimmed(state: ConversationState, history: History) -> History | No
     edited = int(np.isin(own[opening:], theirs[start:]).argmax()) if history.is_named else 0
     found, length = _longest_run(theirs[start:], own[opening + edited :])
     stop = start + found - edited
-    if stop <= start or not (history.is_named or _has_generated_reply(state, range(stop, stop + length))):
+    if stop <= start or not (
+        length > 1 if history.is_named else _has_generated_reply(state, range(stop, stop + length))
+    ):
         return None
     return history.with_trimmed(opening, transcript.messages[start:stop], theirs[start:stop])
 

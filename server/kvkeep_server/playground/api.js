@@ -33,6 +33,8 @@ export const policies = async () => (await json("GET", "policies")).policies;
 export const describe = (session) => json("GET", `sessions/${session}`, { session });
 export const heads = (session) => json("GET", `sessions/${session}/heads`, { session });
 export const generate = (session, body, signal) => json("POST", "generate", { session, body, signal });
+export const pin = (session, body, signal) => json("POST", `sessions/${session}/pins`, { session, body, signal });
+export const unpin = (session, start, signal) => json("DELETE", `sessions/${session}/pins/${start}`, { session, signal });
 export const forget = (session) => request("DELETE", `sessions/${session}`, { session, keepalive: true });
 export const fork = (session, copy) => json("POST", `sessions/${session}/fork`, { session, body: { session_id: copy } });
 

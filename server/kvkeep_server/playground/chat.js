@@ -1,8 +1,8 @@
 // One session on the server, and what the page knows of it.
 
 import * as api from "./api.js";
-import { toMessages } from "./messages.js";
-import { heldByAny } from "./shading.js";
+import { contentRange, toMessages } from "./messages.js";
+import { heldByAny, pinAt } from "./shading.js";
 
 const SETTLE_TRIES = 100;
 // Not randomUUID, which a page served over plain HTTP to a phone does not have.
@@ -60,6 +60,20 @@ export class Chat {
     try {
       const { cache } = await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
       this.warnings = cache.warnings ?? [];
+    } finally {
+      await this.#catchUp([{ role: "assistant" }]);
+    }
+  }
+
+  /** Pins the message, or lets its pin go. */
+  async togglePin(message, signal) {
+    await this.#listing;
+    const [start, end] = contentRange(message);
+    const pin = pinAt(this.session, start);
+    try {
+      if (pin) await api.unpin(this.id, pin[0], signal);
+      // Without a template the server knows no messages, and so needs the end too.
+      else await api.pin(this.id, this.hasTemplate ? { start } : { start, end }, signal);
     } finally {
       await this.#catchUp([{ role: "assistant" }]);
     }

@@ -30,6 +30,7 @@ function addPane(chat, spec) {
     event.preventDefault();
     if (!running && pane.chat.position) work([pane], (_, signal) => pane.chat.rebuild(pane.picker.spec, signal));
   });
+  pane.transcript.onPin = (message) => running || work([pane], ({ chat }, signal) => chat.togglePin(message, signal));
   pane.find(".close").addEventListener("click", () => {
     if (running) return;
     pane.chat.forget();

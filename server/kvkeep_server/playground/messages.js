@@ -35,6 +35,12 @@ function locate(whole, content, from, edges) {
   return first;
 }
 
+/** The [start, end) positions of a message's own text, or undefined if it has only the template's tokens. */
+export function contentRange({ parts }) {
+  const own = parts.filter(({ template }) => !template);
+  return own.length ? [own[0].position, own.at(-1).position + 1] : undefined;
+}
+
 /** With a copy of each recalled range before the last user message: there the model read it, and there it is in view. */
 export function withRecalled(messages, ranges) {
   const copies = ranges.map(([start, end]) => ({

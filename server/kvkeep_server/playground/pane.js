@@ -1,9 +1,9 @@
 // One side of the page: a chat, its policy picker, its figures and its transcript.
 
 import { HeadsMap } from "./heads.js";
-import { withRecalled } from "./messages.js";
+import { contentRange, withRecalled } from "./messages.js";
 import { Picker } from "./picker.js";
-import { limit, shade } from "./shading.js";
+import { limit, pinAt, shade } from "./shading.js";
 import { Transcript } from "./transcript.js";
 
 const count = (number) => number.toLocaleString("en");
@@ -42,7 +42,11 @@ export class Pane {
     const { messages, draft, session, heads, warnings, now } = this.chat;
     const runs = session ? shade(session, now.position) : [];
     const rows = withRecalled(messages, session?.cache.recalled ?? []);
-    this.transcript.draw(draft?.parts.length ? [...rows, draft] : rows, runs);
+    const pinOf = (message) => {
+      const range = message !== draft && message.role !== "recall" && contentRange(message);
+      return range ? Boolean(pinAt(session, range[0])) : undefined;
+    };
+    this.transcript.draw(draft?.parts.length ? [...rows, draft] : rows, runs, pinOf);
     this.#drawOverview(runs);
     this.#drawWarnings(warnings);
     this.headsMap.show(heads, session ? "Could not be loaded. The next turn tries again." : "Nothing is held yet.");

@@ -24,13 +24,16 @@ export function heldByAny({ heads }) {
   return merged;
 }
 
-function pins({ first, start, size }) {
+/** The range that a request has pinned around this position, if there is one. */
+export const pinAt = ({ cache }, position) => cache.pins?.find((range) => within([range], position));
+
+function policyPins({ first, start, size }) {
   return first === undefined ? [start ?? 0, (start ?? 0) + (size ?? 0)] : [0, first];
 }
 
 /** The most entries that a resolved policy holds, or undefined if it never evicts. */
 export function limit(policy) {
-  const [start, end] = pins(policy);
+  const [start, end] = policyPins(policy);
   return policy.budget ?? (policy.window && policy.window + end - start);
 }
 
@@ -39,18 +42,24 @@ export function limit(policy) {
  * What has been sampled since counts as kept. It moves a positional policy's window on, which needs no word from the
  * server; what a scored policy has evicted meanwhile shows when the turn ends.
  */
-export function shade({ cache: { policy, recalled }, kept, held }, length) {
-  const pinned = pins(policy);
+export function shade({ cache: { policy, recalled, pins = [] }, kept, held }, length) {
+  const own = policyPins(policy);
+  const pinned = [own, ...pins];
   const scored = policy.budget !== undefined;
   const unread = (held ?? kept).at(-1)?.[1] ?? 0;
   // Without the listing of heads, nothing is known to have left every head of a scored policy.
   const inSomeHead = held ?? (scored ? [[0, unread]] : kept);
-  const horizon = !scored && policy.window ? length - 1 - policy.window : 0;
+  let horizon = !scored && policy.window ? length - 1 - policy.window : 0;
+  // Pins from before the window take their room from it.
+  for (const [start, end] of pins) {
+    const shared = Math.max(0, Math.min(end, own[1]) - Math.max(start, own[0]));
+    if (start < horizon) horizon += end - start - shared;
+  }
   const state = (position) => {
     if (within(recalled, position)) return "recalled";
     if (position < unread && !withinSorted(inSomeHead, position)) return "evicted";
     if (position < unread && !withinSorted(kept, position)) return "partial";
-    if (within([pinned], position)) return "pinned";
+    if (within(pinned, position)) return "pinned";
     return position < horizon ? "evicted" : "kept";
   };
   const edges = [0, horizon, pinned, kept, inSomeHead, recalled].flat(2).filter((at) => at >= 0 && at < length);

@@ -7,6 +7,8 @@ export class Transcript {
   #rows = [];
   #follows = true;
   #top = 0;
+  /** Called with the message whose pin button was pressed. */
+  onPin = () => {};
 
   /** It stays at the newest text, also when its size changes, unless the reader has scrolled up. */
   constructor(element) {
@@ -23,18 +25,34 @@ export class Transcript {
     this.#follows = true;
   }
 
-  draw(messages, runs) {
+  /** `pinOf` tells whether a message is pinned: true, false, or undefined if it cannot be. */
+  draw(messages, runs, pinOf) {
     const element = this.#element;
     for (const row of this.#rows.splice(messages.length)) row.element.remove();
     messages.forEach((message, index) => {
-      const row = (this.#rows[index] ??= { element: element.appendChild(document.createElement("div")) });
+      const row = (this.#rows[index] ??= this.#addRow());
+      const isPinned = pinOf(message);
+      row.message = message;
+      Object.assign(row.pin, { hidden: isPinned === undefined, ariaPressed: Boolean(isPinned) });
       const spans = toSpans(message.parts, runs);
       const drawn = JSON.stringify([message.role, spans]);
       // Rows that stand keep the reader's selection.
-      if (row.drawn !== drawn) fill(row.element, message.role, spans);
+      if (row.drawn !== drawn) fill(row, message.role, spans);
       row.drawn = drawn;
     });
     this.#keepUp();
+  }
+
+  /** A row keeps its button for good, so that the button keeps the keyboard's focus. */
+  #addRow() {
+    const [element, speaker, body, pin] = ["div", "h3", "p", "button"].map((tag) => document.createElement(tag));
+    const row = { element, speaker, body, pin };
+    body.dir = "auto";
+    Object.assign(pin, { className: "pin", ariaLabel: "Pin", title: "Pin this message, so that it is never evicted" });
+    pin.addEventListener("click", () => this.onPin(row.message));
+    element.append(speaker, body, pin);
+    this.#element.append(element);
+    return row;
   }
 
   #keepUp() {
@@ -57,17 +75,14 @@ function toSpans(parts, runs) {
   return spans;
 }
 
-function fill(row, role, spans) {
-  const speaker = document.createElement("h3");
+function fill({ element, speaker, body }, role, spans) {
+  element.className = `message ${role}`;
   speaker.textContent = SPEAKERS[role];
-  const body = document.createElement("p");
-  body.dir = "auto";
+  body.replaceChildren();
   for (const { state, template, text } of spans) {
     const span = body.appendChild(document.createElement("span"));
     span.className = template ? `${state} template` : state;
     span.title = state === "partial" ? "held by some heads" : state;
     span.textContent = text;
   }
-  row.className = `message ${role}`;
-  row.replaceChildren(speaker, body);
 }

@@ -45,7 +45,7 @@ def match(chat: Record, history: History, name: str | None) -> Match:
     parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
     continues = bool(transcript) and chat.name == name and transcript.through_last_reply(shared) == len(transcript)
     has_checkpoint = checkpoint is not None and checkpoint.position <= parting
-    is_named_chat = bool(name) and chat.name == name and _recent_in_common(chat, sent) > 0
+    is_named_chat = bool(name) and chat.name == name and _recent_in_common(chat, sent) > 1
     return Match(chat, state, history, shared, continues, has_checkpoint, is_named_chat)
 
 
@@ -55,7 +55,7 @@ def best_match(
     """`chats` are in order of use, newest first, and of equal fits the newest wins."""
     named = (chat for chat in chats if name and chat.name == name)
     own = max(named, key=lambda chat: _recent_in_common(chat, history), default=None)
-    if own and _recent_in_common(own, history):
+    if own and _recent_in_common(own, history) > 1:
         return match(own, history, name)
     found = [match(chat, history, name) for chat in chats if _may_match(chat, history)]
     found = [each._replace(continues=each.continues and not each.chat.busy) for each in found if each.shared]
@@ -87,7 +87,8 @@ def _as_lender(chat: Record, history: History) -> Match:
 def _recent_in_common(chat: Record, history: History) -> int:
     """How many of the history's last messages the chat has.
 
-    A client may give its chat's name to a side request too, as for a title. That has none, and leaves the chat alone.
+    A client may give its chat's name to a side request too, as for a title. That shares no exchange with the
+    chat, and so leaves it alone.
     """
     recent = range(max(0, len(history.messages) - SAMPLES), len(history.messages))
     spoken = [index for index in recent if history.messages[index].role != "system"]

@@ -55,6 +55,7 @@ def served(flags: list[str], scratch: Path, compiled: Path | None = None) -> Ite
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVKEEP_")}
     environment |= {"NUMBA_CACHE_DIR": str(compiled)} if compiled else {}
     command = [sys.executable, "-m", "kvkeep_server", "serve", f"--port={port}", f"--store={scratch / f'{port}.db'}"]
+    command.append("--no-reuse-prefixes")  # trials repeat their prompts
     log, began = scratch / f"{port}.log", time.perf_counter()
     with (
         log.open("w") as output,

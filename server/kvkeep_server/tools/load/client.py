@@ -139,7 +139,9 @@ async def _read_stream(response: httpx.Response, due: float) -> Result:
             result.problem = f"in mid-stream: {_one_line(event['error']['message'])}"
         elif event.get("done"):
             result.outcome, result.problem, result.seconds = "finished", "", now
-            result.prompt_tokens = int(event["usage"]["prompt_tokens"])
+            not_read = event["usage"].get("prompt_tokens_details", {}).get("cached_tokens", 0)
+            not_read += event.get("cache", {}).get("skimmed", 0)
+            result.prompt_tokens = int(event["usage"]["prompt_tokens"] - not_read)
         else:
             result.token_times += [now] * len(event["token_ids"])
     return result
