@@ -134,10 +134,9 @@ def cold(chats: Chats, tokens: int, rounds: int) -> None:
         fact = [{"role": "user", "content": f"My locker code is {code}."}, {"role": "assistant", "content": "Noted."}]
         asked = {"role": "user", "content": "What is my locker code?"}
         long = chats.send([system(), *fact, *chats.exchanges(tokens), asked], max_tokens=16)
-        print(
-            f"{long.last_event['usage']['prompt_tokens']} tokens: {long.seconds:.2f} s, "
-            f"{long.seconds / short.seconds:.2f} times a prompt of {short.read}; the reply {'has' if code in long.text else 'lacks'} the fact"
-        )
+        length, ratio = long.last_event["usage"]["prompt_tokens"], long.seconds / short.seconds
+        found = "has the fact" if code in long.text else f"lacks the fact: {long.text!r}"
+        print(f"{length} tokens: {long.seconds:.2f} s, {ratio:.2f} times a prompt of {short.read}; the reply {found}")
 
 
 def resend(chats: Chats, tokens: int, rounds: int) -> None:

@@ -201,3 +201,9 @@ def test_the_plot_has_results_at_their_true_sizes_on_labelled_axes():
         assert drawn[0] == drawn[1] and [size for size, _ in drawn[0]] == [16, 32]
         for axis in (axes.xaxis, axes.yaxis):
             assert axis.get_label_text() and ("log" in axis.get_label_text()) == (axis.get_scale() != "linear")
+
+
+def test_the_plot_tells_apart_policies_that_differ_in_more_than_size():
+    found = measure(["fade", "fade:spread=even", "sink"], budgets=[16, 32], end=64, sequences=1)
+    labels = {text.get_text() for text in compare_plot(found).legends[0].get_texts()}
+    assert labels == {"gap allowed", "fade spread=auto", "fade spread=even", "sink"}

@@ -56,7 +56,7 @@ def compare_plot(comparison: Comparison) -> Figure:
     gaps, divergence, agreement = figure.subplots(1, 3)
     families: dict[str, list[Result]] = defaultdict(list)
     for row in sorted(tried, key=lambda row: row.peak_entries):
-        families[row.policy.partition(":")[0]].append(row)
+        families[_family(row.policy, [each.policy for each in tried])].append(row)
     for index, (family, rows) in enumerate(families.items()):
         sizes = [row.peak_entries for row in rows]
         # Markers are hollow and of different shapes, so that equal results can lie on each other and still show.
@@ -83,6 +83,19 @@ def compare_plot(comparison: Comparison) -> Figure:
         _doubling(axes, sorted({row.peak_entries for row in tried}))
     figure.legend(loc="outside right center")
     return figure
+
+
+def _family(spec: str, specs: Sequence[str]) -> str:
+    """The policy's name, with any parameter other than a size in which it differs from others of that name."""
+    name, _, parameters = spec.partition(":")
+    namesakes = [each.partition(":")[2].split(",") for each in specs if each.partition(":")[0] == name]
+    differing = [
+        parameter
+        for parameter in parameters.split(",")
+        if not parameter.startswith(("budget=", "window=", "stride="))
+        and any(parameter not in each for each in namesakes)
+    ]
+    return " ".join([name, *differing])
 
 
 def _figure(title: str, width: float, height: float) -> Figure:
