@@ -1,5 +1,8 @@
 """Whatever a client does to its history, a turn reads little, and sees only what its own request holds."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 from front_end import SYSTEM, App, chatml, exchanges, user
 from kvkeep.conversation.rendering import assembling
 from kvkeep.conversation.toolkit import PromptLimits
-from serving import serve
+from serving import serve, wait_until
 
 FIRST, WINDOW, QUESTION = 19, 64, len("_user\nand now?_\n_assistant\n")
 RECALLING = "sink:window=128,recall=48"
@@ -219,3 +222,72 @@ def test_random_edits_by_several_users_never_cross_and_read_whole_give_a_fresh_s
             has_pins = any(each.get("pin") for each in app.sent)
             if skim == 0 and is_edited and not has_pins and not app.cache["recalled"] and policy != RECALLING:
                 assert app.is_as_fresh()
+
+
+FACT = [user("My locker code is 48213."), *exchanges(1)[1:]]
+
+
+def test_one_identical_exchange_does_not_prove_that_a_history_is_a_chats(model):
+    with serve(model) as server:
+        app = long_chat(server, "stock", 12, FACT)
+        app.send("A stock question that is longer than the window. " * 2)
+        stranger = App(server, [SYSTEM, *app.messages[-2:]])
+        stranger.send("and now?")
+        assert stranger.id != app.id and stranger.is_as_fresh()
+
+
+def test_a_named_chat_does_not_recall_the_old_text_of_its_first_message(server):
+    app = long_chat(server, "redacted", 20, FACT, name="redacted", policy=RECALLING)
+    app.messages[1:3] = [user("[redacted]")]
+    app.send("What is my locker code?")
+    assert "48213" not in app.text_at([(0, 8000)])
+
+
+@pytest.mark.parametrize("name", [None, "untrimming"])
+def test_messages_that_are_sent_again_after_a_trim_are_back(server, name):
+    app = long_chat(server, f"back {name}", 12, [FACT[0] | {"pin": True}, FACT[1]], name=name)
+    dropped, app.messages[1:3] = app.messages[1:3], []
+    app.send("one")
+    app.messages[1:1] = dropped
+    app.send("two")
+    assert "48213" in app.held_text()
+
+
+def test_a_branch_of_a_chat_that_is_off_the_disk_stays_off_it(model):
+    with serve(model) as server:
+        app = App(server, [SYSTEM, *exchanges(12)])
+        app.send("one", store=False)
+        app.messages = EDITS["clock"](app.messages[:-1])
+        app.send()
+        app.send("two")
+        assert server.metric("stored_sessions") == 0
+
+
+def test_leaving_while_an_edit_is_read_loses_nothing_that_a_named_chat_trimmed(model):
+    with serve(model) as server:
+        app = long_chat(server, "left", 20, FACT, name="left", policy=RECALLING)
+        del app.messages[1:3]
+        app.send("fine")
+        app.messages, read = EDITS["clock"](app.messages), model.decoder.read
+
+        def read_and_leave(chunks):
+            next(iter(server.service._jobs)).turn.cancelled = True
+            return read(chunks)
+
+        with mock.patch.object(model.decoder, "read", side_effect=read_and_leave):
+            body = app.body(messages=[*app.messages, user("x")])
+            assert server.post("/v1/chat/completions", json=body, headers=app.headers).status_code == 499
+        app.send("What is my locker code?")
+        assert "48213" in app.recalled_text()
+
+
+def test_a_turn_whose_cache_is_dropped_while_it_waits_skims(model):
+    with serve(model, max_running=1) as server, ThreadPoolExecutor(1) as pool:
+        app = long_chat(server, "queued", 2, store=False)
+        app.send("x" * 900)
+        (record,) = server.service.memory.records
+        with server.endless():
+            sending = pool.submit(app.send, "and now?")
+            wait_until(lambda: server.service.admission.waiting == 1)
+            record.session.unload()
+        assert sending.result() <= 2 * (FIRST + WINDOW) + QUESTION

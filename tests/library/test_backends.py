@@ -13,7 +13,19 @@ from kvkeep.backends.cpu import tiles
 from kvkeep.backends.precision import Precision, quantise
 from kvkeep.engine.engine import Engine
 from kvkeep.models.load import load_model
-from tiny import BACKENDS, POSITIONAL, SCORED, checkpoint, logprobs, new_turn, output, random_tokens, run, tiny
+from tiny import (
+    BACKENDS,
+    POSITIONAL,
+    SCORED,
+    checkpoint,
+    logprobs,
+    new_turn,
+    output,
+    random_tokens,
+    run,
+    tiny,
+    with_shares,
+)
 
 TOKENS = random_tokens(150)
 WIDE = {"hidden_size": 136, "head_dim": 64, "intermediate_size": 200}
@@ -123,7 +135,7 @@ def crowd(model):
 
 def test_graphs_get_the_right_inputs_when_they_are_replayed():
     """Stands in for CUDA with a capture that reruns the step on the tensors that it was captured with."""
-    model, replays = load_model(checkpoint(), backend="reference", device="cpu"), []
+    model, replays = with_shares(load_model(checkpoint(), backend="reference", device="cpu")), []
     model.backend.capture = lambda step: lambda: replays.append(1) or step()
     for _ in range(2):
         assert crowd(model) == crowd(tiny(backend="reference"))
@@ -132,7 +144,7 @@ def test_graphs_get_the_right_inputs_when_they_are_replayed():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_agrees_with_the_cpu():
-    for found, expected in zip(crowd(load_model(checkpoint(), device="cuda")), crowd(tiny()), strict=True):
+    for found, expected in zip(crowd(with_shares(load_model(checkpoint(), device="cuda"))), crowd(tiny()), strict=True):
         assert [token for token, _ in found] == [token for token, _ in expected]
         assert [logprob for _, logprob in found] == pytest.approx([logprob for _, logprob in expected], abs=1e-3)
 

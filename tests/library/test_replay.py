@@ -178,3 +178,15 @@ def test_a_restart_may_read_more_tokens_again_than_a_small_cache_had_left():
     reserved = turn.peak_bytes()
     Engine(model).run([turn])
     assert session.state.entries == 64 + 1 and session.allocated_bytes <= reserved
+
+
+@pytest.mark.parametrize("position", [500, 872, 873])
+def test_a_rewind_to_skimmed_text_or_just_after_it_fills_the_cache_and_can_be_aborted(position):
+    model = tiny_chat()
+    conversation = Conversation(Toolkit(model, POLICIES, "sink:window=150"))
+    play(model, conversation, Generate(random_tokens(900), skim=28))
+    expected = play(model, conversation.fork(), Generate([5], max_tokens=4, logprobs=True))
+    play(model, conversation, Rewind(position), "abort", steps=3)
+    assert output(play(model, conversation, Generate([5], max_tokens=4, logprobs=True)).turn) == output(expected.turn)
+    play(model, conversation, Rewind(position))
+    assert conversation.state.cache.kept == [(0, 4), (position - 150, position)]

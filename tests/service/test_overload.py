@@ -109,7 +109,7 @@ def test_a_stalled_engine_turns_health_to_503(client, faulty):
 
 def test_the_audit_measures_eviction_and_changes_nothing(shared_client):
     policies = ["full", "window:window=2", "sink:first=4,window=96"]
-    with serve(tiny(), audit=1) as client:
+    with serve(tiny(), audit=1, reuse_prefixes=False) as client:
         for policy in policies:
             body = {"prompt": random_tokens(100), "policy": policy, "max_tokens": 100, "temperature": 1, "seed": 1}
             audited = client.ok("/generate", **body)
@@ -175,7 +175,7 @@ def test_short_turns_pass_one_that_waits_for_memory_but_do_not_keep_it_waiting()
 
 
 def test_long_prompts_leave_room_for_short_turns_while_they_generate():
-    with serve(tiny(), max_running=4) as client, ThreadPoolExecutor(1) as pool:
+    with serve(tiny(), max_running=4, reuse_prefixes=False) as client, ThreadPoolExecutor(1) as pool:
         with contextlib.ExitStack() as streams:
             for _ in range(3):
                 streams.enter_context(client.endless(prompt=random_tokens(600)))

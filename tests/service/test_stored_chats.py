@@ -112,7 +112,7 @@ def test_memory_pressure_drops_a_chats_cache_and_never_its_log(stored, monkeypat
     with serve(tiny_chat()) as server:
         expected = Chat().talk(server, 9)
     with serve(tiny_chat(), cache_memory=120_000) as server:
-        (chat := Chat(store=stored)).talk(server, 8)
+        (chat := Chat(store=stored, skim=0)).talk(server, 8)
         earlier_id = chat.id
         for number in range(12):
             Chat(f"Other {number}.").say(server)

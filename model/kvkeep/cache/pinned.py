@@ -23,5 +23,5 @@ class Pinned:
         return covered | np.isin(read_indices, self.by_request) if len(self.by_request) else covered
 
     def aged(self, read_indices: Integers) -> Integers:
-        """Move each index back by the requests' pins before it, so that it leaves a window sooner by that many."""
+        """Subtract from each index the tokens that requests have pinned before it, since those shrink the window."""
         return read_indices - self.by_request.searchsorted(read_indices)

@@ -84,9 +84,8 @@ class Conversation:
 
     def _restore(self, state: ConversationState) -> None:
         session, self.state = self.session, state
-        session.log, session.first, session.state = state.log, state.first, state.cache
-        if session.reader:
-            session.reader.log = state.log
+        session.first, session.state = state.first, state.cache
+        session.go_back(state.log)
 
     def _plan_generate(self, request: Generate, stored: Bookmark | None) -> PlannedTurn:
         toolkit, session, position = self.toolkit, self.session, self.state.size.tokens
@@ -173,7 +172,7 @@ class Conversation:
         if not erases:  # an event may stand right where the unread tokens began
             size = size._replace(events=state.size.events)
         log = state.log.copy(size)
-        log.shorten_last_skim()
+        log.shorten_last_skim(is_final=False)
         session.go_back(log)
         session.first = state.first if position else None
         if erases or not state.cache:
@@ -217,7 +216,7 @@ class Conversation:
         position = _rewind_position(state, request)
         size = state.log.size_at(position) if position else LogSize()
         log = state.log.copy(state.size if position == state.size.tokens else size)
-        log.shorten_last_skim()
+        log.shorten_last_skim(is_final=True)
         session.go_back(log, read_limit=position - log.unread_at(position))
         session.first, session.state = state.first if position else None, None
         change = Change(log.size, len(state.transcript.within((0, position))), erased=True)

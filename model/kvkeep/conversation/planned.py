@@ -65,14 +65,18 @@ class PlannedTurn:
             self.after = replace(self.before, cache=session.state)
             return self.after
         transcript = self._transcript()
-        read_no_message = self.draft and self.draft.rendered and transcript.end <= self.draft.kept_tokens
-        if turn and turn.outcome == "aborted" and read_no_message:
-            return None
+        if turn and turn.outcome == "aborted" and self.draft and not turn.tokens:
+            # Part of an edited history must not replace the whole, which may hold what the client has trimmed.
+            read_no_message = self.draft.rendered and transcript.end <= self.draft.kept_tokens
+            if read_no_message or (self.is_history and self.change.erased):
+                return None
+        trimmed = self.draft.trimmed if self.draft and self.is_history else self.before.trimmed
+        trimmed = range(trimmed.start, min(trimmed.stop, len(transcript))) or range(0)
         last_turn = None if self.change.erased else self.before.last_turn
         if turn and self.draft:
             ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": turn.start}
             last_turn = LastTurn.model_validate(ending | dict(self._usage(len(log.tokens))))
-        self.after = ConversationState(log, log.size, transcript, session.first, session.state, last_turn)
+        self.after = ConversationState(log, log.size, transcript, session.first, session.state, last_turn, trimmed)
         return self.after
 
     def _transcript(self) -> Transcript:

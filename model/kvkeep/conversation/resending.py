@@ -58,7 +58,8 @@ class Resending:
     def _going_on(self, history: History) -> Draft | None:
         state, transcript = self.state, self.state.transcript
         shared = common_start(transcript.fingerprints, history.fingerprints)
-        if shared < history.trimmed.stop or (history.trimmed and not self._skim()):
+        has_untrimmed = history.trimmed.stop < state.trimmed.stop
+        if has_untrimmed or shared < history.trimmed.stop or (history.trimmed and not self._skim()):
             return None
         if shared == len(transcript) == len(history.messages) and self._can_extend_reply(history):
             draft = self._with_trimmed(Draft(state.size.tokens, [], shared - 1), history)
@@ -71,7 +72,7 @@ class Resending:
         assert draft.rendered
         if not known and draft.rendered.first != state.first:
             return None
-        # The question is read anew, since text may be recalled for it, unless the checkpoint is to come after it.
+        # Read the question again, so that recalled text can go before it, unless the checkpoint comes after it.
         read_anew = max(draft.start_of(draft.question), draft.start_of(draft.unsettled))
         limit = min(draft.start_of(shared - known), read_anew, state.size.tokens)
         same = common_start(state.log.tokens[draft.kept_tokens : limit], draft.prompt)
@@ -82,7 +83,7 @@ class Resending:
     def _is_near(self, history: History, position: int, earlier_new: int | None) -> bool:
         """Whether going on from `position`, and reading so many tokens before the question, stays within the skim.
 
-        With None it only asks whether that could be so, from there or from somewhat before.
+        With `earlier_new=None`, check only that a usable cache exists at or before `position`.
         """
         state, log, skim = self.state, self.state.log, self._skim()
         is_edit = position < state.read_position

@@ -15,7 +15,7 @@ from kvkeep.policies.base import Policy, ScoredPolicy
 
 # The default, in budgets. A scored policy would have kept some of the older text, so it reads more. docs/histories.md
 # has the measurements.
-POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 8
+POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 4
 
 
 def default_skim(policy: Policy, pins: Sequence[Span]) -> int:

@@ -19,6 +19,7 @@ class ConversationState:
     first: int | None = None  # what `first: auto` means
     cache: CacheState | None = None  # None while the stream is empty
     last_turn: LastTurn | None = None
+    trimmed: range = range(0)  # the indexes of the messages that the last history had dropped from its start
 
     @property
     def read_position(self) -> int:

@@ -15,26 +15,26 @@ from kvkeep.engine.reader import Reader, Snapshot, follow_events
 from kvkeep.engine.spans import Span, common, without
 from kvkeep.policies.base import ScoredPolicy
 
-MOST_PLACES = 8  # where a history's first message occurs more often than this, only the first and last few are tried
+MOST_PLACES = 8  # tried for a history's first message, if the chat has that message many times
+FEWEST_SHARED = 4  # messages. Two users may well have had one identical exchange, such as a stock question.
 
 
 def put_back_trimmed(state: ConversationState, history: History) -> History | None:
     """Return the history with the messages that it dropped from this conversation's start, or None if there are none.
 
-    Without a name, the history must prove that it is this chat: it has the same system messages, and has one of the
-    chat's newest replies that was generated here.
+    Without a name, the history must prove that it is this chat. It has the same system messages, and several others in
+    a row, among which is one of the newest replies that were generated here.
     """
     transcript, opening = state.transcript, opening_length(history.messages)
     theirs, own, start = transcript.fingerprints, history.fingerprints, opening_length(transcript.messages)
     if opening == len(own) or not (history.is_named or np.array_equal(own[:opening], theirs[:start])):
         return None
-    # A named chat's first messages may have been edited too. They then stand for as many of the earlier ones.
-    edited = int(np.isin(own[opening:], theirs[start:]).argmax()) if history.is_named else 0
-    found, length = _longest_run(theirs[start:], own[opening + edited :])
-    stop = start + found - edited
-    if stop <= start or not (
-        length > 1 if history.is_named else _has_generated_reply(state, range(stop, stop + length))
-    ):
+    unknown = int(np.isin(own[opening:], theirs[start:]).argmax()) if history.is_named else 0
+    found, length = _longest_run(theirs[start:], own[opening + unknown :])
+    # If the first messages are unknown, they may be edits of any before the match, whose old text must not come back.
+    stop = min(start + found, state.trimmed.stop) if unknown else start + found
+    is_proved = length >= FEWEST_SHARED and _has_generated_reply(state, range(stop, stop + length))
+    if stop <= start or not (length > 1 if history.is_named else is_proved):
         return None
     return history.with_trimmed(opening, transcript.messages[start:stop], theirs[start:stop])
 
@@ -42,7 +42,8 @@ def put_back_trimmed(state: ConversationState, history: History) -> History | No
 def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
     """Where the longest start of `wanted` lies, and its length. Of equal ones the earliest counts."""
     places = np.flatnonzero(within == wanted[0]).tolist()
-    if len(places) > MOST_PLACES:  # a history that goes on from the chat's end has nearly its own length before it
+    if len(places) > MOST_PLACES:
+        # If the history continues the chat, its match begins about `len(wanted)` messages from the end.
         near = bisect_left(places, len(within) - len(wanted))
         places = places[:1] + places[near : near + MOST_PLACES]
     return max(((at, common_start(within[at:], wanted)) for at in places), key=lambda run: run[1], default=(0, 0))

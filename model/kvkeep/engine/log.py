@@ -137,11 +137,16 @@ class Log:
         tokens, events, roles, turn_ends = size or self.size
         return Log(self.tokens[:tokens], self.events[:events], self.roles[:roles], self.turn_ends[:turn_ends])
 
-    def shorten_last_skim(self) -> None:
-        """Call it after cutting the stream. If it now ends in skimmed text, its newest tokens are to be read."""
+    def shorten_last_skim(self, is_final: bool) -> None:
+        """Call it after cutting the stream within a turn. If that turn skimmed its newest tokens, they are to be read.
+
+        Unless the cut `is_final`, more text will follow it, and so it is enough that the stream ends after the skim.
+        """
         last, length, policy = self.events[-1] if self.events else None, len(self.tokens), self.policy
-        if isinstance(last, Skim) and last.end >= length:
-            end = length - 2 * (policy.limit or 1 if policy else 1)
+        if not isinstance(last, Skim) or (self.turn_ends and self.turn_ends[-1].events == len(self.events)):
+            return
+        end = length - 2 * (policy.limit or 1 if policy else 1)
+        if last.end >= length or (is_final and last.end > end):
             self.events[-1:] = [Skim(last.at, end)] if end > last.at else []
 
     def truncate(self, size: LogSize) -> None:

@@ -1,12 +1,13 @@
 """A session as the engine sees it: its log and, while it is in memory, the cache that has been read from it."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Self
 
 from kvkeep.backends.base import Backend, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
-from kvkeep.engine.log import Log, LogSize
+from kvkeep.engine.log import Log
 from kvkeep.engine.read_order import ReadOrder
 from kvkeep.engine.reader import Reader, Snapshot, follow_events
 from kvkeep.engine.spans import Span
@@ -101,14 +102,20 @@ class Session:
         return Session(self.log.copy(), self.first, self.state, resume=resume)
 
     def go_back(self, log: Log, read_limit: int | None = None) -> None:
-        """Replace the log with `log`, a prefix of it, and drop any reader or snapshot that has read past that prefix.
+        """Replace the log with `log`, and drop any reader or snapshot that reading `log` would not give.
 
-        With `read_limit`, also drop those that have read past that earlier position.
+        The two must have the same tokens as far as those have read. With `read_limit`, also drop those that have read
+        past that position.
         """
-        limit = LogSize(len(log.tokens) if read_limit is None else read_limit, len(log.events))
+        limit, same = len(log.tokens) if read_limit is None else read_limit, len(log.events)
+        if log is not self.log:
+            pairs = zip(self.log.events, log.events, strict=False)
+            same = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] is pair[1], pairs))
 
         def is_usable(start: Reader | Snapshot | None) -> bool:
-            return start is not None and start.position <= limit.tokens and start.applied <= limit.events
+            if start is None or start.position > limit or start.applied > same:
+                return False
+            return all(start.position <= event.at for event in log.events[start.applied : start.applied + 1])
 
         self.log = log
         self.checkpoint = self.checkpoint if is_usable(self.checkpoint) else None

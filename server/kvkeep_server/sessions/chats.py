@@ -23,7 +23,7 @@ from kvkeep.errors import InputError
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.directory import Directory
-from kvkeep_server.sessions.matching import Match, best_match, match
+from kvkeep_server.sessions.matching import Match, best_match, match, recent_in_common
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Holder, Record
 from kvkeep_server.store.base import Key, StoreError
@@ -114,7 +114,7 @@ class Chats:
         record.conversation = source.conversation.branch()
         theirs = source.conversation.state.transcript.fingerprints
         has_moved_on = len(theirs) > 0 and theirs[-1] in history.fingerprints[-8:]
-        if found.shared > 1 or has_moved_on:
+        if found.shared > 1 or has_moved_on or recent_in_common(source, history) > 1:
             record.may_store &= source.may_store
             self._toolkit.recaller.hand_over(source.session, record.session)
         if has_moved_on and source in self._chats:

@@ -146,16 +146,20 @@ class Job:
             raise unknown_session(record.key)
         if is_audited := isinstance(request, Generate) and context.auditor.chooses():
             request = replace(request, logprobs=True)
-        await context.snapshots.look_up(record)
-        record.in_use = True
-        stored = Bookmark(record.snapshot.position, record.snapshot.applied) if record.snapshot else None
-        self.planned = planned = await context.workers.run(self._size, partial(conversation.plan, request, stored))
-        record.in_use = False
-        context.admission.wake()
+        planned = await self._plan(record, request)
         try:
             await context.directory.check_new(record)
-            if planned.turn and await self._wait_for_admission(record, planned.turn):
-                await self._run_in_engine(record, planned.turn)
+            counted_on = self._own_start(record, planned.turn) if planned.turn else 0
+            is_admitted = planned.turn and await self._wait_for_admission(record, planned.turn)
+            if is_admitted and planned.is_history and self._own_start(record, self.turn) < counted_on:
+                # Its cache was dropped while it waited. A new plan skims, where this one would replay the whole log.
+                assert self._ticket
+                conversation.abandon(planned)
+                context.admission.leave(self._ticket)
+                planned = await self._plan(record, request)
+                is_admitted = await self._wait_for_admission(record, self.turn)
+            if is_admitted:
+                await self._run_in_engine(record, self.turn)
             if is_kept := conversation.finish(planned):
                 await self._store(record)
         except BaseException:
@@ -167,6 +171,16 @@ class Job:
             raise self._cancel_reason or ApiError(499, "aborted", "the client left")
         if is_audited:
             context.auditor.add(self.turn)
+
+    async def _plan(self, record: Record, request: Request) -> PlannedTurn:
+        context = self._context
+        await context.snapshots.look_up(record)
+        stored = Bookmark(record.snapshot.position, record.snapshot.applied) if record.snapshot else None
+        record.in_use = True
+        self.planned = await context.workers.run(self._size, partial(record.conversation.plan, request, stored))
+        record.in_use = False
+        context.admission.wake()
+        return self.planned
 
     def _stop_preparing(self) -> None:
         self._context.admission.preparing -= self._is_preparing
@@ -197,7 +211,7 @@ class Job:
         return start.position if start and not turn.request.rebuild else 0
 
     def _may_share(self, turn: Turn, own_start: int) -> bool:
-        """A named session's later turns are like no other's, and a prompt that is scored needs all its logits."""
+        """Later turns under a `session_id` share no prefix with others, and scoring needs every token's logits."""
         request, is_sent_whole = turn.request, not turn.start or isinstance(self._target, ChatTarget)
         is_long = turn.end_position + request.max_tokens * isinstance(self._target, OneOff) - own_start > FEWEST_SAVED
         return bool(self._context.prefixes.capacity) and is_sent_whole and is_long and not request.observer

@@ -13,7 +13,7 @@ from kvkeep.engine.prefix import common_start
 from kvkeep_server.sessions.record import Record
 
 SAMPLES = 16  # the messages that are looked up in each chat, to estimate how much of a history it has
-FEW = 4  # a chat that lacks no more than this many of the history's last messages needs no rival
+FEW = 4  # if the best chat lacks at most this many messages, no other is looked for to copy tokens from
 
 
 class Match(NamedTuple):
@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 
 def match(chat: Record, history: History, name: str | None) -> Match:
-    """Only a request with the chat's own name, or like the chat with none, may take it or what was trimmed from it."""
+    """A request may take over a chat, or its trimmed messages, only if both have the same name or neither has one."""
     state, checkpoint = chat.conversation.state, chat.session.checkpoint
     transcript, sent = state.transcript, history
     shared = common_start(transcript.fingerprints, history.fingerprints)
@@ -45,7 +45,12 @@ def match(chat: Record, history: History, name: str | None) -> Match:
     parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
     continues = bool(transcript) and chat.name == name and transcript.through_last_reply(shared) == len(transcript)
     has_checkpoint = checkpoint is not None and checkpoint.position <= parting
-    is_named_chat = bool(name) and chat.name == name and _recent_in_common(chat, sent) > 1
+    is_named_chat = (
+        bool(name)
+        and chat.name == name
+        and _count_in(sent.fingerprints, transcript.fingerprints[-SAMPLES:]) > 1
+        and recent_in_common(chat, sent) > 1
+    )
     return Match(chat, state, history, shared, continues, has_checkpoint, is_named_chat)
 
 
@@ -54,8 +59,8 @@ def best_match(
 ) -> Match | None:
     """`chats` are in order of use, newest first, and of equal fits the newest wins."""
     named = (chat for chat in chats if name and chat.name == name)
-    own = max(named, key=lambda chat: _recent_in_common(chat, history), default=None)
-    if own and _recent_in_common(own, history) > 1:
+    own = max(named, key=lambda chat: recent_in_common(chat, history), default=None)
+    if own and recent_in_common(own, history) > 1:
         return match(own, history, name)
     found = [match(chat, history, name) for chat in chats if _may_match(chat, history)]
     found = [each._replace(continues=each.continues and not each.chat.busy) for each in found if each.shared]
@@ -66,8 +71,11 @@ def best_match(
         return best
     samples = history.fingerprints[:: max(1, len(history.fingerprints) // SAMPLES)]
     # The most alike chat lends its tokens, so that a long history is not tokenised again.
-    alike = max(chats, key=lambda chat: _count_in(chat, samples), default=None)
-    if alike and _count_in(alike, samples) > (_count_in(best.chat, samples) if best else 0) + 1:
+    alike = max(chats, key=lambda chat: _count_in(_messages_of(chat), samples), default=None)
+    if (
+        alike
+        and _count_in(_messages_of(alike), samples) > (_count_in(_messages_of(best.chat), samples) if best else 0) + 1
+    ):
         return _as_lender(alike, history)
     return best
 
@@ -77,26 +85,30 @@ def _may_match(chat: Record, history: History) -> bool:
     theirs = chat.conversation.state.transcript.fingerprints
     if not len(theirs) or theirs[0] == history.fingerprints[0]:
         return bool(len(theirs))
-    return history.messages[0].role != "system" and theirs[-1] in history.fingerprints[-2 * FEW :]
+    return history.messages[0].role != "system" and _count_in(theirs[-2 * FEW :], history.fingerprints[-2 * FEW :]) > 0
 
 
 def _as_lender(chat: Record, history: History) -> Match:
     return Match(chat, chat.conversation.state, history, shared=0, continues=False, has_checkpoint=False)
 
 
-def _recent_in_common(chat: Record, history: History) -> int:
+def recent_in_common(chat: Record, history: History) -> int:
     """How many of the history's last messages the chat has.
 
-    A client may give its chat's name to a side request too, as for a title. That shares no exchange with the
-    chat, and so leaves it alone.
+    A client may give its chat's name to a side request too, as for a title. Unless that shares a recent
+    exchange with the chat, it leaves the chat alone.
     """
     recent = range(max(0, len(history.messages) - SAMPLES), len(history.messages))
     spoken = [index for index in recent if history.messages[index].role != "system"]
-    return _count_in(chat, history.fingerprints[spoken])
+    return _count_in(_messages_of(chat), history.fingerprints[spoken])
 
 
-def _count_in(chat: Record, hashes: Integers) -> int:
-    return int((chat.conversation.state.transcript.fingerprints == hashes[:, None]).any(1).sum())
+def _count_in(many: Integers, few: Integers) -> int:
+    return int((many == few[:, None]).any(1).sum())
+
+
+def _messages_of(chat: Record) -> Integers:
+    return chat.conversation.state.transcript.fingerprints
 
 
 def _is_in_doubt(found: Sequence[Match]) -> bool:

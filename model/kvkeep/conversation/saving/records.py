@@ -94,12 +94,18 @@ class Summary(Saved):
     first: Count | None
     state: SavedCache | None
     last_turn: LastTurn | None
+    trimmed: tuple[Count, Count] = (0, 0)
 
 
 def summarise(toolkit: Toolkit, state: ConversationState) -> Summary:
     cache = SavedCache(**vars(state.cache) | {"policy": state.cache.policy.spec()}) if state.cache else None
     return Summary(
-        model=toolkit.model.name, reads=toolkit.reads, first=state.first, state=cache, last_turn=state.last_turn
+        model=toolkit.model.name,
+        reads=toolkit.reads,
+        first=state.first,
+        state=cache,
+        last_turn=state.last_turn,
+        trimmed=(state.trimmed.start, state.trimmed.stop),
     )
 
 
@@ -156,7 +162,9 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
         fields: dict[str, Any] = dict(saved) | {"policy": policy_of(saved.policy), "bytes": size}
         cache = CacheState(**fields)
     transcript = Transcript().extended(messages, places)
-    return ConversationState(log, log.size, transcript, summary.first, cache, summary.last_turn)
+    return ConversationState(
+        log, log.size, transcript, summary.first, cache, summary.last_turn, range(*summary.trimmed)
+    )
 
 
 def _encode_message(message: Message, place: Place) -> dict[str, Any]:
