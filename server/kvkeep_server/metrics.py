@@ -36,6 +36,8 @@ class Metrics:
         self.reused_tokens = counter("prompt_tokens_reused", "Prompt tokens that had been read before.")
         self.skimmed_tokens = counter("prompt_tokens_skimmed", "Prompt tokens passed over.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.drafted_tokens = counter("drafted_tokens", "Tokens that speculation guessed.")
+        self.drafts_kept = counter("drafted_tokens_kept", "Those of them that were right.")
         self.requests = counter("requests", "Requests for a turn, by how they ended.", "outcome", OUTCOMES)
         self.between_tokens = histogram("inter_token_latency_seconds", "Time between a turn's tokens.", TOKEN_SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.", TURN_SECONDS)
@@ -78,6 +80,8 @@ class Meter:
         metrics.prompt_tokens.labels(self._policy).inc(prompt.read)
         metrics.reused_tokens.labels(self._policy).inc(prompt.cached)
         metrics.skimmed_tokens.labels(self._policy).inc(prompt.skimmed)
+        metrics.drafted_tokens.labels(self._policy).inc(turn.drafted)
+        metrics.drafts_kept.labels(self._policy).inc(turn.drafts_kept)
         metrics.queue_time.observe(turn.began_at - self._arrived_at)
         self._count_evicted(turn.evicted)
         if turn.outcome in ("stop", "length"):

@@ -36,22 +36,26 @@ class Cache(ABC):
         """How many of `wanted` tokens the next chunk can hold. Changes nothing."""
         return wanted
 
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether it can stage tokens of which only the first few may be accepted."""
+        return True
+
     def make_room(self, source: Source) -> None:  # noqa: B027
         """Call it before `stage`. A cache that evicts in batches does so now, if it is full."""
 
-    def stage(self, tokens: Sequence[int], read_indices: Integers | None = None) -> Chunk:
+    def stage(self, tokens: Sequence[int], read_indices: Integers | None = None, has_drafts: bool = False) -> Chunk:
         """Make the chunk that reads these tokens, or only the first of them if the rest need a chunk of their own.
 
         `read_indices` is given for earlier tokens that are read again after `restart`.
         """
         if read_indices is None:
             read_indices = np.arange(self.tokens_read, self.tokens_read + len(tokens))
-        self._staged_indices = read_indices
+        self._staged_indices, self._has_drafts = read_indices, has_drafts
         return self._stage(tokens, read_indices)
 
-    def accept(self, chunk: Chunk) -> None:
-        """Add the tokens of the staged chunk, which the model has read."""
-        count = len(chunk.tokens)
+    def accept(self, chunk: Chunk, count: int) -> None:
+        """Add the tokens of the staged chunk, which the model has read: all or, if it has drafts, the first `count`."""
         self.is_ahead = True
         self._accept(chunk, count)
         self.table_row += count

@@ -88,7 +88,7 @@ class PositionalCache(Cache):
         return np.concatenate((order[:pins], order[start:])), starts, starts
 
     def _accept(self, chunk: Chunk, count: int) -> None:
-        (columns, pinned, freed), order, rows = self._staged, chunk.order, chunk.fresh
+        (columns, pinned, freed), order, rows = self._staged, chunk.order, chunk.fresh[:, :count]
         del self._staged
         if pinned is not None:
             # What stays is what the last token attends to.

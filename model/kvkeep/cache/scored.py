@@ -61,6 +61,10 @@ class ScoredCache(Cache):
     def room(self, wanted: int) -> int:
         return min(wanted, self.policy.budget - self.entries or self._stride)
 
+    @property
+    def takes_drafts(self) -> bool:
+        return len(self._tallies) <= 1  # see `_staged_tallies`
+
     def make_room(self, source: Source) -> None:
         if self.entries == self.policy.budget:
             survivors = self._survivors(self.contents(), source)
@@ -88,25 +92,31 @@ class ScoredCache(Cache):
         )
 
     def _staged_tallies(self, count: int) -> Tallies | None:
-        """A copy of the tallies, for the next `count` tokens to add to."""
-        queries = self.policy.attention_queries
+        """A copy of the tallies, for the next `count` tokens to add to.
+
+        With drafts there is a copy for each number of tokens that may be accepted. Copy j lacks the last j tokens.
+        """
+        queries, sums, decay = self.policy.attention_queries, self._tallies, self._decay
         if not queries:
             return None
         if queries == "all":
-            return Tallies(self._tallies.copy(), self._head_starts, np.array([1] * count), self._decay)
-        before_eviction = self.policy.budget - 1 - self.entries - np.arange(count)  # tokens to come after each
-        counts = np.maximum(0, -((before_eviction - queries) // self._stride))
-        return Tallies(self._tallies.copy(), self._head_starts, counts)
+            counts = np.array([1] * count)
+        else:
+            before_eviction = self.policy.budget - 1 - self.entries - np.arange(count)  # tokens to come after each
+            counts = np.maximum(0, -((before_eviction - queries) // self._stride))
+        if self._has_drafts:
+            return Tallies(sums.repeat(count, axis=0), self._head_starts, counts * np.arange(count, 0, -1), decay)
+        return Tallies(sums.copy(), self._head_starts, counts, decay)
 
     def _accept(self, chunk: Chunk, count: int) -> None:
         slots = (self._head_starts + self._counts)[:, None] + np.arange(count)
-        self.slab.write(slots, chunk.fresh)
+        self.slab.write(slots, chunk.fresh[:, :count])
         self._read_indices[slots] = self._staged_indices[:count]
         self._counts, self.entries = self._counts + count, self.entries + count
         if chunk.tallies:
-            self._tallies = chunk.tallies.sums
+            self._tallies = chunk.tallies.sums[[len(chunk.tokens) - count]] if self._has_drafts else chunk.tallies.sums
         if (length := self._queries.shape[2]) and self._staged_indices[0] == self.tokens_read:
-            newest = chunk.queries[:, :, -length:].cpu().numpy()
+            newest = chunk.queries[:, :, :count][:, :, -length:].cpu().numpy()
             self._queries[:, :, self._staged_indices[:count][-length:] % length] = newest
 
     def contents(self) -> Contents:

@@ -5,18 +5,21 @@ from typing import TypeVar
 
 import numpy as np
 
+from kvkeep.backends.base import Chunk, Floats
 from kvkeep.engine.scheduler import Scheduler
 from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model
 
 T = TypeVar("T")
+Drafted = dict[Turn, tuple[Chunk, Floats]]  # each chunk that has drafts, with its hidden states
+DRAFTING_ROWS = 8  # a step has drafts only up to this many tokens in all; beyond that, each costs as much as a real one
 
 
 class Engine:
     """Not thread-safe. `EngineThread` runs one for many threads."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, speculate: bool = False) -> None:
+        self.model, self._speculate = model, speculate
         self.turns: list[Turn] = []
         shape = model.shape
         # The last argument is `break_even`: the cache size at which attention costs as much as the rest of a layer.
@@ -44,8 +47,9 @@ class Engine:
         plan = self._plan()
         try:
             with self.model.decoder.in_use:
-                self._read(plan)
-                self._sample([turn for turn in plan if not turn.outcome and turn.caught_up()])
+                drafted = self._read(plan)
+                ready = [turn for turn in plan if not turn.outcome and turn not in drafted and turn.caught_up()]
+                self._sample(ready, drafted)
         except Exception as error:  # the forward pass itself failed, which all these turns share
             for turn in plan:
                 if not turn.outcome:
@@ -63,26 +67,39 @@ class Engine:
         counts = self._scheduler.plan(list(demands.values()), keep_short=not foreground)
         return dict(zip(demands, counts, strict=True))
 
-    def _read(self, plan: dict[Turn, int]) -> None:
-        """Stage a chunk for each turn, read all chunks in one forward pass, and only then add them to the caches."""
-        chunks = {
-            turn: chunk for turn, count in plan.items() if count and (chunk := _isolated(turn, turn.stage, count))
-        }
+    def _read(self, plan: dict[Turn, int]) -> Drafted:
+        """Stage a chunk for each turn, read all chunks in one forward pass, and only then add them to the caches.
+
+        Chunks with drafts are returned instead, since sampling decides how much of them is kept.
+        """
+        most_drafts = max(0, DRAFTING_ROWS - sum(plan.values())) // max(1, len(plan)) if self._speculate else 0
+        staged = ((turn, _isolated(turn, turn.stage, count, most_drafts)) for turn, count in plan.items() if count)
+        chunks, drafted = {turn: chunk for turn, chunk in staged if chunk}, Drafted()
         if not chunks:
-            return
+            return drafted
         hidden = self.model.decoder.read(list(chunks.values()))
         for turn, chunk in chunks.items():
             rows, hidden = hidden[: len(chunk.tokens)], hidden[len(chunk.tokens) :]
-            _isolated(turn, turn.accept, chunk, rows)
+            if turn.has_drafts:
+                drafted[turn] = chunk, rows
+            else:
+                _isolated(turn, turn.accept, chunk, rows)
+        return drafted
 
-    def _sample(self, turns: list[Turn]) -> None:
+    def _sample(self, turns: list[Turn], drafted: Drafted) -> None:
         for turn in turns:
             if not turn.request.max_tokens:
                 _isolated(turn, turn.finish, "length")
-        if turns := [turn for turn in turns if not turn.outcome]:
-            logits = self.model.decoder.logits(np.array([turn.reader.hidden for turn in turns]))
-            for turn, row in zip(turns, logits, strict=True):
-                _isolated(turn, turn.sample, row)
+        turns = [turn for turn in turns if not turn.outcome]
+        if not (
+            rows := [*(turn.reader.hidden for turn in turns), *(row for _, own in drafted.values() for row in own)]
+        ):
+            return
+        logits, first = self.model.decoder.logits(np.array(rows)), len(turns)
+        for turn, row in zip(turns, logits, strict=False):
+            _isolated(turn, turn.sample, row)
+        for turn, (chunk, hidden) in drafted.items():
+            _isolated(turn, turn.check_drafts, chunk, hidden, logits[first : (first := first + len(hidden))])
 
 
 def _isolated(turn: Turn, action: Callable[..., T], *arguments: object) -> T | None:

@@ -136,9 +136,12 @@ class Reader:
         wanted = len(self._to_reread) or len(self._recalled) or end - self.position
         return self.cache.room(wanted)
 
-    def take(self, count: int) -> Chunk:
-        """Stage the next chunk, of `count` tokens or fewer. `count` is at most what `prepare` returned."""
-        cache, shape = self.cache, self.backend.shape
+    def take(self, count: int, drafts: Sequence[int] = ()) -> Chunk:
+        """Stage the next chunk, of `count` tokens or fewer. `count` is at most what `prepare` returned.
+
+        `drafts` are guesses at the tokens after the log's last. As many as there is room for join the chunk.
+        """
+        cache, shape, count = self.cache, self.backend.shape, count + len(drafts)
         if shape.learned_positions:
             if cache.table_row == shape.context:
                 self._to_reread = cache.to_reread(shape.context // 2)
@@ -151,11 +154,13 @@ class Reader:
         if len(self._to_reread):
             read_indices = self._to_reread[:count]
             return cache.stage(self.order.tokens(read_indices, self.log), read_indices)
+        if drafts:
+            return cache.stage([*self.log.tokens[self.position :], *drafts][:count], has_drafts=True)
         return cache.stage(self._recalled[:count] or self.log.tokens[self.position : self.position + count])
 
     def accept(self, chunk: Chunk, hidden: Floats) -> None:
-        """Move past the chunk that the model has just read. `hidden` has a row for each of its tokens."""
-        self.cache.accept(chunk)
+        """Move past the chunk that the model has just read. `hidden` has a row for each token that is kept."""
+        self.cache.accept(chunk, len(hidden))
         count, self.hidden = len(hidden), hidden[-1].copy()
         if len(self._to_reread):
             self._to_reread = self._to_reread[count:]

@@ -20,8 +20,8 @@ STOP_SECONDS = 5
 class EngineThread:
     """The thread ends at `stop`, or when this object is freed, or when Python exits."""
 
-    def __init__(self, model: Model) -> None:
-        self._loop, self._submitting = _Loop(model), threading.Lock()
+    def __init__(self, model: Model, speculate: bool = False) -> None:
+        self._loop, self._submitting = _Loop(Engine(model, speculate)), threading.Lock()
         self._stop = weakref.finalize(self, self._loop.stop)
 
     def submit(self, turn: Turn) -> None:
@@ -61,8 +61,8 @@ class EngineThread:
 class _Loop:
     """It is a separate object so that the running thread does not keep its `EngineThread` alive."""
 
-    def __init__(self, model: Model) -> None:
-        self.engine = Engine(model)
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.busy_since: float | None = None
         self.thread = threading.Thread(target=self._run, name="kvkeep-engine", daemon=True)

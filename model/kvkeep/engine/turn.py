@@ -1,6 +1,5 @@
 """One turn in the engine: it adds a prompt to a session's log, waits until that is read, and then samples tokens."""
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,16 +7,15 @@ from typing import Literal
 
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.engine.copying import Copier
+from kvkeep.engine.drafts import Drafter
 from kvkeep.engine.log import Event, Log, Skim, Switch, TurnEnd
 from kvkeep.engine.reader import Reader
 from kvkeep.engine.request import TurnRequest, check, peak_bytes, session_pins, session_shares
-from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
 from kvkeep.engine.scheduler import Demand
 from kvkeep.engine.session import CacheState, Session
 from kvkeep.engine.spans import Span
-from kvkeep.errors import ModelError
+from kvkeep.engine.writing import Writer, Written
 from kvkeep.models.load import Model
-from kvkeep.text.stream import LOOK_BACK, Detokenizer, StopFilter
 
 OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
 Outcome = Literal["stop", "length", "aborted", "failed"]
@@ -57,6 +55,8 @@ class Turn:
         self.is_kept = False  # True once the turn has ended and all or part of it stays in the session's log
         self.cancelled = False  # any thread may set it
         self.restarts = 0
+        self.drafted = self.drafts_kept = 0  # tokens
+        self.has_drafts = False  # in the chunk that it has staged
         self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
         self.skims: list[Span] = []  # what it passes over from there on, while replaying earlier turns too
         self.copier = Copier(request.checkpoint_at)
@@ -72,7 +72,7 @@ class Turn:
 
     @property
     def met_stop_string(self) -> bool:
-        return self.outcome != "failed" and bool(self.tokens) and self._stops.stopped
+        return bool(self.tokens) and self._writer.met_stop_string
 
     @property
     def reader(self) -> Reader:
@@ -117,16 +117,12 @@ class Turn:
 
     def begin(self) -> None:
         self.began_at = time.perf_counter()
-        session, request, tokenizer = self.session, self.request, self.model.tokenizer
+        session, request = self.session, self.request
         if session.first is None:
             session.first = request.first
         log = self._add_to(session.log)
         self._stop_at = max(self.end_position, log.events[-1].at) if request.unread else None
-        self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
-        self._detokenizer = Detokenizer(tokenizer.decode, log.tokens[-LOOK_BACK:])
-        self._special_stops = {
-            token: name for token, name in tokenizer.special.items() if any(name in stop for stop in request.stop)
-        }
+        self._writer, self._drafter = Writer(self.model, request, log.tokens), Drafter()
         reader = session.open(self.model.backend, len(log.tokens) + request.max_tokens)
         self.reused, self.skims = reader.position, log.skims(reader.applied)
         self.copier.begin(reader, self.end_position)
@@ -139,9 +135,14 @@ class Turn:
         room = room or reader.prepare(self._stop_at)
         return Demand(room, reader.backlog, reader.cache.entries, is_generating=bool(self.tokens) and room == 1)
 
-    def stage(self, count: int) -> Chunk:
-        reader = self.reader
-        restarts, chunk = reader.restarts, reader.take(count)
+    def stage(self, count: int, most_drafts: int) -> Chunk:
+        reader, drafts = self.reader, list[int]()
+        if most_drafts and self.tokens and reader.backlog == 1 and reader.cache.takes_drafts:
+            drafts = self._drafter.draft(
+                reader.log.tokens, min(most_drafts, self.request.max_tokens - len(self.tokens) - 1)
+            )
+        restarts, chunk = reader.restarts, reader.take(count, drafts)
+        self.has_drafts = bool(drafts) and not reader.inserted
         # Restarts while replaying earlier turns are not this turn's.
         if reader.position >= self.start - 1 or self.request.rebuild:
             self.restarts += reader.restarts - restarts
@@ -170,34 +171,36 @@ class Turn:
         return reader.backlog <= self.request.unread
 
     def sample(self, logits: Floats) -> None:
-        request, log = self.request, self.session.log
-        choices = logits[: self.model.tokenizer.size]
-        token = self._sampler.sample(choices, len(log.tokens))
-        if not math.isfinite(logits[token]):
-            raise ModelError("the model's logits are not finite; its weights may be damaged")
-        log.tokens.append(token)
-        ends = token in self.model.end_tokens and not request.ignore_eos
-        own_text = "" if ends else self._detokenizer.add(token)
-        text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
-        stops = ends or self._stops.stopped
-        last = stops or len(self.tokens) + 1 == request.max_tokens
-        logprob = None
-        top: tuple[tuple[int, float], ...] = ()
-        if request.logprobs:
-            normaliser = log_normaliser(logits)
-            logprob = float(logits[token]) - normaliser
-            if request.top_logprobs:
-                top = tuple(
-                    (each, float(logits[each]) - normaliser) for each in likeliest(choices, request.top_logprobs)
-                )
-        text += self._stops.held if last else ""
-        evicted = max(0, self.reader.evicted - self._evicted_before)
-        entries, now = self.reader.cache.entries, time.perf_counter()
-        self.tokens.append(Token(token, text, entries, evicted, now, logprob, top, own_text, last))
-        if self.on_token:
-            self.on_token(self.tokens[-1])
-        if last:
-            self.finish("stop" if stops else "length")
+        self._add([self._writer.write(logits)], self.reader.cache.entries)
+
+    def check_drafts(self, chunk: Chunk, hidden: Floats, logits: Floats) -> None:
+        """Sample after each of the chunk's tokens, for as long as that gives the next. The cache takes only those."""
+        written, entries = list[Written](), self.reader.cache.entries + 1
+        for row, draft in zip(logits, [*chunk.tokens[1:], None], strict=True):
+            written.append(self._writer.write(row))
+            if written[-1].ending or written[-1].id != draft:
+                break
+        self.reader.accept(chunk, hidden[: len(written)])
+        self.drafted, self.drafts_kept = self.drafted + len(chunk.tokens) - 1, self.drafts_kept + len(written) - 1
+        if len(chunk.tokens) > 1:
+            self._drafter.learn(accepted=len(written) - 1)
+        self._add(written, entries)
+
+    def _add(self, written: list[Written], first_entries: int) -> None:
+        """Add tokens to the stream. The cache had `first_entries` when the first was sampled, unless it was full."""
+        reader, now = self.reader, time.perf_counter()
+        for index, each in enumerate(written):
+            entries = min(reader.cache.entries, first_entries + index)
+            evicted_since = len(written) - 1 - index - (reader.cache.entries - entries)
+            evicted, is_last = max(0, reader.evicted - evicted_since - self._evicted_before), each.ending is not None
+            reader.log.tokens.append(each.id)
+            self.tokens.append(
+                Token(each.id, each.text, entries, evicted, now, each.logprob, each.top, each.own_text, is_last)
+            )
+            if self.on_token:
+                self.on_token(self.tokens[-1])
+        if ending := written[-1].ending:
+            self.finish(ending)
 
     def finish(self, outcome: Outcome) -> None:
         log = self.session.log

@@ -71,7 +71,7 @@ class Group:
             if tallies := chunk.tallies:
                 columns, real = _columns(chunk, width)
                 targets = (tallies.head_starts[:, None] + columns)[real]
-                tallies.sums *= tallies.decay ** len(chunk.tokens)
+                tallies.sums *= float(tallies.decay) ** _adds_to(tallies).sum(0)[:, None]
                 tallies.sums[:, targets] += added[: len(tallies.sums), :, : real.shape[1]][:, real]
 
 
@@ -144,8 +144,13 @@ def _biases(chunk: Chunk, width: int) -> NDArray[np.float32]:
 
 def _tally_weights(tallies: Tallies) -> NDArray[np.float64]:
     """[tokens, tallies]: how much of each token's attention is in each tally when the chunk ends."""
-    later_tokens = np.arange(len(tallies.counts))[::-1, None]
-    return (tallies.counts[:, None] > np.arange(len(tallies.sums))) * float(tallies.decay) ** later_tokens
+    adds = _adds_to(tallies)
+    return adds * float(tallies.decay) ** (adds.sum(0) - adds.cumsum(0))
+
+
+def _adds_to(tallies: Tallies) -> NDArray[np.bool_]:
+    """[tokens, tallies]: whether the token adds to the tally."""
+    return tallies.counts[:, None] > np.arange(len(tallies.sums))
 
 
 def _power_of_two(count: int) -> int:

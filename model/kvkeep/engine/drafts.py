@@ -1,0 +1,57 @@
+"""Speculation: guess a turn's next tokens from its own log, so that one step can check several at once.
+
+A guess is kept only if it is the very token that sampling gives, so the output is the same as without.
+"""
+
+from array import array
+
+SHORTEST_MATCH, LONG_MATCH = 4, 10  # tokens at the stream's end that must have occurred before
+SHORT_DRAFT, LONG_DRAFT = 3, 7  # with the sampled token they fill one or two of the kernels' tiles
+FURTHEST_BACK = 1 << 18  # tokens searched, which bounds the time that a step spends here
+LONGEST_REST = 32
+
+
+class Drafter:
+    """It belongs to one turn."""
+
+    def __init__(self) -> None:
+        self._text = bytearray()  # the log's newest tokens, for searching
+        self._first = self._known = 0  # the positions at which `_text` begins and ends
+        self._source = 0  # the position that the last draft was copied from, moved on by what was accepted
+        self._misses = self._rest = 0
+
+    def draft(self, tokens: "array[int]", most: int) -> list[int]:
+        """Return what followed the last time that the stream ended as it does now."""
+        self._rest = max(0, self._rest - 1)
+        if self._rest or most < 1 or len(tokens) <= SHORTEST_MATCH:
+            return []
+        source = self._source if _matches(tokens, self._source, SHORTEST_MATCH) else self._search(tokens)
+        if not source:
+            return []
+        self._source = source
+        count = LONG_DRAFT if not self._misses and _matches(tokens, source, LONG_MATCH) else SHORT_DRAFT
+        return tokens[source : source + min(most, count)].tolist()
+
+    def learn(self, accepted: int) -> None:
+        """After a draft of which nothing was right, rest for a while, and longer each time."""
+        self._source += accepted + 1
+        self._misses = 0 if accepted else self._misses + 1
+        self._rest = 0 if accepted else min(LONGEST_REST, 2 ** (self._misses - 1))
+
+    def _search(self, tokens: "array[int]") -> int:
+        """The position after the newest earlier occurrence of the stream's last tokens. 0 if there is none."""
+        if not self._known:
+            self._first = self._known = max(0, len(tokens) - FURTHEST_BACK)
+        self._text += tokens[self._known :]
+        self._known, size = len(tokens), tokens.itemsize
+        for length in (LONG_MATCH, SHORTEST_MATCH):
+            ending, end = self._text[-length * size :], len(self._text) - size
+            while (at := self._text.rfind(ending, 0, end)) > 0 and at % size:  # it began in the middle of a token
+                end = at + len(ending) - 1
+            if at >= 0:
+                return self._first + (at + len(ending)) // size
+        return 0
+
+
+def _matches(tokens: "array[int]", source: int, length: int) -> bool:
+    return length <= source < len(tokens) and tokens[source - length : source] == tokens[-length:]

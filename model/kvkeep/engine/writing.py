@@ -1,0 +1,56 @@
+"""Turns a turn's logits into tokens and text, until something ends the reply."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from kvkeep.backends.base import Floats
+from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
+from kvkeep.errors import ModelError
+from kvkeep.models.load import Model
+from kvkeep.text.stream import LOOK_BACK, Detokenizer, StopFilter
+
+
+class Written(NamedTuple):
+    """See `Token`."""
+
+    id: int
+    text: str
+    own_text: str
+    logprob: float | None
+    top: tuple[tuple[int, float], ...]
+    ending: Literal["stop", "length"] | None
+
+
+class Writer:
+    def __init__(self, model: Model, request: TurnRequest, stream: Sequence[int]) -> None:
+        """The reply follows `stream`."""
+        self._model, self._request, self._start, self._count = model, request, len(stream), 0
+        self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
+        self._detokenizer = Detokenizer(model.tokenizer.decode, stream[-LOOK_BACK:])
+        special = model.tokenizer.special.items() if request.stop else ()
+        self._special_stops = {token: name for token, name in special if any(name in stop for stop in request.stop)}
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stops.stopped
+
+    def write(self, logits: Floats) -> Written:
+        request, choices = self._request, logits[: self._model.tokenizer.size]
+        token = self._sampler.sample(choices, self._start + self._count)
+        if not math.isfinite(logits[token]):
+            raise ModelError("the model's logits are not finite; its weights may be damaged")
+        self._count += 1
+        ends = token in self._model.end_tokens and not request.ignore_eos
+        own_text = "" if ends else self._detokenizer.add(token)
+        text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
+        ending: Literal["stop", "length"] | None = "length" if self._count == request.max_tokens else None
+        ending = "stop" if ends or self._stops.stopped else ending
+        text += self._stops.held if ending else ""
+        if not request.logprobs:
+            return Written(token, text, own_text, None, (), ending)
+        normaliser = log_normaliser(logits)
+        rivals = likeliest(choices, request.top_logprobs) if request.top_logprobs else ()
+        top = tuple((each, float(logits[each]) - normaliser) for each in rivals)
+        return Written(token, text, own_text, float(logits[token]) - normaliser, top, ending)
