@@ -43,6 +43,25 @@ FAMILIES = {
     "mistral": SIZES | {"sliding_window": 11, "head_dim": 80},
     "qwen2": SIZES | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": SIZES | {"head_dim": 32, "tie_word_embeddings": True},
+    "smollm3": SIZES | {"num_hidden_layers": 4, "pad_token_id": 0},
+    "gemma3_text": SIZES
+    | {"num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 9}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": SIZES
+    | {
+        "num_attention_heads": 6,
+        "pad_token_id": 0,
+        "original_max_position_embeddings": 256,
+        "partial_rotary_factor": 0.75,
+    }
+    | {
+        "rope_scaling": {
+            "rope_type": "longrope",
+            "short_factor": [1, 1.5, 3],
+            "long_factor": [2, 4, 8],
+            "attention_factor": 1.2,
+        }
+    },
     "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 128},
 }
 _folders = tempfile.TemporaryDirectory(prefix="kvkeep-tests-")

@@ -48,7 +48,7 @@ class Service:
         )
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
         self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim)
-        self.engine = engine = EngineThread(model)
+        self.engine = engine = EngineThread(model, settings.speculate == "auto")
         self.archive = archive = Archive(store, toolkit)
         self.snapshots = snapshots = Snapshots(store, model)
         prefixes = Prefixes(int(settings.cache_memory), settings.reuse_prefixes)

@@ -30,7 +30,7 @@ Key = Annotated[SecretStr, Field(min_length=1)]
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVKEEP_", env_ignore_empty=True, allow_inf_nan=False)
 
-    model: str = Field(DEFAULT_MODEL, description="A hub name or a folder.")
+    model: str = Field(DEFAULT_MODEL, description="A hub name, a folder, a GGUF file or OWNER/REPO:Q4_K_M.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     policy: str = Field("sink", description="The policy of a new session whose request names none.")
@@ -45,7 +45,12 @@ class Settings(BaseSettings):
         "Default: twice the budget for a /v1 chat's earlier messages.",
     )
     reuse_prefixes: bool = Field(True, description="Do not read a prompt's start again if it has just been read.")
-    weights: Literal["auto", "int8"] = Field("auto", description="auto keeps the checkpoint's width; or int8.")
+    weights: Literal["auto", "int8", "int4"] = Field(
+        "auto", description="auto keeps the checkpoint's width; int8; int4."
+    )
+    speculate: Literal["auto", "off"] = Field(
+        "auto", description="auto guesses tokens ahead from the session's log; off."
+    )
     kv: Literal["auto", "int8"] = Field(
         "auto", description="auto is float16 for a 16-bit model, else float32; or int8."
     )

@@ -35,8 +35,11 @@ WIDE = {"hidden_size": 136, "head_dim": 64, "intermediate_size": 200}
 def test_int8_weights_agree_between_backends_and_stay_near_the_original(family):
     changes, tokens = WIDE if family == "llama" else {}, TOKENS[:100]
     tuned, reference = (logprobs(tiny(family, backend, "int8", **changes), tokens, "full") for backend in BACKENDS)
-    assert (tuned - reference).abs().max() < 5e-4
-    assert 1e-4 < (tuned - logprobs(tiny(family, **changes), tokens, "full")).abs().mean() < 0.1
+    original = logprobs(tiny(family, **changes), tokens, "full")
+    # Sooner or later an activation on the edge is rounded the other way, and every later token feels that.
+    assert (tuned - reference)[:5].abs().max() < 5e-4
+    assert (tuned - reference).abs().mean() < (tuned - original).abs().mean() / 3
+    assert 1e-4 < (tuned - original).abs().mean() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -166,3 +169,26 @@ def test_helper_threads_end_with_their_model():
     for helper in helpers:
         helper.join(10)
     assert len(helpers) == 3 and not any(helper.is_alive() for helper in helpers)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
+def test_float16_is_converted_exactly_on_a_cpu_without_instructions_for_it():
+    script = """
+import numba, numpy as np
+from kvkeep.backends.cpu import memory, vectors as v
+widened = memory.primitive(v.VECTOR, memory.INT)(lambda b, address: v.emit_load(b, v.FLOAT16, address))
+@numba.njit
+def there_and_back(floats, halves, count):
+    for at in range(0, count, 16):
+        v.store_float16_before(halves, at, v.load(floats, at), count)
+        v.store(floats, at, widened(halves + 2 * at))
+every = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+between = (every + np.roll(every, 1)) / 2
+values = np.concatenate([every, -between, np.nextafter(between, 0), np.nextafter(between, 1e9)])
+expected, halves = values.astype(np.float16), np.zeros(len(values), np.float16)
+there_and_back(values.ctypes.data, halves.ctypes.data, len(values))
+print(v.CONVERTS_FLOAT16, halves.tobytes() == expected.tobytes(), (values == expected).all())
+"""
+    old = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
+    printed = subprocess.run([sys.executable, "-c", script], env=os.environ | old, capture_output=True, text=True)
+    assert printed.stdout == "False True True\n", printed.stderr

@@ -10,10 +10,12 @@ import huggingface_hub
 import pytest
 
 from kvkeep.errors import ModelError
+from kvkeep.models.hub import find_gguf
 from kvkeep.models.load import load_model
 from tiny import make_checkpoint
 
 COMMIT = "c0" * 20
+FAULTS = {}  # for a file's name: the status and error code of its next answers
 
 
 @pytest.fixture
@@ -27,7 +29,9 @@ def hub(tmp_path, monkeypatch):
             asked.append(name)
             found = place in ("/org/model/resolve/main", f"/org/model/resolve/{COMMIT}") and (folder / name).exists()
             data = (folder / name).read_bytes() if found else b""
-            self.send_response(200 if found else 404)
+            status, code = FAULTS[name].pop() if FAULTS.get(name) else (200 if found else 404, "")
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
             self.send_header("Content-Length", str(len(data)))
@@ -74,3 +78,47 @@ def test_a_model_without_safetensors_is_refused(hub):
     Path(make_checkpoint(hub[0]), "model.safetensors").unlink()
     with pytest.raises(ModelError, match="only safetensors weights"):
         load_model("org/model")
+
+
+def test_only_a_404_means_that_a_file_is_absent(hub, caplog):
+    folder = hub[0]
+    Path(make_checkpoint(folder), "tokenizer_config.json").write_text("{}")
+    FAULTS["tokenizer_config.json"] = [(403, "")]
+    with pytest.raises(ModelError, match=r"did not give tokenizer_config\.json"):
+        load_model("org/model")
+    fetched = load_model("org/model", device="cpu").folder / "tokenizer_config.json"
+    fetched.resolve().unlink()  # as in a cache that another program has partly filled
+    fetched.unlink()
+    FAULTS["tokenizer_config.json"] = [(403, "")]
+    load_model("org/model", device="cpu")
+    assert "going on without tokenizer_config.json" in caplog.text and not fetched.exists()
+    load_model("org/model", device="cpu")
+    assert fetched.exists()
+
+
+def test_a_gated_model_names_its_licence_and_the_token(hub):
+    FAULTS["config.json"] = [(401, "GatedRepo")]
+    with pytest.raises(ModelError, match=r"accept its licence.*HF_TOKEN"):
+        load_model("org/model")
+
+
+def test_a_gguf_file_is_chosen_by_its_type(tmp_path, monkeypatch):
+    names = [
+        "M-Q4_K_M.gguf",
+        "M-IQ4_K_M.gguf",
+        "M-Q4_K_M_XL.gguf",
+        "mmproj-Q4_K_M.gguf",
+        "Q8_0/M.q8_0-00001-of-00002.gguf",
+    ]
+
+    def download(repository, **patterns):
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).touch()
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert [find_gguf("org/model:q4_k_m")] == list(tmp_path.iterdir()) == [tmp_path / names[0]]
+    assert find_gguf("org/model:Q8_0") == tmp_path / names[-1]
+    with pytest.raises(ModelError, match="no GGUF file of the type Q2_K"):
+        find_gguf("org/model:Q2_K")

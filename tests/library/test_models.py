@@ -1,11 +1,14 @@
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import ModelError
+from kvkeep.models import load
 from kvkeep.models.load import load_model
 from oracles import masked_logprobs, visible
 from tiny import BACKENDS, FAMILIES, VOCABULARY, checkpoint, logprobs, make_checkpoint, random_tokens, run, tiny
@@ -115,3 +118,47 @@ def test_a_damaged_or_missing_file_is_refused(name, tmp_path):
     path.unlink()
     with pytest.raises(ModelError, match=name):
         load_model(str(tmp_path))
+
+
+def test_gemmas_text_model_is_read_from_a_checkpoint_that_also_sees_images(tmp_path):
+    folder = make_checkpoint(tmp_path, "gemma3_text")
+    expected, weights = masked_logprobs(folder, TOKENS), tmp_path / "model.safetensors"
+    tensors = {f"language_model.{name}": tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {"vision_tower.norm.weight": torch.ones(3)}, weights)
+    edit_config(folder, lambda config: {"model_type": "gemma3", "text_config": config})
+    assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), expected)
+
+
+def test_longrope_is_held_to_its_original_length_and_works_out_its_own_gain():
+    scaling = {key: value for key, value in FAMILIES["phi3"]["rope_scaling"].items() if key != "attention_factor"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = load_model(make_checkpoint(folder, "phi3", rope_scaling=scaling), device="cpu")
+        assert_close(logprobs(model, TOKENS, "full"), masked_logprobs(folder, TOKENS))
+    assert model.shape.context == 256
+
+
+@pytest.mark.parametrize("family", ["smollm3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("policy", ["sink:first=3,window=9", "keydiff:budget=20", "fade:budget=20"])
+def test_layers_that_rotate_differently_evict_alike_on_both_backends(family, policy):
+    assert_close(*(logprobs(tiny(family, backend), TOKENS[:50], policy) for backend in BACKENDS))
+
+
+@pytest.mark.parametrize("fault", ["too old", "too small"])
+def test_a_gpu_that_cannot_run_the_model_gives_way_to_the_cpu(fault, monkeypatch, caplog):
+    """torch's CPU build stands in for the GPU that is too old, since it fails in the same call."""
+    folder, build = checkpoint(), load._build
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def build_on_the_cpu_only(source, weights, kv, device, *rest):
+        if device.type == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return build(source, weights, kv, device, *rest)
+
+    if fault == "too small":
+        monkeypatch.setattr(load, "choose_device", lambda device: torch.device("cuda"))
+        monkeypatch.setattr(load, "_build", build_on_the_cpu_only)
+    assert load_model(folder).backend.name == "cpu" and "so the CPU does" in caplog.text
+    with pytest.raises(ModelError, match="use --device cpu"):
+        load_model(folder, device="cuda")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvkeep.backends.layers import Attention, Linear
+from kvkeep.backends.matrices import Part
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 
@@ -100,7 +101,7 @@ class Backend(ABC):
     def slab(self, slots: int) -> Slab: ...
 
     @abstractmethod
-    def embedding(self, tokens: Tensor, position_table: Tensor | None) -> Callable[[Any], Any]:
+    def embedding(self, tokens: Part, position_table: Tensor | None, gain: float) -> Callable[[Any], Any]:
         """A layer from the batch to [tokens, width]."""
 
     @abstractmethod

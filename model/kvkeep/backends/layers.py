@@ -6,9 +6,10 @@ from typing import Literal
 
 from torch import Tensor
 
+from kvkeep.backends.matrices import Matrix, Part
 from kvkeep.backends.shape import Shape
 
-Activation = Literal["swiglu", "gelu"]
+Activation = Literal["swiglu", "geglu", "gelu"]
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,17 @@ class Norm:
 
 @dataclass(frozen=True)
 class Linear:
-    """activation(norm(x) @ weight.T + bias): one unit, so that a backend can fuse it."""
+    """output_norm(activation(norm(x) @ weight.T + bias)): one unit, so that a backend can fuse it."""
 
-    weight: Tensor  # [outputs, inputs]; for swiglu, the gate's rows and then the value's
+    weight: Matrix  # [outputs, inputs]. If gated, it has one format, and the gate's rows come before the value's.
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation | None = None
+    output_norm: Norm | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,8 @@ class Block:
 @dataclass(frozen=True)
 class Weights:
     shape: Shape
-    embedding: Tensor  # [vocabulary, width]
+    embedding: Part  # [vocabulary, width]
     position_table: Tensor | None  # [context, width], where positions are learned
     blocks: Iterable[Block]  # read one at a time, so that a model is never in memory twice
-    head: Linear
+    head: Linear  # its weight may be the very same object as `embedding`
+    embedding_gain: float = 1.0

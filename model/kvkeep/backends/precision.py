@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvkeep.backends.formats import INT8
 from kvkeep.errors import ModelError
 
-WEIGHT_GROUP = 64  # int8 weights share a scale among this many inputs
 FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
 class Precision:
-    weights: torch.dtype
+    weights: torch.dtype  # int8 for any quantised format
     kv: torch.dtype
 
     @classmethod
@@ -47,7 +47,7 @@ class Precision:
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] to int8 [outputs, groups, WEIGHT_GROUP] and bfloat16 scales [outputs, groups, 1]."""
-    groups = F.pad(weight.float(), (0, -weight.shape[1] % WEIGHT_GROUP)).unflatten(1, (-1, WEIGHT_GROUP))
+    """[outputs, inputs] to int8 [outputs, groups, INT8.weights] and bfloat16 scales [outputs, groups, 1]."""
+    groups = F.pad(weight.float(), (0, -weight.shape[1] % INT8.weights)).unflatten(1, (-1, INT8.weights))
     scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
     return (groups / scales).round_().clamp_(-127, 127).to(torch.int8), scales

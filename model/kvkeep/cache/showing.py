@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvkeep.backends.base import Backend, Integers
+from kvkeep.backends.shape import Rotary
 from kvkeep.cache.contents import PIECE_SLOTS, Contents
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import ScoredPolicy
@@ -90,10 +91,12 @@ class Showing:
         return torch.from_numpy(shares / shares.mean()).view(self.size[:2]).to(self.backend.device)
 
     def rotate(self, vectors: Tensor, positions: Tensor) -> Tensor:
-        distinct, places = torch.as_tensor(positions).cpu().unique(return_inverse=True)
-        rotations = torch.from_numpy(self.backend.shape.rotations(distinct.numpy()))[places].to(vectors.device)
-        pairs = torch.view_as_complex(vectors.float().contiguous().unflatten(-1, (-1, 2)))
-        return torch.view_as_real(pairs * rotations).flatten(-2)
+        """Where layers rotate differently, the vectors' first axis must be the layer, or else layer 0's way is used."""
+        rotaries, positions = self.backend.shape.rotaries, torch.as_tensor(positions).cpu()
+        if len(set(rotaries)) == 1 or vectors.ndim < 4:
+            return _rotated(vectors, positions, rotaries[0])
+        layers = zip(vectors, positions.expand(vectors.shape[:-1]), rotaries, strict=True)
+        return torch.stack([_rotated(*layer) for layer in layers])
 
     def _keys(self) -> Tensor:
         keys = self._decode(self._pad(self.contents.all_slots()), 0)
@@ -118,3 +121,10 @@ class Showing:
         counts, repeats = self.contents.counts, np.ones(self.contents.total, np.int64)
         repeats[counts.cumsum() - counts] += self.size[2] - counts
         return repeats
+
+
+def _rotated(vectors: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    distinct, places = positions.unique(return_inverse=True)
+    rotations = torch.from_numpy(rotary.rotations(distinct.numpy()))[places].to(vectors.device)
+    pairs = torch.view_as_complex(vectors.float().contiguous().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotations).flatten(-2)

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvkeep.backends.layers import Attention, Weights
+from kvkeep.backends.matrices import as_floats, take_rows
 from kvkeep.backends.precision import Precision
-from kvkeep.backends.reference.attention import rotate
+from kvkeep.backends.reference.attention import Turning, rotate
 from kvkeep.backends.reference.backend import ReferenceBackend
 from kvkeep.models.decoder import DecoderBlock
 
@@ -34,15 +35,17 @@ class TracingBackend(ReferenceBackend):
     def __init__(self, weights: Weights, device: torch.device) -> None:
         super().__init__(weights.shape, Precision(torch.float32, torch.float32), device, None)
         self._dtype = self._product_dtype = torch.float32
+        self._rounds_inputs = False  # rounding has no gradient
 
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
         shape, query_norm, key_norm = self.shape, self._norm(attention.query_norm), self._norm(attention.key_norm)
+        turning = Turning.of(shape.rotaries[attention.layer], self.device)
 
         def apply(qkv: Tensor, positions: Tensor) -> Tensor:
             heads = qkv.unflatten(1, (-1, shape.head_dim)).transpose(0, 1)
             queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-            queries = rotate(query_norm(queries) * attention.scale, positions, self._frequencies)
-            keys, distances = rotate(key_norm(keys), positions, self._frequencies), positions[:, None] - positions
+            queries = rotate(query_norm(queries) * attention.scale, positions, turning)
+            keys, distances = rotate(key_norm(keys), positions, turning), positions[:, None] - positions
             visible = (distances >= 0) & (distances < (attention.reach or len(positions)))
             mask = {"attn_mask": visible} if attention.reach else {"is_causal": True}
             outputs = F.scaled_dot_product_attention(
@@ -69,7 +72,7 @@ class Tracer:
         """
         weights, backend = self._weights, self._backend
         positions = torch.arange(len(tokens), device=backend.device)
-        x = weights.embedding[torch.tensor(tokens)].float()
+        x = as_floats(take_rows(weights.embedding, torch.tensor(tokens)), torch.float32) * weights.embedding_gain
         x = x if weights.position_table is None else x + weights.position_table[: len(tokens)]
         inputs = [x.to(backend.device)]
         for block in self._blocks:

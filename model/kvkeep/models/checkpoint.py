@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import safe_open
 from torch import Tensor
 
+from kvkeep.backends.matrices import Part
 from kvkeep.errors import ModelError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# Checkpoints are saved with and without the names of the modules that wrap the decoder.
+WRAPPERS = re.compile(r"^(model\.|transformer\.|language_model\.)+")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -25,6 +29,25 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values())) or [WEIGHTS]
 
 
+class TensorSource(Protocol):
+    """A checkpoint's tensors, under their Hugging Face names. Each is read when it is asked for."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Raises ModelError if there is none of that name."""
+
+    def matrix(self, name: str) -> Part:
+        """The same, except that a quantised matrix stays quantised."""
+
+    def digest(self) -> str:
+        """Tells checkpoints apart by an even sample of each tensor, since hashing gigabytes would delay each start."""
+
+
+def optional(tensors: TensorSource, name: str) -> Tensor | None:
+    return tensors[name] if name in tensors else None  # noqa: SIM401
+
+
 class Tensors:
     """The tensors of one safetensors file, or of the shards that an index lists."""
 
@@ -32,29 +55,25 @@ class Tensors:
         paths = [folder / name for name in weight_files(folder)]
         for path in paths:
             if not path.exists():
-                raise ModelError(f"{path.name} is missing; only safetensors weights can be loaded")
-        files = [safe_open(path, framework="pt") for path in paths]
-        # Checkpoints are saved with and without the name of the module that wraps the decoder.
+                raise ModelError(f"{path.name} is missing; only safetensors weights and GGUF files can be loaded")
         self._places = {
-            key.removeprefix("model.").removeprefix("transformer."): (file, key)
-            for file in files
-            for key in list(file.keys())
+            WRAPPERS.sub("", key): (path, key) for path in paths for key in list(safe_open(path, "pt").keys())
         }
 
-    def get(self, name: str) -> Tensor | None:
-        if name not in self._places:
-            return None
-        file, key = self._places[name]
-        return file.get_tensor(key)
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self.get(name)
-        if tensor is None:
+        if name not in self._places:
             raise ModelError(f"the checkpoint has no tensor {name!r}")
-        return tensor
+        # The file is mapped anew for each tensor, so that its pages leave memory with that tensor.
+        path, key = self._places[name]
+        return safe_open(path, "pt").get_tensor(key)
+
+    def matrix(self, name: str) -> Tensor:
+        return self[name]
 
     def digest(self) -> str:
-        """Tells checkpoints apart by an even sample of each tensor, since hashing gigabytes would delay each start."""
         digest = hashlib.sha256()
         for name in sorted(self._places):
             values = self[name].flatten()

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
-from kvkeep.backends.shape import Shape
+from kvkeep.backends.shape import Rotary, Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import Tensors
+from kvkeep.models.checkpoint import TensorSource, optional
 
 
-def read_gpt2(config: dict[str, Any], tensors: Tensors) -> Weights:
+def read_gpt2(config: dict[str, Any], tensors: TensorSource) -> Weights:
     if config.get("activation_function", "gelu_new") not in ("gelu_new", "gelu_pytorch_tanh"):
         raise ModelError(f"the activation {config['activation_function']!r} is not supported; gelu_new is")
     head_dim = config["n_embd"] // config["n_head"]
@@ -22,7 +22,7 @@ def read_gpt2(config: dict[str, Any], tensors: Tensors) -> Weights:
         head_dim=head_dim,
         vocabulary=config["vocab_size"],
         context=config["n_positions"],
-        frequencies=np.zeros(head_dim // 2),
+        rotaries=(Rotary(np.zeros(head_dim // 2)),) * config["n_layer"],
         learned_positions=True,
     )
 
@@ -47,5 +47,5 @@ def read_gpt2(config: dict[str, Any], tensors: Tensors) -> Weights:
 
     embedding = tensors["wte.weight"]
     unembedding = embedding if config.get("tie_word_embeddings", True) else tensors["lm_head.weight"]
-    head = Linear(unembedding, tensors.get("lm_head.bias"), norm("ln_f"))
+    head = Linear(unembedding, optional(tensors, "lm_head.bias"), norm("ln_f"))
     return Weights(shape, embedding, tensors["wpe.weight"], map(block, range(shape.layers)), head)

@@ -1,76 +1,129 @@
-"""Llama, and the families that differ from it in details: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in details: Mistral, Qwen2, Qwen3, SmolLM3, Phi-3 and Gemma 3."""
 
+import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
-from kvkeep.backends.shape import Shape
+from kvkeep.backends.layers import Activation, Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.matrices import Part, Stack, as_floats, stack, take_rows
+from kvkeep.backends.shape import Rotary, Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import Tensors
-from kvkeep.models.rotary import rotary_frequencies
+from kvkeep.models.checkpoint import TensorSource, optional
+from kvkeep.models.layer_kinds import FULL, SLIDING, is_rotated, sliding_window
+from kvkeep.models.rotary import read_rotary, rotary_parameters, rotated_channels, usable_context
+
+GATES: dict[str, Activation] = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}
 
 
-def read_llama(config: dict[str, Any], tensors: Tensors) -> Weights:
-    if config.get("hidden_act", "silu") != "silu":
-        raise ModelError(f"the activation {config['hidden_act']!r} is not supported; silu is")
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    frequencies, gain = rotary_frequencies(config, head_dim)
-    windows = [_sliding_window(config, layer) for layer in range(config["num_hidden_layers"])]
-    shape = Shape(
-        layers=config["num_hidden_layers"],
-        width=config["hidden_size"],
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=head_dim,
-        vocabulary=config["vocab_size"],
-        context=config["max_position_embeddings"],
-        frequencies=frequencies,
-        sliding_window=next(filter(None, windows), None),
-    )
-    eps = config.get("rms_norm_eps", 1e-6)
+def read_llama(config: dict[str, Any], tensors: TensorSource) -> Weights:
+    return _Reader(config, tensors).weights()
 
-    def paired(tensor: Tensor) -> Tensor:
-        """Checkpoints rotate channel i with i + head_dim / 2. Side by side, such a pair is one complex number."""
-        return tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
-    def joined(prefix: str, parts: list[str], kind: str) -> Tensor:
-        found = ((part, tensors[f"{prefix}.{part}_proj.{kind}"]) for part in parts)
-        return torch.cat([paired(tensor) if part in ("q", "k") else tensor for part, tensor in found])
-
-    def linear(prefix: str, parts: list[str], **fused: Any) -> Linear:
-        biased = tensors.get(f"{prefix}.{parts[0]}_proj.bias") is not None
-        return Linear(joined(prefix, parts, "weight"), joined(prefix, parts, "bias") if biased else None, **fused)
-
-    def head_norm(name: str) -> Norm | None:
-        weight = tensors.get(f"{name}.weight")
-        return None if weight is None else Norm(paired(weight), eps)
-
-    def block(layer: int) -> Block:
-        at = f"layers.{layer}"
-        first, second = (Norm(tensors[f"{at}.{name}_layernorm.weight"], eps) for name in ("input", "post_attention"))
-        norms = head_norm(f"{at}.self_attn.q_norm"), head_norm(f"{at}.self_attn.k_norm")
-        return Block(
-            qkv=linear(f"{at}.self_attn", ["q", "k", "v"], norm=first),
-            attention=Attention(layer, gain * head_dim**-0.5, windows[layer], *norms),
-            out=linear(f"{at}.self_attn", ["o"]),
-            up=linear(f"{at}.mlp", ["gate", "up"], norm=second, activation="swiglu"),
-            down=linear(f"{at}.mlp", ["down"]),
+class _Reader:
+    def __init__(self, config: dict[str, Any], tensors: TensorSource) -> None:
+        self._config, self._tensors = config, tensors
+        self._is_gemma = config["model_type"] == "gemma3_text"
+        activation = config.get("hidden_activation") or config.get("hidden_act", "silu")
+        if activation not in GATES:
+            raise ModelError(f"the activation {activation!r} is not supported; {' and '.join(GATES)} are")
+        for key in ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"):
+            if config.get(key):
+                raise ModelError(f"its config has {key}, which is not supported")
+        self._gate, layers, heads = GATES[activation], config["num_hidden_layers"], config["num_attention_heads"]
+        head_dim = config.get("head_dim") or config["hidden_size"] // heads
+        self._windows = [sliding_window(config, layer) for layer in range(layers)]
+        of_kind = functools.cache(lambda kind: read_rotary(config, kind, head_dim))
+        unrotated = Rotary(np.zeros(head_dim // 2)), 1.0
+        # For each layer: its rotation, and that rotation's factor on attention scores.
+        self._rotaries = [
+            of_kind(SLIDING if window and self._is_gemma else FULL) if is_rotated(config, layer) else unrotated
+            for layer, window in enumerate(self._windows)
+        ]
+        self._shape = Shape(
+            layers=layers,
+            width=config["hidden_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=head_dim,
+            vocabulary=config["vocab_size"],
+            context=usable_context(config),
+            rotaries=tuple(rotary for rotary, _ in self._rotaries),
+            sliding_window=next(filter(None, self._windows), None),
         )
 
-    embedding = tensors["embed_tokens.weight"]
-    head = embedding if config.get("tie_word_embeddings") else tensors["lm_head.weight"]
-    blocks = map(block, range(shape.layers))
-    return Weights(shape, embedding, None, blocks, Linear(head, norm=Norm(tensors["norm.weight"], eps)))
+    def weights(self) -> Weights:
+        shape, embedding = self._shape, self._tensors.matrix("embed_tokens.weight")
+        head = embedding if self._config.get("tie_word_embeddings") else self._tensors.matrix("lm_head.weight")
+        blocks, gain = map(self._block, range(shape.layers)), shape.width**0.5 if self._is_gemma else 1.0
+        return Weights(shape, embedding, None, blocks, Linear(head, norm=self._norm("norm")), gain)
 
+    def _block(self, layer: int) -> Block:
+        at, shape = f"layers.{layer}", self._shape
+        names = ("pre_feedforward", "post_attention", "post_feedforward") if self._is_gemma else ("post_attention",)
+        before_mlp, after_attention, after_mlp, *_ = (
+            *(self._norm(f"{at}.{name}_layernorm") for name in names),
+            None,
+            None,
+        )
+        scale = self._rotaries[layer][1] * self._config.get("query_pre_attn_scalar", shape.head_dim) ** -0.5
+        head_norms = (self._head_norm(f"{at}.self_attn.{name}_norm") for name in "qk")
+        return Block(
+            qkv=self._qkv(f"{at}.self_attn", self._norm(f"{at}.input_layernorm")),
+            attention=Attention(layer, scale, self._windows[layer], *head_norms),
+            out=Linear(*self._projection(f"{at}.self_attn.o"), output_norm=after_attention),
+            up=self._up(f"{at}.mlp", before_mlp),
+            down=Linear(*self._projection(f"{at}.mlp.down"), output_norm=after_mlp),
+        )
 
-def _sliding_window(config: dict[str, Any], layer: int) -> int | None:
-    if config["model_type"] == "mistral":
-        return config.get("sliding_window")
-    if not config.get("use_sliding_window"):
-        return None
-    kinds = config.get("layer_types")
-    slides = kinds[layer] == "sliding_attention" if kinds else layer >= config.get("max_window_layers", 28)
-    return config.get("sliding_window") if slides else None
+    def _projection(self, name: str) -> tuple[Part, Tensor | None]:
+        return self._tensors.matrix(f"{name}_proj.weight"), optional(self._tensors, f"{name}_proj.bias")
+
+    def _projections(self, prefix: str, names: list[str], fused: str) -> tuple[list[Part], Tensor | None]:
+        """Phi-3 has them fused into one matrix already."""
+        names = [fused] if f"{prefix}.{fused}_proj.weight" in self._tensors else names
+        weights, biases = zip(*(self._projection(f"{prefix}.{name}") for name in names), strict=True)
+        return list(weights), None if biases[0] is None else torch.cat(biases)
+
+    def _qkv(self, prefix: str, norm: Norm) -> Linear:
+        (weights, bias), shape = self._projections(prefix, ["q", "k", "v"], "qkv"), self._shape
+        sizes = [weight.shape[0] for weight in weights]
+        if sum(sizes) != (shape.heads + 2 * shape.kv_heads) * shape.head_dim:
+            return Linear(stack(weights))  # the decoder refuses it, with the sizes
+        order = torch.arange(sum(sizes)).view(-1, shape.head_dim)
+        order[: -shape.kv_heads] = order[: -shape.kv_heads, self._pairing]
+        parts = [
+            take_rows(weight, rows - rows.min())
+            for weight, rows in zip(weights, order.flatten().split(sizes), strict=True)
+        ]
+        return Linear(stack(parts), None if bias is None else bias[order.flatten()], norm)
+
+    def _up(self, prefix: str, norm: Norm | None) -> Linear:
+        weights, bias = self._projections(prefix, ["gate", "up"], "gate_up")
+        weight = stack(weights)
+        # The kernels take a gate and its value from one panel, so the two need one format.
+        return Linear(as_floats(weight, torch.float16) if isinstance(weight, Stack) else weight, bias, norm, self._gate)
+
+    @functools.cached_property
+    def _pairing(self) -> Tensor:
+        """The order of a head's channels that puts each rotary pair side by side, as one complex number.
+
+        Most checkpoints pair channel i with the one that is half the rotated channels further on.
+        """
+        channels = torch.arange(self._shape.head_dim)
+        if not self._config.get("rotary_pairs_are_adjacent"):
+            count = rotated_channels(rotary_parameters(self._config), len(channels))
+            channels[:count] = channels[:count].view(2, -1).T.flatten()
+        return channels
+
+    def _norm(self, name: str) -> Norm:
+        weight = self._tensors[f"{name}.weight"]
+        return Norm(weight.float() + 1 if self._is_gemma else weight, self._config.get("rms_norm_eps", 1e-6))
+
+    def _head_norm(self, name: str) -> Norm | None:
+        if f"{name}.weight" not in self._tensors:
+            return None
+        norm = self._norm(name)
+        return Norm(norm.weight[self._pairing], norm.eps) if len(norm.weight) == len(self._pairing) else norm

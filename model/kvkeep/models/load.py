@@ -1,16 +1,18 @@
-"""From a hub name or a folder to a model that is ready to run."""
+"""From a hub name, a folder or a GGUF file to a model that is ready to run."""
 
 import hashlib
 import json
-import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
@@ -19,11 +21,13 @@ from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import InputError, ModelError
-from kvkeep.models.checkpoint import Tensors, read_json
+from kvkeep.models.checkpoint import Tensors, TensorSource, read_json
 from kvkeep.models.decoder import Decoder
+from kvkeep.models.devices import BackendName, Device, choose_backend, choose_device, give_up_gpu
 from kvkeep.models.gpt2 import read_gpt2
-from kvkeep.models.hub import fetch_config, fetch_rest
+from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.llama import read_llama
+from kvkeep.models.narrowing import narrowed
 from kvkeep.models.shares import Shares, find_shares
 from kvkeep.text.tokenizer import Tokenizer
 
@@ -33,13 +37,30 @@ READERS = {
     "mistral": read_llama,
     "qwen2": read_llama,
     "qwen3": read_llama,
+    "smollm3": read_llama,
+    "phi3": read_llama,
+    "gemma3_text": read_llama,
     "gpt2": read_gpt2,
     CHARACTER_MODEL: read_gpt2,
 }
 
+# Gemma 3's larger sizes also see images. Their configs hold the text model's, and leave out what has these values.
+GEMMA_DEFAULTS = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1e6,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+
+WeightWidth = Literal["auto", "int8", "int4"]
 Width = Literal["auto", "int8"]
-Device = Literal["auto", "cpu", "cuda"]
-BackendName = Literal["auto", "reference"]
 
 
 @dataclass(frozen=True)
@@ -48,12 +69,18 @@ class Checkpoint:
 
     folder: Path
     config: dict[str, Any]
-    tensors: Tensors
+    tensors: TensorSource
     shape: Shape
     tokenizer: Tokenizer
 
     def weights(self) -> Weights:
         return READERS[self.config["model_type"]](self.config, self.tensors)
+
+    def shares_key(self) -> str:
+        """Tells models apart by their last norm, which is the same in every quantised file of one model."""
+        norm = self.weights().head.norm
+        assert norm
+        return hashlib.sha256(norm.weight.half().numpy().tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -72,7 +99,7 @@ class Model:
 def load_model(
     name: str = DEFAULT_MODEL,
     *,
-    weights: Width = "auto",
+    weights: WeightWidth = "auto",
     kv: Width = "auto",
     device: Device = "auto",
     backend: BackendName = "auto",
@@ -81,7 +108,7 @@ def load_model(
 ) -> Model:
     """`shares` is a file of them. By default the checkpoint's are looked for, and with False none are read."""
     for param, value, kind in (
-        ("weights", weights, Width),
+        ("weights", weights, WeightWidth),
         ("kv", kv, Width),
         ("device", device, Device),
         ("backend", backend, BackendName),
@@ -92,24 +119,45 @@ def load_model(
         raise InputError(f"threads is {threads}; give a number from 1 to 256", "threads")
     source = open_checkpoint(name)
     with _loading(name):
-        stored, digest = source.weights(), source.tensors.digest()
-        given = Path(shares).expanduser() if shares else None
-        found = None if shares is False else find_shares(digest, stored.shape, given)
-        precision = Precision.choose(stored.embedding.dtype, weights == "int8", kv == "int8")
-        chosen = _choose_backend(stored.shape, precision, device, backend, threads)
-        decoder = Decoder(stored, chosen)
-    identity = json.dumps([source.config, digest, str(precision), chosen.name], sort_keys=True)
+        given, digest = Path(shares).expanduser() if shares else None, source.tensors.digest()
+        found = None if shares is False else find_shares(source.shares_key(), source.shape, given)
+        try:
+            chosen, decoder = _build(source, weights, kv, choose_device(device), backend, threads)
+        except torch.OutOfMemoryError as error:
+            give_up_gpu(device, error)
+            chosen, decoder = _build(source, weights, kv, torch.device("cpu"), backend, threads)
+    parts = [source.config, digest, str(chosen.precision), chosen.name]
+    identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     ends = _end_tokens(source.config, read_json(source.folder / "generation_config.json"))
-    return Model(name, source.folder, stored.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found)
+    return Model(name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found)
+
+
+def _build(
+    source: Checkpoint, width: WeightWidth, kv: Width, device: torch.device, name: BackendName, threads: int | None
+) -> tuple[Backend, Decoder]:
+    stored = source.weights()
+    dtype = stored.embedding.dtype if isinstance(stored.embedding, torch.Tensor) else None
+    precision = Precision.choose(dtype or torch.float16, width != "auto" or dtype is None, kv == "int8")
+    backend, weights = choose_backend(stored.shape, precision, device, name, threads), narrowed(stored, width)
+    bar = {"total": stored.shape.layers, "transient": True, "disable": not sys.stderr.isatty()}
+    blocks = track(weights.blocks, "loading", console=Console(stderr=True), **bar)  # type: ignore[arg-type]
+    return backend, Decoder(replace(weights, blocks=blocks), backend)
 
 
 def open_checkpoint(name: str) -> Checkpoint:
     with _loading(name):
-        # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-        config = _read_config(folder := fetch_config(name))
-        fetch_rest(name, folder)
-        tensors = Tensors(folder)
+        tensors: TensorSource
+        if path := find_gguf(name):
+            from kvkeep.models.gguf.opening import open_gguf
+
+            folder, tensors = open_gguf(path)
+            config = _read_config(folder)
+        else:
+            # The config comes first, so that an unsupported model is refused before its weights are downloaded.
+            config = _read_config(folder := fetch_config(name))
+            fetch_rest(name, folder)
+            tensors = Tensors(folder)
         shape = READERS[config["model_type"]](config, tensors).shape
         tokenizer = Tokenizer(folder, shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
     return Checkpoint(folder, config, tensors, shape, tokenizer)
@@ -128,11 +176,16 @@ def _loading(name: str) -> Iterator[None]:
 def _read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     if not config:
-        raise ModelError("it has no config.json")
+        inside = next(folder.glob("*.gguf"), None)
+        raise ModelError("it has no config.json" + (f"; name a GGUF file itself, such as {inside}" if inside else ""))
+    if config.get("model_type") in ("gemma3", "gemma3_text"):
+        config = GEMMA_DEFAULTS | config | config.get("text_config", {}) | {"model_type": "gemma3_text"}
     if config.get("model_type") not in READERS:
         raise ModelError(f"its type {config.get('model_type')!r} is not supported; these are: {', '.join(READERS)}")
     if config.get("quantization_config"):
-        raise ModelError("its weights are already quantised; use the original checkpoint, with --weights int8")
+        raise ModelError(
+            "its weights are already quantised; use a GGUF file of it, or the original checkpoint with --weights"
+        )
     if config["model_type"] == CHARACTER_MODEL and config["format_version"] > CHARACTER_FORMAT:
         raise ModelError(f"it has format {config['format_version']}, from a later kvkeep; upgrade kvkeep")
     return config
@@ -143,23 +196,3 @@ def _end_tokens(*configs: dict[str, Any]) -> frozenset[int]:
     return frozenset(
         token for ends in found if ends is not None for token in (ends if isinstance(ends, list) else [ends])
     )
-
-
-def choose_device(device: Device) -> torch.device:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ModelError("torch finds no CUDA device; use --device cpu")
-    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def _choose_backend(
-    shape: Shape, precision: Precision, device: Device, backend: BackendName, threads: int | None
-) -> Backend:
-    chosen = choose_device(device)
-    if chosen.type == "cuda" or backend == "reference":
-        from kvkeep.backends.reference.backend import ReferenceBackend
-
-        return ReferenceBackend(shape, precision, chosen, threads)
-    logging.getLogger("kvkeep").info("loading the CPU kernels; the first start compiles them, in about 20 seconds")
-    from kvkeep.backends.cpu.backend import CpuBackend
-
-    return CpuBackend(shape, precision, threads)

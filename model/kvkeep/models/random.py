@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from kvkeep.backends.layers import Activation, Attention, Block, Linear, Norm, Weights
-from kvkeep.backends.shape import Shape
+from kvkeep.backends.shape import Rotary, Shape
 
 
 def random_weights(layers: int, heads: int, kv_heads: int, head_dim: int, vocabulary: int, context: int) -> Weights:
@@ -26,5 +26,5 @@ def random_weights(layers: int, heads: int, kv_heads: int, head_dim: int, vocabu
         )
         for layer in range(layers)
     ]
-    shape = Shape(layers, width, heads, kv_heads, head_dim, vocabulary, context, frequencies)
+    shape = Shape(layers, width, heads, kv_heads, head_dim, vocabulary, context, (Rotary(frequencies),) * layers)
     return Weights(shape, torch.randn(vocabulary, width, generator=generator), None, blocks, linear(vocabulary, norm))

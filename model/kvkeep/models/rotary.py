@@ -6,18 +6,46 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvkeep.backends.shape import Rotary
 from kvkeep.errors import ModelError
 
 Frequencies = NDArray[np.float64]
 
 
-def rotary_frequencies(config: dict[str, Any], head_dim: int) -> tuple[Frequencies, float]:
-    """The [head_dim / 2] frequencies, and the factor that the scaling type puts on attention scores."""
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise ModelError("partial rotary positions are not supported")
-    plain = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
+def rotary_parameters(config: dict[str, Any], layer_kind: str = "full_attention") -> dict[str, Any]:
+    """Gather them from where old and new configs have them. In Gemma 3 they depend on the kind of layer."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    keys = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
+    outer = {"rope_theta": 10000.0} | {key: config[key] for key in keys if config.get(key)}
+    if layer_kind in given:
+        return outer | given[layer_kind]
+    if layer_kind == "sliding_attention" and config["model_type"] == "gemma3_text":
+        return {"rope_theta": config.get("rope_local_base_freq", 10000.0)}
+    return outer | given
+
+
+def rotated_channels(rope: dict[str, Any], head_dim: int) -> int:
+    return int(head_dim * rope.get("partial_rotary_factor", 1))
+
+
+def usable_context(config: dict[str, Any]) -> int:
+    """LongRoPE changes every frequency once a text passes its original length. A cache stays below that."""
+    rope, context = rotary_parameters(config), config["max_position_embeddings"]
+    return min(context, rope.get("original_max_position_embeddings", context)) if "short_factor" in rope else context
+
+
+def read_rotary(config: dict[str, Any], layer_kind: str, head_dim: int) -> tuple[Rotary, float]:
+    """The rotation, and the factor that its scaling type puts on attention scores."""
+    rope = rotary_parameters(config, layer_kind)
+    frequencies, gain = _scaled(config, rope, rotated_channels(rope, head_dim))
+    if not (unrotated := head_dim // 2 - len(frequencies)):
+        return Rotary(frequencies), gain
+    gains = np.pad(np.full(len(frequencies), math.sqrt(gain)), (0, unrotated), constant_values=1)
+    return Rotary(np.pad(frequencies, (0, unrotated)), gains), 1.0
+
+
+def _scaled(config: dict[str, Any], rope: dict[str, Any], channels: int) -> tuple[Frequencies, float]:
+    plain = rope["rope_theta"] ** (-np.arange(0, channels, 2) / channels)
     trained = rope.get("original_max_position_embeddings", config["max_position_embeddings"])
     match rope.get("rope_type", rope.get("type", "default")):
         # Dynamic scaling begins beyond the context length, and no cache holds more entries than that.
@@ -32,8 +60,15 @@ def rotary_frequencies(config: dict[str, Any], head_dim: int) -> tuple[Frequenci
         case "yarn":
             factor = rope.get("factor") or config["max_position_embeddings"] / trained
             return _yarn(plain, rope, factor, trained), _yarn_gain(rope, factor) ** 2
+        case "longrope" | "su":
+            if len(rope.get("short_factor", ())) != len(plain):
+                raise ModelError(f"its rotary scaling 'longrope' needs a short_factor of {len(plain)} numbers")
+            factor = rope.get("factor") or config["max_position_embeddings"] / trained
+            gain = rope.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+            return plain / np.array(rope["short_factor"]), gain**2
         case other:
-            raise ModelError(f"rotary scaling {other!r} is not supported; linear, dynamic, llama3 and yarn are")
+            known = "linear, dynamic, llama3, yarn and longrope are"
+            raise ModelError(f"rotary scaling {other!r} is not supported; {known}")
 
 
 def _blend(plain: Frequencies, factor: float, unscaled: Frequencies) -> Frequencies:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.results import ScoreReply
@@ -12,7 +12,8 @@ from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
-from kvkeep.models.load import BackendName, Device, Width, load_model
+from kvkeep.models.devices import BackendName, Device
+from kvkeep.models.load import WeightWidth, Width, load_model
 from kvkeep.policies.registry import Registry, Spec
 from kvkeep.runtime.session import Session
 
@@ -22,27 +23,30 @@ def load(
     *,
     policy: Spec = "sink",
     plugin: str | Iterable[str] = (),
-    weights: Width = "auto",
+    weights: WeightWidth = "auto",
     kv: Width = "auto",
     device: Device = "auto",
     backend: BackendName = "auto",
     threads: int | None = None,
     shares: str | os.PathLike[str] | None = None,
+    speculate: Literal["auto", "off"] = "auto",
 ) -> "Runtime":
-    """Load a model from the hub or a folder. The arguments mean the same as the flags of `kvkeep serve`."""
+    """Load a model from the hub, a folder or a file. The arguments mean the same as the flags of `kvkeep serve`."""
     policies = Registry([plugin] if isinstance(plugin, str) else plugin)
+    if speculate not in ("auto", "off"):
+        raise InputError(f"speculate is {speculate!r}; use auto or off", "speculate")
     policies.parse(policy)  # a bad spec should not cost a download
     loaded = load_model(
         os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads, shares=shares
     )
-    return Runtime(Toolkit(loaded, policies, policy))
+    return Runtime(Toolkit(loaded, policies, policy), speculate == "auto")
 
 
 class Runtime:
     """A model and its engine. Sessions that are used from several threads share its batches. `load` makes one."""
 
-    def __init__(self, toolkit: Toolkit) -> None:
-        self._toolkit, self._engine = toolkit, EngineThread(toolkit.model)
+    def __init__(self, toolkit: Toolkit, speculate: bool) -> None:
+        self._toolkit, self._engine = toolkit, EngineThread(toolkit.model, speculate)
 
     def __enter__(self) -> Self:
         return self

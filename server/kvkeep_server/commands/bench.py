@@ -14,7 +14,7 @@ from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import InputError
 from kvkeep_server.options import Device, ModelName, Threads
 
-Measure = enum.StrEnum("Measure", "stream batch prompt deep flat scored http gaps memory start quality")
+Measure = enum.StrEnum("Measure", "stream batch prompt deep flat scored speculation http gaps memory start quality")
 Peer = enum.StrEnum("Peer", {"llama": "llama.cpp", "transformers": "transformers", "none": "none"})
 
 
@@ -25,6 +25,10 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Times that each trial runs.")] = 5,
     text: Annotated[
         Path | None, typer.Option(help="A text to measure KL on. Default: one that the model writes.")
+    ] = None,
+    original: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|DIR", help="The model that a GGUF file was made from, to measure its KL from."),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for bench.json and bench.png.")] = Path("kvkeep-bench"),
     device: Device = "auto",
@@ -42,7 +46,7 @@ def bench(
     except OSError as error:
         raise InputError(f"cannot make the folder {out}: {error.strerror}; choose another --out", "out") from error
     with tempfile.TemporaryDirectory() as scratch:
-        suite = Suite(model, device, threads, peers, read_text(text) if text else None, Path(scratch))
+        suite = Suite(model, device, threads, peers, read_text(text) if text else None, Path(scratch), original)
         # No refreshing thread, which would run beside the trials.
         with suite.cleanup, Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
             measures = list(dict.fromkeys(only or Measure))
@@ -53,14 +57,13 @@ def bench(
                 progress.advance(task)
             progress.update(task, description="timing", refresh=True)
             on_cpu = suite.plain.backend.device.type == "cpu"
-            limits = (
-                {"gb_per_second": machine.bandwidth(threads), "gflops": machine.arithmetic(threads)} if on_cpu else {}
-            )
+            limits = machine.limits(threads) if on_cpu else {}
             found = results.measure(rows, limits, rounds, lambda: progress.update(task, advance=1, refresh=True))
     setting = {"model": model, "backend": suite.plain.backend.name, "threads": threads, "rounds": rounds}
     (out / "bench.json").write_text(json.dumps(setting | {"peers": suite.peer_builds} | found, indent=1))
     results.plot(found["rows"], f"{model}, {threads} threads", out / "bench.png")
     Console().print(results.table(found["rows"]))
     if on_cpu:
-        typer.echo("This machine's limits: {gb_per_second:.1f} GB/s, {gflops:.0f} GFLOP/s.".format(**found["machine"]))
+        shown = "{gb_per_second:.1f} GB/s, {gflops:.0f} GFLOP/s in float32, {int8_gops:.0f} GOP/s in int8"
+        typer.echo(f"This machine's limits: {shown.format(**found['machine'])} ({machine.INSTRUCTIONS}).")
     typer.echo(f"Wrote bench.json and bench.png in {out}.")

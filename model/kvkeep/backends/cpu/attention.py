@@ -64,11 +64,15 @@ def visible(op: Any, step: Any, chunk: Any, held: int, row: int) -> tuple[int, i
 
 @kernel
 def list_entries(
-    step: Any, chunk: Any, cache_head: int, start: int, end: int, pinned: bool, entries: int, turns: int
+    op: Any, step: Any, chunk: Any, cache_head: int, start: int, end: int, pinned: bool, entries: int, turns: int
 ) -> None:
     """List the addresses of columns [start, end) and of their rotations. The last is repeated to fill a square."""
     entry_bytes, rotation_bytes = 2 * step.row_bytes, 4 * step.head_dim
-    held, order, rotations = get_int(chunk.held, cache_head), chunk.order, step.rotations
+    held, order, rotations = (
+        get_int(chunk.held, cache_head),
+        chunk.order,
+        step.rotations + op.rotary * step.rotary_bytes,
+    )
     stored = chunk.slab + get_int(chunk.head_starts, cache_head) * entry_bytes
     fresh = step.fresh + (cache_head * step.row_count + chunk.first_row - held) * entry_bytes
     for column in range(start, min(end, held)):
@@ -176,8 +180,8 @@ def attend_rows(op: Any, step: Any, head: int, begin: int, end: int, scratch: in
     window = window_end - window_start
     gap = whole_panels(pins + LANES) if pins else 0  # where the window begins in a line of scores
     offset = 4 * (head * step.row_count + begin) * group * size
-    list_entries(step, chunk, cache_head, 0, pins, True, entries, turns)
-    list_entries(step, chunk, cache_head, window_start, window_end, False, entries + 8 * gap, turns + 8 * gap)
+    list_entries(op, step, chunk, cache_head, 0, pins, True, entries, turns)
+    list_entries(op, step, chunk, cache_head, window_start, window_end, False, entries + 8 * gap, turns + 8 * gap)
     score(step, step.pin_queries + offset, lines, entries, turns, pins, scratch, scores)
     score(step, step.queries + offset, lines, entries + 8 * gap, turns + 8 * gap, window, scratch, scores + 4 * gap)
 

@@ -33,33 +33,37 @@ class Arena:
         self._free = np.empty(0, np.uint8)
         self.used = 0
 
-    def add(self, tensor: Tensor) -> int:
-        size = tensor.nbytes + -tensor.nbytes % 64
-        if size + SLACK > len(self._free):
-            self._blocks.append(block := np.zeros(max(self.BLOCK, size + 2 * SLACK), np.uint8))
+    def take(self, size: int) -> NDArray[np.uint8]:
+        """Room for so many bytes, which are zero."""
+        padded = size + -size % 64
+        if padded + SLACK > len(self._free):
+            self._blocks.append(block := np.zeros(max(self.BLOCK, padded + 2 * SLACK), np.uint8))
             self._free = block[-block.ctypes.data % 64 :]
-        room, self._free = self._free[: tensor.nbytes], self._free[size:]
+        room, self._free = self._free[:size], self._free[padded:]
+        self.used += padded
+        return room
+
+    def add(self, tensor: Tensor) -> int:
+        room = self.take(tensor.nbytes)
         torch.from_numpy(room).view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        self.used += size
         return room.ctypes.data
 
 
-class RotationTable:
-    """The rotation of every rotary position from 0 up, shared by all sessions. It grows on demand."""
+class RotationTables:
+    """For each kind of layer, the rotation of every rotary position from 0 up. They grow on demand."""
 
     STEP = 4096
 
     def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-        self._rows = shape.rotations(np.arange(0))
-        self._address = 0
+        self.rotaries = list(dict.fromkeys(shape.rotaries))
+        self._rows = np.empty((len(self.rotaries), 0, shape.head_dim // 2), np.complex64)
+        self.address = self.table_bytes = 0
 
-    def fit(self, positions: int) -> int:
-        """Make the table cover this many positions, and return its address."""
-        if positions > len(self._rows):
-            known, size = self._rows, positions + -positions % self.STEP
-            memory = allocate(size * 4 * self._shape.head_dim)
-            self._rows, self._address = memory.view(np.complex64).reshape(size, -1), memory.ctypes.data
-            self._rows[: len(known)] = known
-            self._rows[len(known) :] = self._shape.rotations(np.arange(len(known), size))
-        return self._address
+    def fit(self, positions: int) -> None:
+        tables, known, pairs = self._rows.shape
+        if positions > known:
+            size = positions + -positions % self.STEP
+            rows = allocate(tables * size * pairs * 8).view(np.complex64).reshape(tables, size, pairs)
+            rows[:, :known] = self._rows
+            rows[:, known:] = [rotary.rotations(np.arange(known, size)) for rotary in self.rotaries]
+            self._rows, self.address, self.table_bytes = rows, rows.ctypes.data, rows[0].nbytes

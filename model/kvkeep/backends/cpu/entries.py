@@ -56,7 +56,7 @@ def prepare_task(op: Any, step: Any, row: int) -> None:
     size, group = step.head_dim, step.heads // step.kv_heads
     head_bytes = 4 * size
     source = op.source + row * op.source_stride
-    token = row_at(step.rows, row)
+    token, rotations = row_at(step.rows, row), step.rotations + op.rotary * step.rotary_bytes
     chunk = chunk_at(step.chunks, token.chunk)
     for head in range(step.heads):
         query = source + head * head_bytes
@@ -64,9 +64,9 @@ def prepare_task(op: Any, step: Any, row: int) -> None:
             normalise(query, query, size, op.norm, 0, op.eps)
         cache_head = op.layer * step.kv_heads + head // group
         column = get_int(chunk.held, cache_head) + row - chunk.first_row
-        rotation = step.rotations + rotary_position(chunk, cache_head, column) * head_bytes
+        rotation = rotations + rotary_position(chunk, cache_head, column) * head_bytes
         # For the pinned keys, the query's position is its rank among the columns that it attends to.
-        pin_rotation = step.rotations + (token.pin_end + column - token.window_start) * head_bytes
+        pin_rotation = rotations + (token.pin_end + column - token.window_start) * head_bytes
         offset = ((head // group * step.row_count + row) * group + head % group) * head_bytes
         for at in range(0, size, LANES):
             values = load(query, at) * splat(op.scale)

@@ -6,13 +6,13 @@ One task computes one panel of output columns for one band of rows.
 import math
 from typing import Any
 
-from kvkeep.backends.cpu.memory import kernel
-from kvkeep.backends.cpu.records import GELU, SWIGLU
-from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32, times_int8
+from kvkeep.backends.cpu.integer_tiles import INTEGER_ROWS, ROUNDED_BYTES, round_row, times_blocks
+from kvkeep.backends.cpu.memory import kernel, zero_bytes
+from kvkeep.backends.cpu.records import GEGLU, GELU, SWIGLU
+from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32
 from kvkeep.backends.cpu.vectors import (
     BFLOAT16,
     FLOAT16,
-    INT8,
     LANES,
     exp,
     first_lanes,
@@ -22,6 +22,7 @@ from kvkeep.backends.cpu.vectors import (
     store,
     store_before,
 )
+from kvkeep.backends.formats import INPUT_GROUP
 
 BAND = 8 * TILE_ROWS  # rows per task: enough to amortise loading a panel, few enough to stay in the L2 cache
 SUMS_STRIDE = 4 * PANEL
@@ -53,41 +54,61 @@ def finish_row(op: Any, target: int, sums: int, panel: int) -> None:
     if op.bias:
         for at in range(0, PANEL, LANES):
             store(sums, at, load(sums, at) + load(op.bias, panel * PANEL + at))
-    # In a SwiGLU panel, the first half of the columns are gates, and the second half are the matching values.
-    width = PANEL // 2 if op.activation == SWIGLU else PANEL
-    for at in range(0, width, LANES):
-        x = load(sums, at)
+    # In a gated panel, the first half of the columns are gates, and the second half are the matching values.
+    is_gated = op.activation in (SWIGLU, GEGLU)
+    width = PANEL // 2 if is_gated else PANEL
+    for at in range(0, min(width, op.outputs - panel * width), LANES):
+        x, column = load(sums, at), panel * width + at
         if op.activation == SWIGLU:
-            x = x / (splat(1.0) + exp(splat(0.0) - x)) * load(sums, width + at)
-        elif op.activation == GELU:
+            x = x / (splat(1.0) + exp(splat(0.0) - x))
+        elif op.activation in (GELU, GEGLU):
             x = x / (splat(1.0) + exp(splat(-GELU_GAIN) * (x + splat(0.044715) * x * x * x)))
-        column = panel * width + at
-        store(target, column, x + load(target, column) if op.accumulate else x)
+        x = x * load(sums, width + at) if is_gated else x
+        store_before(target, column, x + load(target, column) if op.accumulate else x, op.outputs)
 
 
 @kernel
-def linear_task(op: Any, step: Any, task: int, scratch: int, normalised_band: int) -> int:
+def prepare_band(op: Any, source: int, rows: int, scratch: int) -> None:
+    """Put a band's rows into scratch as the product takes them: normalised, and for quantised weights rounded."""
+    stride = op.source_stride
+    for row in range(rows):
+        values = source + row * stride
+        if op.norm:
+            normalised = scratch if op.is_quantised else scratch + row * stride
+            zero_bytes(normalised + stride - 4 * PANEL, 4 * PANEL)
+            normalise(normalised, values, op.inputs, op.norm, op.norm_bias, op.eps)
+            values = normalised
+        if op.is_quantised:
+            round_row(scratch + stride + row * rounded_stride(op), values, op.depth)
+
+
+@kernel
+def rounded_stride(op: Any) -> int:
+    return op.depth // INPUT_GROUP * ROUNDED_BYTES
+
+
+@kernel
+def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int) -> int:
     """Compute one panel for one band of rows, and return the band's index.
 
-    The thread passes that index back as `normalised_band`. If its next task has the same band, the normalised rows in
-    its scratch are reused.
+    The thread passes that index back as `prepared_band`. If its next task has the same band, the rows in its scratch
+    are reused.
     """
     band, panel = divmod(task, op.panels)
     rows = min(BAND, step.row_count - band * BAND)
-    source, stride = op.source + band * BAND * op.source_stride, op.source_stride
-    if op.norm:
-        if band != normalised_band:
-            for row in range(rows):
-                normalised = scratch + SUMS_BYTES + row * stride
-                for at in range(op.depth - PANEL, op.depth, LANES):
-                    store(normalised, at, splat(0.0))
-                normalise(normalised, source + row * stride, op.inputs, op.norm, op.norm_bias, op.eps)
+    source, stride, tile_rows = op.source + band * BAND * op.source_stride, op.source_stride, TILE_ROWS
+    if op.norm or op.is_quantised:
+        if band != prepared_band:
+            prepare_band(op, source, rows, scratch + SUMS_BYTES)
         source = scratch + SUMS_BYTES
+    if op.is_quantised:
+        source, stride, tile_rows = source + stride, rounded_stride(op), INTEGER_ROWS
     weights, strip_stride = op.weights + panel * op.strip_bytes, op.panels * op.strip_bytes
-    for first in range(0, rows, TILE_ROWS):
-        count, left = min(TILE_ROWS, rows - first), source + first * stride
-        if op.kind == INT8:
-            times_int8(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
+    for first in range(0, rows, tile_rows):
+        count, left = min(tile_rows, rows - first), source + first * stride
+        if op.is_quantised:
+            zero_bytes(scratch, count * SUMS_STRIDE)
+            times_blocks(op.kind, count, scratch, left, stride, weights, strip_stride, op.depth)
         elif op.kind == BFLOAT16:
             times_bfloat16(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         elif op.kind == FLOAT16:
@@ -98,3 +119,12 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, normalised_band: in
             target = op.target + (band * BAND + first + row) * op.target_stride
             finish_row(op, target, scratch + row * SUMS_STRIDE, panel)
     return band
+
+
+@kernel
+def add_normalised_task(op: Any, row: int) -> None:
+    """Add one row of the source to the target, after a norm."""
+    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
+    normalise(source, source, op.inputs, op.norm, op.norm_bias, op.eps)
+    for at in range(0, op.inputs, LANES):
+        store(target, at, load(target, at) + load(source, at))

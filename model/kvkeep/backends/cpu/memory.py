@@ -80,6 +80,11 @@ def set_int(b: Any, address: Any, index: Any, value: Any) -> None:
     b.store(value, pointer(b, address, I64, b.mul(index, I64(8))))
 
 
+@primitive(VOID, INT, INT, INT)
+def set_int32(b: Any, address: Any, index: Any, value: Any) -> None:
+    b.store(b.trunc(value, I32), pointer(b, address, I32, b.mul(index, I64(4))))
+
+
 @primitive(FLOAT, INT, INT)
 def get_float(b: Any, address: Any, index: Any) -> Any:
     return b.load(pointer(b, address, F32, b.mul(index, I64(4))), align=1)

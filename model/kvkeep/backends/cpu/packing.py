@@ -1,36 +1,100 @@
 """Packs weight matrices into the layout that the tile kernels read.
 
-The layout is [strips per panel, panels, inputs, STRIP], padded with zeros.
+A matrix is [strips per panel, panels, a strip's bytes], padded with zeros. A strip of floats is [inputs, STRIP]. For a
+quantised strip, see `unpacking.py`.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from kvkeep.backends.base import Floats
+from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
-from kvkeep.backends.precision import quantise
+from kvkeep.backends.formats import Format
+from kvkeep.backends.matrices import Bytes, Part, decode
+
+PIECE_BYTES = 1 << 18  # packed at a time, so that the copies on the way stay in the CPU's cache
 
 
-def in_panel_order(outputs: Tensor, gated: bool) -> Tensor:
-    """Pad [outputs, n] to a whole number of panels.
+def panel_order(outputs: int, gated: bool) -> NDArray[np.int64]:
+    """For each column of the panels, the output that it holds, or -1 for padding.
 
-    A gated layer's outputs are also interleaved, so that each panel holds its columns' gates and then their values.
+    A gated layer's outputs are interleaved, so that each panel holds its columns' gates and then their values.
     """
-    parts = outputs.unflatten(0, (2 if gated else 1, -1))
+    parts = np.arange(outputs).reshape(2 if gated else 1, -1)
     width = PANEL // len(parts)
-    return F.pad(parts, (0, 0, 0, -parts.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1).flatten(0, 2)
+    padded = np.pad(parts, ((0, 0), (0, -parts.shape[1] % width)), constant_values=-1)
+    return padded.reshape(len(parts), -1, width).swapaxes(0, 1).ravel()
 
 
-def pack(weight: Tensor, gated: bool, int8: bool) -> Tensor:
-    weight = F.pad(in_panel_order(weight, gated), (0, -weight.shape[1] % PANEL))
-    if int8:
-        strips = torch.cat([_int8_strips(part) for part in weight.split(32 * PANEL)])
-    else:
-        strips = weight.unflatten(0, (-1, STRIP)).transpose(1, 2)
-    return strips.unflatten(0, (-1, PANEL // STRIP)).transpose(0, 1)
+def in_panel_order(bias: Tensor, gated: bool) -> Tensor:
+    return F.pad(bias, (0, 1))[torch.from_numpy(panel_order(len(bias), gated))]
 
 
-def _int8_strips(weight: Tensor) -> Tensor:
-    """Quantise to int8 strips, in which each group's scales come just before its weights."""
-    values, scales = (part.unflatten(0, (-1, STRIP)).permute(0, 2, 3, 1).flatten(2) for part in quantise(weight))
-    return torch.cat([scales.contiguous().view(torch.int8), values], -1)
+@dataclass(frozen=True)
+class Packed:
+    strips: Bytes
+    kind: Format | torch.dtype
+    inputs: int
+    depth: int  # the inputs with their padding
+
+    def rows(self, outputs: list[int]) -> Floats:
+        """Look rows up in a quantised matrix that is not gated, as an embedding does."""
+        assert isinstance(self.kind, Format)
+        panel, column = np.divmod(outputs, PANEL)
+        starts = (column // STRIP * self.strips.shape[1] + panel) * self.strips.shape[2]
+        blocks = self.strips.ravel()[starts[:, None] + self._places[column % STRIP]]
+        return decode(blocks, self.kind, self.inputs).numpy()
+
+    @cached_property
+    def _places(self) -> NDArray[np.int64]:
+        """[STRIP, a row's bytes]: where each byte lies in a strip."""
+        assert isinstance(self.kind, Format)
+        numbered = np.arange(self.strips.shape[2], dtype="<u4").view(np.uint8).reshape(STRIP, -1, 4)
+        digits = [_quantised_strips(np.ascontiguousarray(numbered[..., digit]), self.kind)[0] for digit in range(4)]
+        return np.argsort(np.stack(digits, -1).view("<u4").ravel()).reshape(STRIP, -1)
+
+
+def pack(part: Part, gated: bool, arena: Arena) -> Packed:
+    kind, (outputs, inputs) = part.dtype if isinstance(part, Tensor) else part.format, part.shape
+    depth = inputs + -inputs % (kind.weights if isinstance(kind, Format) else PANEL)
+    rows = part.contiguous().view(torch.uint8).numpy() if isinstance(part, Tensor) else part.read()
+    row_bytes = rows.shape[1] if isinstance(kind, Format) else depth * kind.itemsize
+    order = panel_order(outputs, gated).reshape(-1, PANEL)
+    strips = arena.take(order.size * row_bytes).reshape(PANEL // STRIP, len(order), -1)
+    count = max(1, PIECE_BYTES // (PANEL * row_bytes))
+    for first in range(0, len(order), count):
+        wanted = order[first : first + count].ravel()
+        piece = rows[wanted]
+        piece[wanted < 0] = 0
+        packed = _quantised_strips(piece, kind) if isinstance(kind, Format) else _float_strips(piece, kind, depth)
+        strips[:, first : first + count] = packed.reshape(-1, PANEL // STRIP, STRIP * row_bytes).swapaxes(0, 1)
+    return Packed(strips, kind, inputs, depth)
+
+
+def _float_strips(rows: Bytes, dtype: torch.dtype, depth: int) -> Bytes:
+    numbers = rows.view(f"u{dtype.itemsize}")
+    numbers = np.pad(numbers, ((0, 0), (0, depth - numbers.shape[1])))
+    return np.ascontiguousarray(numbers.reshape(-1, STRIP, depth).swapaxes(1, 2)).view(np.uint8)
+
+
+def _quantised_strips(rows: Bytes, form: Format) -> Bytes:
+    """Turn rows of blocks into [strips, a strip's bytes]."""
+    blocks = rows.reshape(len(rows) // STRIP, STRIP, -1, form.size)
+
+    def side_by_side(start: int, stop: int, size: int) -> Bytes:
+        items = blocks[..., start:stop].view(f"u{size}")
+        return (
+            np.ascontiguousarray(items.transpose(0, 2, 3, 1)).reshape(len(blocks), blocks.shape[2], -1).view(np.uint8)
+        )
+
+    if form.scale_at is None:
+        return side_by_side(0, form.size, 4).reshape(len(blocks), -1)
+    words = side_by_side(0, form.scale_at, 4) if form.scale_at else side_by_side(2, form.size, 4)
+    return np.concatenate((side_by_side(form.scale_at, form.scale_at + 2, 2), words), -1).reshape(len(blocks), -1)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.backends.cpu import attention
-from kvkeep.backends.cpu.buffers import Buffer, RotationTable
+from kvkeep.backends.cpu.buffers import Buffer, RotationTables
 from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
 from kvkeep.backends.cpu.records import CHUNK, OP, STEP
 from kvkeep.backends.cpu.threads import LINE, Team
@@ -42,11 +42,11 @@ class Rows:
 class Program:
     def __init__(self, team: Team, shape: Shape, kv: torch.dtype, kv_kind: int, row_length: int) -> None:
         self._team, self._shape, self._kv, self._row_length = team, shape, numpy_type(kv), row_length
-        self._recorded: list[tuple[Rows, Rows, dict[str, Any]]] = []
+        self._recorded: list[tuple[Rows, Rows, int, dict[str, Any]]] = []
         self._rows: dict[tuple[str, int], Rows] = {}
         self._capacity = 0
         self._scratch, self._counters, self._fresh, self._queries, self._plain_queries = (Buffer() for _ in range(5))
-        self._rotations = RotationTable(shape)
+        self.rotations = RotationTables(shape)
         self._record = np.zeros(1, STEP)
         self._step, self._address = self._record.view(np.int64).data, self._record.ctypes.data
         self._set(layers=shape.layers, heads=shape.heads, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
@@ -56,8 +56,8 @@ class Program:
         """The same rows serve one role in every layer."""
         return self._rows.setdefault((role, width), Rows(self, width))
 
-    def record(self, source: Rows, target: Rows, fields: dict[str, Any]) -> None:
-        self._recorded.append((source, target, fields))
+    def record(self, source: Rows, target: Rows, fields: dict[str, Any], first_column: int = 0) -> None:
+        self._recorded.append((source, target, first_column, fields))
 
     def fit(self, count: int) -> None:
         """Make room for `count` tokens. Call it before filling the input."""
@@ -68,14 +68,14 @@ class Program:
         for rows in self._rows.values():
             rows.values = allocate(self._capacity * rows.stride).view(np.float32).reshape(self._capacity, -1)
         self._ops = np.zeros(len(self._recorded), OP)
-        for op, (source, target, fields) in zip(self._ops, self._recorded, strict=True):
+        for op, (source, target, first_column, fields) in zip(self._ops, self._recorded, strict=True):
             op["source"], op["source_stride"] = source.values.ctypes.data, source.stride
-            op["target"], op["target_stride"] = target.values.ctypes.data, target.stride
+            op["target"], op["target_stride"] = target.values.ctypes.data + 4 * first_column, target.stride
             for name, value in fields.items():
                 op[name] = value
         counters = self._counters.fit(len(self._ops) * (self._team.size + 1) * LINE)
         self._set(program=self._ops.ctypes.data, ops=len(self._ops), counters=counters)
-        self._fit_scratch(SUMS_BYTES + BAND * max(source.stride for source, _, _ in self._recorded))
+        self._fit_scratch(SUMS_BYTES + BAND * max(source.stride for source, *_ in self._recorded))
 
     def describe(self, chunks: Sequence[Chunk], count: int) -> None:
         """Describe the step's chunks to the attention kernels, and tell each chunk where its results will be.
@@ -115,7 +115,9 @@ class Program:
         queries = self._queries.fit(2 * query_bytes)
         self._set(rows=rows.buffer_info()[0], chunks=tables[1].buffer_info()[0], spans=spans.buffer_info()[0])
         self._set(span_count=len(spans) // 2, span_rows=span_rows, score_stride=score_stride)
-        self._set(rotations=self._rotations.fit(most_positions), queries=queries, pin_queries=queries + query_bytes)
+        self.rotations.fit(most_positions)
+        self._set(rotations=self.rotations.address, rotary_bytes=self.rotations.table_bytes)
+        self._set(queries=queries, pin_queries=queries + query_bytes)
         self._set(fresh=self._fresh.address, plain_queries=0 if plain_queries is None else self._plain_queries.address)
 
     def _array(self, buffer: Buffer, dtype: np.dtype[Any], *size: int) -> NDArray[Any]:

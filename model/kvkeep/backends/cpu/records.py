@@ -6,8 +6,8 @@ import numpy as np
 
 from kvkeep.backends.cpu.memory import record_reader
 
-LINEAR, PREPARE, ATTEND = range(3)
-PLAIN, SWIGLU, GELU = range(3)
+LINEAR, PREPARE, ATTEND, ADD_NORMALISED = range(4)
+PLAIN, SWIGLU, GEGLU, GELU = range(4)
 
 
 def record(integers: str, floats: str = "") -> np.dtype[Any]:
@@ -16,16 +16,17 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
 
 
 # One operation of a program. Attention's two operations share their fields; its `norm` is the queries'.
+# If `is_quantised`, `kind` is an index into `FORMATS`. `rotary` is the index of the layer's table of rotations.
 OP = record(
     "code source source_stride target target_stride norm "
-    "weights kind panels strip_bytes inputs depth bias norm_bias activation accumulate "
-    "layer reach key_norm",
+    "weights is_quantised kind panels strip_bytes inputs outputs depth bias norm_bias activation accumulate "
+    "layer rotary reach key_norm",
     "eps scale",
 )
 # One run of a program.
 STEP = record(
-    "program ops threads counters scratch scratch_bytes row_count "
-    "rows chunks spans span_count span_rows score_stride rotations queries pin_queries plain_queries fresh "
+    "program ops threads counters scratch scratch_bytes row_count rotations rotary_bytes "
+    "rows chunks spans span_count span_rows score_stride queries pin_queries plain_queries fresh "
     "layers heads kv_heads head_dim kv_kind row_bytes"
 )
 # One session's part of a step, and one token of it: see `Chunk`. An array that is absent has the address 0.

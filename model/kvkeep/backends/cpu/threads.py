@@ -15,9 +15,9 @@ import numpy as np
 
 from kvkeep.backends.cpu.attention import attend_task
 from kvkeep.backends.cpu.entries import prepare_task
-from kvkeep.backends.cpu.linear import BAND, linear_task
+from kvkeep.backends.cpu.linear import BAND, add_normalised_task, linear_task
 from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
-from kvkeep.backends.cpu.records import ATTEND, LINEAR, op_at, step_at
+from kvkeep.backends.cpu.records import ATTEND, LINEAR, PREPARE, op_at, step_at
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
@@ -87,8 +87,10 @@ def work(step: Any, thread: int) -> None:
                     band = linear_task(op, step, task, scratch, band)
                 elif op.code == ATTEND:
                     attend_task(op, step, task, scratch)
-                else:
+                elif op.code == PREPARE:
                     prepare_task(op, step, task)
+                else:
+                    add_normalised_task(op, task)
                 finished += 1
         if finished:
             atomic_add(done, finished)
@@ -133,7 +135,7 @@ def compile_entry(sources: str) -> Any:
     return take_part
 
 
-SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "precision.py"]
+SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "formats.py"]
 take_part = compile_entry(hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest())
 
 

@@ -1,19 +1,18 @@
-"""The innermost loops: matrix products that accumulate in registers, and the transposition of keys.
+"""The innermost loops: float matrix products that accumulate in registers, and the transposition of keys.
 
 Each sum adds its terms in order, one fused multiply-add at a time, whatever the tile's shape. That is why a result does
 not depend on the batch.
 """
 
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from kvkeep.backends.cpu.memory import F32, I64, INT, VOID, emit_prefetch, pointer, primitive
+from kvkeep.backends.cpu.target import FEATURES, TRIPLE, is_arm
 from kvkeep.backends.cpu.vectors import (
     BFLOAT16,
     FLOAT16,
@@ -26,24 +25,21 @@ from kvkeep.backends.cpu.vectors import (
     emit_shuffle,
     emit_splat,
 )
-from kvkeep.backends.precision import WEIGHT_GROUP
 
 PANEL = 64  # columns per product; a multiple of every CPU's tile widths, so one packing suits all CPUs
 TILE_ROWS = 6
 # Columns per strip. A panel's strips are stored far apart, because a core reads several memory streams faster than one.
 STRIP = 16
-GROUP_BYTES = STRIP * (2 + WEIGHT_GROUP)  # an int8 strip is a run of groups: bfloat16 scales, then the weights
 PREFETCH_BYTES = 1024
 
 
 def vector_registers(triple: str, features: str) -> tuple[int, int]:
     """Return the number of vector registers on the target CPU, and the number of floats in each."""
-    if triple.startswith(("aarch64", "arm64")):
+    if is_arm(triple):
         return 32, 4
     return (32, 16) if "+avx512f" in features else (16, 8)
 
 
-TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 REGISTERS, SQUARE = vector_registers(TRIPLE, FEATURES)
 
 
@@ -92,8 +88,8 @@ class Tile:
             for part, total in zip(right, totals, strict=False):
                 b.store(emit_fma(b, part, factor, b.load(total)), total)
 
-    def add_weight_terms(self, kind: int, strips: list[Any], first: Any, count: Any) -> None:
-        """Accumulate `count` terms, starting at term `first`, whose weights begin at the addresses `strips`.
+    def add_weight_terms(self, kind: int, strips: list[Any], count: Any) -> None:
+        """Accumulate `count` terms, whose weights begin at the addresses `strips`.
 
         Each iteration of the loop consumes one cache line of each strip.
         """
@@ -103,7 +99,7 @@ class Tile:
             for each in lines:
                 emit_prefetch(b, each, PREFETCH_BYTES)
             for step in range(64 // size):
-                term = b.add(b.add(first, b.mul(line.index, I64(64 // size))), I64(step))
+                term = b.add(b.mul(line.index, I64(64 // size)), I64(step))
                 self.add_term(term, [emit_load(b, kind, each, step * size, STRIP) for each in lines])
 
 
@@ -117,24 +113,8 @@ def key_terms(tile: Tile, panel: Any, depth: Any) -> None:
 
 def weight_terms(kind: int, tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
     tile.clear(tile.sums)
-    tile.add_weight_terms(kind, tile.strips(panel, strip_stride), I64(0), depth)
+    tile.add_weight_terms(kind, tile.strips(panel, strip_stride), depth)
     tile.move(tile.sums, tile.outs)
-
-
-def int8_weight_terms(tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
-    """Multiply by int8 weights. Each group is summed first and scaled once, which saves a multiplication per weight."""
-    b = tile.b
-    tile.clear(tile.outs)
-    with cgutils.for_range(b, b.udiv(depth, I64(WEIGHT_GROUP))) as group:
-        starts = tile.strips(b.add(panel, b.mul(group.index, I64(GROUP_BYTES))), strip_stride)
-        for start in starts:
-            emit_prefetch(b, start, PREFETCH_BYTES)
-        tile.clear(tile.sums)
-        weights = [b.add(start, I64(2 * STRIP)) for start in starts]
-        tile.add_weight_terms(INT8, weights, b.mul(group.index, I64(WEIGHT_GROUP)), I64(WEIGHT_GROUP))
-        scales = [emit_load(b, BFLOAT16, start, 0, STRIP) for start in starts]
-        for total, out, scale in zip(tile.sums, tile.outs, itertools.cycle(scales)):
-            b.store(emit_fma(b, b.load(total), scale, b.load(out, align=4)), out, align=4)
 
 
 def listed(b: Any, addresses: Any, index: Any) -> Any:
@@ -205,7 +185,6 @@ def transposer(kind: int) -> Any:
 times_float32, times_float16, times_bfloat16 = (
     product(partial(weight_terms, kind), 3) for kind in (FLOAT32, FLOAT16, BFLOAT16)
 )
-times_int8 = product(int8_weight_terms, 3)
 times_keys = product(key_terms, 2)
 add_float32_values, add_float16_values, add_int8_values = (
     product(partial(value_terms, kind), 4) for kind in (FLOAT32, FLOAT16, INT8)

@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from kvkeep.backends.cpu.memory import F32, FLOAT, I8, I16, I32, I64, INT, VOID, call, pointer, primitive
+from kvkeep.backends.cpu.target import CONVERTS_FLOAT16
 
 LANES = 16
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
@@ -48,6 +49,37 @@ def emit_fma(b: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(b, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)
 
 
+def like(values: Any, number: float) -> Any:
+    """A constant vector of the same type as `values`."""
+    return values.type([number] * values.type.count)
+
+
+def emit_from_float16(b: Any, halves: Any) -> Any:
+    """`halves` are 16-bit integers with the bits of finite float16 numbers."""
+    floats, width = ir.VectorType(F32, halves.type.count), halves.type.count
+    if CONVERTS_FLOAT16:
+        return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), width)), floats)
+    # Put the sign, exponent and mantissa where float32 has them, and then correct the exponent's bias.
+    words = b.sext(halves, ir.VectorType(I32, width))
+    moved = b.bitcast(b.and_(b.shl(words, like(words, 13)), like(words, 0x8FFFE000)), floats)
+    return b.fmul(moved, like(moved, 2.0**112))
+
+
+def emit_to_float16(b: Any, values: Any) -> Any:
+    """Round numbers within float16's range to the nearest, with ties to even. Gives their bits."""
+    halves = ir.VectorType(I16, LANES)
+    if CONVERTS_FLOAT16:
+        return b.bitcast(b.fptrunc(values, ir.VectorType(ir.HalfType(), LANES)), halves)
+    words = b.bitcast(values, ir.VectorType(I32, LANES))
+    size = b.and_(words, like(words, 0x7FFFFFFF))
+    # Adding a power of two that is 2**13 times as large makes the CPU round off the bits that float16 lacks.
+    exponent = b.bitcast(b.and_(size, like(words, 0x7F800000)), FLOATS)
+    large = b.fmul(emit_larger(b, exponent, constant(2.0**-14)), constant(2.0**13))
+    rounded = b.fmul(b.fsub(b.fadd(b.bitcast(size, FLOATS), large), large), constant(2.0**-112))
+    sign = b.lshr(b.xor(words, size), like(words, 16))
+    return b.trunc(b.or_(sign, b.lshr(b.bitcast(rounded, words.type), like(words, 13))), halves)
+
+
 def emit_load(b: Any, kind: int, address: Any, offset: Any = 0, width: int = LANES) -> Any:
     """Load `width` numbers stored as `kind`, and convert them to float32."""
     floats = ir.VectorType(F32, width)
@@ -55,7 +87,7 @@ def emit_load(b: Any, kind: int, address: Any, offset: Any = 0, width: int = LAN
     if kind == INT8:
         return b.sitofp(stored, floats)
     if kind == FLOAT16:
-        return b.fpext(b.bitcast(stored, ir.VectorType(ir.HalfType(), width)), floats)
+        return emit_from_float16(b, stored)
     if kind == BFLOAT16:
         words = ir.VectorType(I32, width)
         return b.bitcast(b.shl(b.zext(stored, words), words([16] * width)), floats)
@@ -129,8 +161,7 @@ def store_before(b: Any, address: Any, index: Any, values: Any, end: Any) -> Non
 
 @primitive(VOID, INT, INT, VECTOR, INT)
 def store_float16_before(b: Any, address: Any, index: Any, values: Any, end: Any) -> None:
-    halves = b.fptrunc(emit_clamp(b, values, 65504.0), ir.VectorType(ir.HalfType(), LANES))
-    words = b.bitcast(halves, ir.VectorType(I16, LANES))
+    words = emit_to_float16(b, emit_clamp(b, values, 65504.0))
     emit_store_first(b, b.add(address, b.mul(index, I64(2))), words, b.sub(end, index))
 
 
@@ -150,6 +181,11 @@ def first_lanes(b: Any, values: Any, count: Any, filler: Any) -> Any:
 @primitive(VECTOR, VECTOR, VECTOR)
 def larger(b: Any, left: Any, right: Any) -> Any:
     return emit_larger(b, left, right)
+
+
+@primitive(VECTOR, VECTOR)
+def rounded(b: Any, values: Any) -> Any:
+    return emit_round(b, values)
 
 
 @primitive(VECTOR, VECTOR, VECTOR)

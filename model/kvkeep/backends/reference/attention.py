@@ -1,5 +1,7 @@
 """Attention for a padded group of sessions, as a few batched operations."""
 
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,19 @@ from kvkeep.backends.layers import Attention
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.batch import Group
 from kvkeep.backends.reference.pool import Pool
+from kvkeep.backends.shape import Rotary
+
+
+class Turning(NamedTuple):
+    """A `Rotary` on a device."""
+
+    frequencies: Tensor
+    gains: Tensor
+
+    @classmethod
+    def of(cls, rotary: Rotary, device: torch.device) -> Self:
+        frequencies = torch.from_numpy(rotary.frequencies).to(device)
+        return cls(frequencies, torch.as_tensor(1.0 if rotary.gains is None else rotary.gains).to(frequencies))
 
 
 def attend(
@@ -15,7 +30,7 @@ def attend(
     fresh: Tensor,
     pool: Pool,
     group: Group,
-    frequencies: Tensor,
+    turning: Turning,
     precision: Precision,
 ) -> Tensor:
     """Return [sessions * tokens, heads * head_dim].
@@ -39,7 +54,7 @@ def attend(
     queries, keys, values = queries[inputs["row"]].permute(2, 3, 0, 1, 4), entries[..., 0, :], entries[..., 1, :]
 
     def scores(query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        rotated = rotate(queries, query_positions[:, None], frequencies), rotate(keys, key_positions, frequencies)
+        rotated = rotate(queries, query_positions[:, None], turning), rotate(keys, key_positions, turning)
         return torch.einsum("hgstd,hscd->hgstc", *rotated)
 
     own, window_start, pin_end = columns[..., width:], inputs["window_start"], inputs["pin_end"]
@@ -54,9 +69,9 @@ def attend(
     return torch.einsum("hgstc,hscd->sthgd", weights, values).flatten(2).flatten(0, 1)
 
 
-def rotate(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
-    angles = positions[..., None] * frequencies
-    turns = torch.complex(angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+def rotate(x: Tensor, positions: Tensor, turning: Turning) -> Tensor:
+    angles, gains = positions[..., None] * turning.frequencies, turning.gains
+    turns = torch.complex((angles.cos() * gains).to(x.dtype), (angles.sin() * gains).to(x.dtype))
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvkeep.backends.layers import Block, Linear
+from kvkeep.backends.matrices import as_floats
 from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import Tensors, read_json
@@ -39,14 +40,14 @@ def export(folder: Path, path: Path) -> None:
     out.add_tokenizer_model("no_vocab")
 
     # llama.cpp divides each rotary frequency by a factor of its own, which covers any base and any scaling.
-    factors = base ** (-np.arange(0, shape.head_dim, 2) / shape.head_dim) / shape.frequencies
+    factors = base ** (-np.arange(0, shape.head_dim, 2) / shape.head_dim) / shape.rotaries[0].frequencies
     tensors = {
         "rope_freqs": torch.from_numpy(factors),
-        "token_embd": weights.embedding,
+        "token_embd": as_floats(weights.embedding, torch.float16),
         "output_norm": _norm(weights.head),
     }
     if weights.head.weight is not weights.embedding:
-        tensors["output"] = weights.head.weight
+        tensors["output"] = as_floats(weights.head.weight, torch.float16)
     for index, block in enumerate(weights.blocks):
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in _block_tensors(block, shape).items()}
     for name, tensor in tensors.items():
@@ -62,14 +63,10 @@ def _norm(linear: Linear) -> Tensor:
 
 def _block_tensors(block: Block, shape: Shape) -> dict[str, Tensor]:
     """Our rotary pairs are adjacent, as GGUF's are."""
-    projections = block.qkv.weight.split([heads * shape.head_dim for heads in (shape.heads, *[shape.kv_heads] * 2)])
-    names = "attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "attn_output", "ffn_down", "attn_norm", "ffn_norm"
-    found = (
-        *projections,
-        *block.up.weight.chunk(2),
-        block.out.weight,
-        block.down.weight,
-        _norm(block.qkv),
-        _norm(block.up),
+    qkv, out, up, down = (
+        as_floats(each.weight, torch.float16) for each in (block.qkv, block.out, block.up, block.down)
     )
+    projections = qkv.split([heads * shape.head_dim for heads in (shape.heads, *[shape.kv_heads] * 2)])
+    names = "attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "attn_output", "ffn_down", "attn_norm", "ffn_norm"
+    found = *projections, *up.chunk(2), out, down, _norm(block.qkv), _norm(block.up)
     return dict(zip(names, found, strict=True))

@@ -19,15 +19,19 @@ BATCH = 512
 _SILENCE = llama.llama_log_callback(lambda level, text, data: None)
 
 
-def contestants(model: Model, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
-    """Both precisions, with flash attention off and on: which is fastest depends on the CPU and the measure."""
+def contestants(model: Model, file: Path | None, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
+    """On the GGUF file, or else on the model as F16 and as Q8_0.
+
+    Each runs with flash attention off and on, since which is fastest depends on the CPU and the measure.
+    """
     llama.llama_log_set(_SILENCE, None)
     llama.llama_backend_init()
-    paths = {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
-    export(model.folder, paths["F16"])
-    quantising = llama.llama_model_quantize_default_params()
-    quantising.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
-    llama.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(quantising))
+    paths = {"same file": file} if file else {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
+    if not file:
+        export(model.folder, paths["F16"])
+        quantising = llama.llama_model_quantize_default_params()
+        quantising.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
+        llama.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(quantising))
     found = {}
     for name, path in paths.items():
         if not (weights := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):

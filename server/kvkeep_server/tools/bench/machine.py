@@ -1,4 +1,4 @@
-"""The two limits of the CPU: how fast its threads can read memory, and multiply and add in float32."""
+"""The limits of the CPU: how fast its threads can read memory, and multiply and add in float32 and in int8."""
 
 import itertools
 import time
@@ -11,7 +11,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from kvkeep.backends.cpu.memory import F32, FLOAT, INT, prefetch, primitive
+from kvkeep.backends.cpu.dots import DOTS
+from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, INTEGER_ROWS
+from kvkeep.backends.cpu.memory import F32, FLOAT, I32, INT, VOID, pointer, prefetch, primitive
 from kvkeep.backends.cpu.tiles import SQUARE
 from kvkeep.backends.cpu.vectors import emit_fma, emit_splat, lane_sum, load, splat
 from kvkeep_server.tools.bench.contestant import Trial
@@ -40,13 +42,33 @@ def _multiply(rounds: int, value: float) -> float:
     return _chains(rounds, value)
 
 
+@primitive(VOID, INT, INT)
+def _dots(b: Any, rounds: Any, address: Any) -> None:
+    """The kernels' own dot products on 4-bit weights, their quickest, with no unpacking and no scaling."""
+    words = ir.VectorType(I32, 16)
+    with cgutils.for_range(b, rounds):
+        quads = [lambda at=at: b.load(pointer(b, address, words, 64 * at), align=1) for at in range(8)]
+        tokens = [
+            lambda at, row=row: b.load(pointer(b, address, I32, 32 * row + 4 * at)) for row in range(INTEGER_ROWS)
+        ]
+        for row, total in enumerate(DOTS[INSTRUCTIONS].sums(b, quads, tokens, 4)):
+            b.store(total, pointer(b, address, words, 512 + 64 * row), align=1)
+        b.fence("seq_cst", "singlethread")  # or the compiler would see that every round is the same
+
+
+@numba.njit("float32(int64, int64)", nogil=True)
+def _multiply_integers(rounds: int, address: int) -> float:
+    _dots(rounds, address)
+    return 0
+
+
 @numba.njit("float32(int64, int64)", nogil=True)
 def _read(address: int, size: int) -> float:
     total = splat(0.0)
     for first in range(address, address + size // STREAMS, 64):
         for stream in range(STREAMS):
             line = first + stream * (size // STREAMS)
-            prefetch(line + 1024)
+            prefetch(line + 512)
             total = total + load(line, 0)
     return lane_sum(total)
 
@@ -70,3 +92,19 @@ def bandwidth(threads: int) -> Trial:
 def arithmetic(threads: int) -> Trial:
     """GFLOP a second."""
     return _rate(threads, lambda _: _multiply(ROUNDS, 0.5), 2 * CHAINS * SQUARE * ROUNDS)
+
+
+def integer_arithmetic(threads: int) -> Trial:
+    """Billions of operations a second."""
+    data, rounds = np.zeros((threads, 4096), np.uint8), ROUNDS // 8
+    return _rate(
+        threads, lambda thread: _multiply_integers(rounds, data[thread].ctypes.data), 2 * 512 * INTEGER_ROWS * rounds
+    )
+
+
+def limits(threads: int) -> dict[str, Trial]:
+    return {
+        "gb_per_second": bandwidth(threads),
+        "gflops": arithmetic(threads),
+        "int8_gops": integer_arithmetic(threads),
+    }

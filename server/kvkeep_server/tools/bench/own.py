@@ -38,6 +38,17 @@ class Own:
 
         return trial
 
+    def replying(self, prompt: list[int], count: int, speculate: bool) -> Trial:
+        """One stream, until the model ends it or has made `count` tokens."""
+        Engine(self._model).run([self._turn(session := Session(), prompt)])
+
+        def trial() -> float:
+            request = TurnRequest([], self._policy, max_tokens=count, sampling=self._sampling)
+            Engine(self._model, speculate).run([turn := Turn(self._model, session.copy(), request)])
+            return (len(turn.tokens) - 1) / (turn.tokens[-1].time - turn.tokens[0].time or 1)
+
+        return trial
+
     def reading(self, prompt: list[int]) -> Trial:
         def trial() -> float:
             began = time.perf_counter()

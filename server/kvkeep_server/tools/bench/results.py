@@ -44,7 +44,7 @@ def _compare(row: Row, samples: dict[Trial, list[float]], machine: dict[str, flo
         limit: ours["median"] * work / 1e9 / machine[key]
         for limit, key, work in (
             ("memory", "gb_per_second", row.weight_bytes),
-            ("arithmetic", "gflops", 2 * row.products),
+            ("arithmetic", "int8_gops", 2 * row.products),
         )
         if work and key in machine
     }

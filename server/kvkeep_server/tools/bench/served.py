@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -20,8 +21,14 @@ START_SECONDS = 600
 
 
 class Served:
-    def __init__(self, client: httpx.Client, ready_after: float) -> None:
-        self.client, self.ready_after = client, ready_after
+    def __init__(self, client: httpx.Client, ready_after: float, process_id: int) -> None:
+        self.client, self.ready_after, self._process_id = client, ready_after, process_id
+
+    def peak_mib(self) -> float | None:
+        """The most resident memory so far. Only Linux tells."""
+        status = Path(f"/proc/{self._process_id}/status")
+        found = re.search(r"VmHWM:\s*([0-9]+) kB", status.read_text()) if status.exists() else None
+        return int(found[1]) / 1024 if found else None
 
     def decoding(self, prompt: list[int], count: int) -> Trial:
         """From the first event's arrival to the last's."""
@@ -67,7 +74,7 @@ def served(flags: list[str], scratch: Path, compiled: Path | None = None) -> Ite
                 if process.poll() is not None or time.perf_counter() - began > START_SECONDS:
                     raise KvkeepError(f"the server did not start: {log.read_text()[-500:]}")
                 time.sleep(0.05)
-            yield Served(client, time.perf_counter() - began)
+            yield Served(client, time.perf_counter() - began, process.pid)
         finally:
             process.kill()
 

@@ -12,12 +12,18 @@ import numpy as np
 import torch
 
 from kvkeep.backends.base import Floats
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import InputError
-from kvkeep.models.load import Device, Model, Width, load_model
+from kvkeep.models.devices import Device
+from kvkeep.models.hub import find_gguf
+from kvkeep.models.load import Model, WeightWidth, Width, load_model
+from kvkeep.policies.registry import Registry
 from kvkeep_server.tools.bench.contestant import Contestant, Trial
 from kvkeep_server.tools.bench.own import Own
 from kvkeep_server.tools.bench.served import served
+from kvkeep_server.tools.bench.tasks import TASKS
 
 SINK = "sink:first=4,window=252"
 SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random", "fade")
@@ -44,25 +50,39 @@ def known(value: float) -> Trial:
 
 class Suite:
     def __init__(
-        self, name: str, device: Device, threads: int, peers: list[str], text: str | None, scratch: Path
+        self,
+        name: str,
+        device: Device,
+        threads: int,
+        peers: list[str],
+        text: str | None,
+        scratch: Path,
+        original: str | None = None,
     ) -> None:
+        self._original = original
         self._name, self._device, self._threads, self._text, self._scratch = name, device, threads, text, scratch
         self._modules = {peer: _import_peer(peer) for peer in peers}
         self.cleanup = contextlib.ExitStack()
-        self.plain = self._load("auto", "auto")
-        self._flags = [f"--model={self.plain.folder}", f"--threads={threads}", f"--device={device}", "--weights=int8"]
+        # A GGUF file runs as it is, beside llama.cpp on the same file. Any other model runs in int8, beside Q8_0.
+        self.plain, self._file = self._load("auto", "auto"), find_gguf(name)
+        self._narrow: WeightWidth = "auto" if self._file else "int8"
+        self._peer_type = "same file" if self._file else "Q8_0"
+        self._flags = [f"--model={self._file or self.plain.folder}", f"--weights={self._narrow}", "--speculate=off"]
+        self._flags += [f"--threads={threads}", f"--device={device}"]
+        if self._file:
+            self._modules.pop("transformers", None)
 
-    def _load(self, weights: Width, kv: Width) -> Model:
+    def _load(self, weights: WeightWidth, kv: Width) -> Model:
         return load_model(self._name, weights=weights, kv=kv, device=self._device, threads=self._threads)
 
     @cached_property
-    def int8(self) -> Model:
-        return self._load("int8", "auto")
+    def narrow(self) -> Model:
+        return self.plain if self._file else self._load("int8", "auto")
 
     @cached_property
     def _llamas(self) -> dict[str, Contestant]:
         module = self._modules.get("llama.cpp")
-        return module.contestants(self.plain, self._threads, self._scratch) if module else {}
+        return module.contestants(self.plain, self._file, self._threads, self._scratch) if module else {}
 
     @cached_property
     def _transformers(self) -> dict[str, Contestant]:
@@ -85,22 +105,24 @@ class Suite:
         def decoding(contestant: Contestant) -> Trial:
             return contestant.decoding([self._tokens(16)], 64)
 
-        ours, plain = decoding(Own(self.int8)), decoding(Own(self.plain))
-        narrow, wide = (getattr(getattr(model.backend, "arena", None), "used", 0) for model in (self.int8, self.plain))
-        yield Row("one stream", ours, self._rivals(self._llamas, "Q8_0", decoding), weight_bytes=narrow)
-        yield Row("one stream, lossless weights", plain, self._rivals(self._llamas, "F16", decoding), weight_bytes=wide)
-        if self._transformers:
-            yield Row("one stream, lossless weights", plain, self._rivals(self._transformers, "", decoding))
-        sampled = decoding(Own(self.int8, sampling=Sampling(temperature=0.8, top_p=0.95)))
+        ours = decoding(Own(self.narrow))
+        rivals = self._rivals(self._llamas, self._peer_type, decoding)
+        yield Row("one stream", ours, rivals, weight_bytes=_weight_bytes(self.narrow))
+        if not self._file:
+            name, plain = "one stream, lossless weights", decoding(Own(self.plain))
+            yield Row(name, plain, self._rivals(self._llamas, "F16", decoding), weight_bytes=_weight_bytes(self.plain))
+            if self._transformers:
+                yield Row(name, plain, self._rivals(self._transformers, "", decoding))
+        sampled = decoding(Own(self.narrow, sampling=Sampling(temperature=0.8, top_p=0.95)))
         yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": ours})
 
     def batch(self) -> Iterator[Row]:
         def decoding(contestant: Contestant) -> Trial:
             return contestant.decoding([self._tokens(16, seed) for seed in range(16)], 24)
 
-        products = self.int8.decoder.block_products + self.int8.shape.vocabulary * self.int8.shape.width
+        products = self.narrow.decoder.block_products + self.narrow.shape.vocabulary * self.narrow.shape.width
         rivals = self._rivals(self._llamas or self._transformers, "", decoding)
-        yield Row("16 streams, in total", decoding(Own(self.int8)), rivals, products=products)
+        yield Row("16 streams, in total", decoding(Own(self.narrow)), rivals, products=products)
 
     def prompt(self) -> Iterator[Row]:
         def reading(contestant: Contestant) -> Trial:
@@ -108,14 +130,16 @@ class Suite:
 
         rivals = self._rivals(self._llamas or self._transformers, "", reading)
         yield Row(
-            "reading a 512-token prompt", reading(Own(self.int8)), rivals, products=self.int8.decoder.block_products
+            "reading a 512-token prompt", reading(Own(self.narrow)), rivals, products=self.narrow.decoder.block_products
         )
 
     def _sink_at(self, depth: int) -> Trial:
-        return Own(self.int8, SINK).decoding([self._tokens(depth)], 96)
+        return Own(self.narrow, SINK).decoding([self._tokens(depth)], 96)
 
     def deep(self) -> Iterator[Row]:
-        rivals = self._rivals(self._llamas, "Q8_0", lambda contestant: contestant.decoding([self._tokens(4096)], 32))
+        rivals = self._rivals(
+            self._llamas, self._peer_type, lambda contestant: contestant.decoding([self._tokens(4096)], 32)
+        )
         yield Row("4,096 tokens in, sink at 256 entries", self._sink_at(4096), rivals)
 
     def flat(self) -> Iterator[Row]:
@@ -127,19 +151,34 @@ class Suite:
         sink = {"sink at 256 entries": self._sink_at(depth)}
         for name in SCORED:
             yield Row(
-                f"{name} at 256 entries", Own(self.int8, f"{name}:budget=256").decoding([self._tokens(depth)], 96), sink
+                f"{name} at 256 entries",
+                Own(self.narrow, f"{name}:budget=256").decoding([self._tokens(depth)], 96),
+                sink,
             )
+
+    def speculation(self) -> Iterator[Row]:
+        """All other measures run without it."""
+        toolkit, own = Toolkit(self.narrow, Registry()), Own(self.narrow, "sink", Sampling(temperature=0.7))
+        for name, (asked, begun) in TASKS.items():
+            try:
+                prompt = list(
+                    toolkit.render([Message("user", asked), Message("assistant", begun)], None, is_started=True).tokens
+                )
+            except InputError:  # the model has no chat template
+                prompt = toolkit.tokenize(f"{asked}\n\n{begun}", opening=True)
+            on, off = (own.replying(prompt, 100, speculate) for speculate in (True, False))
+            yield Row(f"speculation, {name}", on, {"without it": off})
 
     def http(self) -> Iterator[Row]:
         server, prompt = self.cleanup.enter_context(served(self._flags, self._scratch)), self._tokens(16)
         yield Row(
             "one stream over HTTP",
             server.decoding(prompt, 128),
-            {"the engine alone": Own(self.int8).decoding([prompt], 128)},
+            {"the engine alone": Own(self.narrow).decoding([prompt], 128)},
         )
 
     def gaps(self) -> Iterator[Row]:
-        own, prompt = Own(self.int8, "sink"), self._tokens(16)
+        own, prompt = Own(self.narrow, "sink"), self._tokens(16)
         alone = {"its median gap alone": own.gaps(prompt, None, 50)}
         yield Row("p99 gap beside a 4,000-token prompt", own.gaps(prompt, self._tokens(4000), 99), alone, "ms", True)
 
@@ -154,7 +193,21 @@ class Suite:
         for _ in range(2):
             with served(self._flags, self._scratch, self._scratch / "compiled") as server:
                 seconds.append(server.ready_after)
+                peak = server.peak_mib()
         yield Row("a second start", known(seconds[1]), {"the first": known(seconds[0])}, "s", True)
+        if self._file:
+            with served([f"--threads={self._threads}"], self._scratch, self._scratch / "compiled") as server:
+                yield Row(
+                    "a second start", known(seconds[1]), {"the default model's": known(server.ready_after)}, "s", True
+                )
+        if self._file and peak:
+            yield Row(
+                "peak memory at the start",
+                known(peak),
+                {"the file": known(self._file.stat().st_size / 2**20)},
+                "MiB",
+                True,
+            )
 
     def quality(self) -> Iterator[Row]:
         """Mean KL from transformers, else from our lossless weights. The peers' shows that they got the same model."""
@@ -164,12 +217,15 @@ class Suite:
             tokens = Own(self.plain, sampling=Sampling(temperature=1)).written(self._tokens(1), 512)
         if len(tokens) < 2:
             raise InputError("--text has fewer than 2 tokens; give a longer one", "text")
+        if self._file:
+            yield from self._quality_of_file(tokens)
+            return
         exact = next(iter(self._transformers.values()), Own(self.plain)).logits(tokens)
 
         def divergence(contestant: Contestant) -> Trial:
             return known(_mean_kl(exact, contestant.logits(tokens)))
 
-        weights = divergence(Own(self.int8))
+        weights = divergence(Own(self.narrow))
         yield Row(
             "KL, lossless weights",
             divergence(Own(self.plain)),
@@ -180,6 +236,27 @@ class Suite:
         yield Row("KL, int8 weights", weights, self._rivals(self._llamas, "Q8_0", divergence), "nats", True)
         both = divergence(Own(self._load("int8", "int8")))
         yield Row("KL, int8 weights and K/V", both, {"int8 weights alone": weights}, "nats", True)
+
+    def _quality_of_file(self, tokens: list[int]) -> Iterator[Row]:
+        """KL from the checkpoint that the file was made from, at its own width."""
+        if not self._original:
+            return
+        exact = Own(load_model(self._original, device=self._device, threads=self._threads)).logits(tokens)
+
+        def divergence(contestant: Contestant) -> Trial:
+            return known(_mean_kl(exact, contestant.logits(tokens)))
+
+        yield Row(
+            "KL from the original",
+            divergence(Own(self.plain)),
+            self._rivals(self._llamas, "", divergence),
+            "nats",
+            True,
+        )
+
+
+def _weight_bytes(model: Model) -> int:
+    return getattr(getattr(model.backend, "arena", None), "used", 0)
 
 
 def _mean_kl(exact: Floats, other: Floats) -> float:

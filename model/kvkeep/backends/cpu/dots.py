@@ -1,0 +1,155 @@
+"""Sums of products of 8-bit integers, with each CPU's own instructions. All give the same exact sums.
+
+A *quad* is a vector of 16 words. Each word has four weights of one output column, for four inputs in a row.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+
+from kvkeep.backends.cpu.memory import I8, I16, I32, call
+from kvkeep.backends.cpu.target import is_arm
+from kvkeep.backends.cpu.vectors import LANES, emit_shuffle, emit_splat, like
+
+Quad = Callable[[], Any]  # emits the code that unpacks it, so that it takes up registers only once it is needed
+Inputs = Callable[[int], Any]  # loads one token's four int8 inputs for the quad of this number, as a word
+
+
+@dataclass(frozen=True)
+class Dots:
+    """For CPUs that multiply four pairs of bytes and add them to a word in one instruction."""
+
+    instruction: str
+    lanes: int  # words in a register
+    # True if the instruction takes its weights as unsigned. 8-bit weights are then raised by 128. Narrower ones are
+    # small and not negative, and so suit both kinds.
+    raises_weights: bool = False
+
+    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
+        """For each token, 16 int32 sums."""
+        totals = [[ir.VectorType(I32, self.lanes)(None)] * (LANES // self.lanes) for _ in tokens]
+        for index, quad in enumerate(quads):
+            words = quad()
+            words = b.xor(words, like(words, 0x80808080)) if self.raises(bits, len(tokens)) else words
+            parts = self._split(b, words)
+            for total, inputs in zip(totals, tokens, strict=True):
+                four = _as_bytes(b, emit_splat(b, inputs(index), self.lanes))
+                total[:] = [self.add_products(b, each, part, four) for each, part in zip(total, parts, strict=True)]
+        return [_joined(b, total) for total in totals]
+
+    def raises(self, bits: int, tokens: int) -> bool:
+        """Whether `sums` takes each weight as 128 more than it is."""
+        return bits == 8 and self.raises_weights
+
+    def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        return call(b, self.instruction, total.type, total, weights, inputs)
+
+    def _split(self, b: Any, words: Any) -> list[Any]:
+        lanes = (list(range(first, first + self.lanes)) for first in range(0, LANES, self.lanes))
+        return [_as_bytes(b, emit_shuffle(b, words, words, each)) for each in lanes]
+
+
+class PlainDots(Dots):
+    """For any CPU."""
+
+    def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        wide = ir.VectorType(I16, weights.type.count)
+        products = b.mul((b.zext if self.raises_weights else b.sext)(weights, wide), b.sext(inputs, wide))
+        for first in range(4):
+            quarter = emit_shuffle(b, products, products, list(range(first, wide.count, 4)))
+            total = b.add(total, b.sext(quarter, total.type))
+        return total
+
+
+class Avx2Dots(Dots):
+    """AVX2 adds pairs of products in 16 bits, and needs a second instruction to widen them.
+
+    With narrow weights several quads can be added up before that, since their sums cannot overflow. 8-bit weights could
+    overflow at once, so they are taken as two nibbles.
+    """
+
+    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
+        if bits == 8 and len(tokens) == 1:
+            return [self._signed_sums(b, quads, tokens[0])]
+        run = 32767 // (2 * (2**bits - 1) * 127)
+        passes = [(quads[first : first + run], first, 1) for first in range(0, len(quads), run)] if run else []
+        for shift in () if run else (0, 4):
+            passes.append(([partial(_raised_nibbles, b, quad, shift) for quad in quads], 0, 1 << shift))
+        words = ir.VectorType(I32, 8)
+        totals = [[words(None)] * 2 for _ in tokens]
+        for some, first, factor in passes:
+            for total, short in zip(totals, self._short_sums(b, some, first, tokens), strict=True):
+                total[:] = [b.add(own, _widened(b, each, factor)) for own, each in zip(total, short, strict=True)]
+        return [_joined(b, total) for total in totals]
+
+    def raises(self, bits: int, tokens: int) -> bool:
+        return bits == 8 and tokens > 1
+
+    def _signed_sums(self, b: Any, quads: Sequence[Quad], inputs: Inputs) -> Any:
+        """For one token it takes fewer instructions to move each weight's sign to its input than to split nibbles."""
+        totals = [ir.VectorType(I32, 8)(None)] * 2
+        for index, quad in enumerate(quads):
+            four = _as_bytes(b, emit_splat(b, inputs(index), 8))
+            for half, weights in enumerate(self._split(b, quad())):
+                sizes = call(b, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
+                signed = call(b, "llvm.x86.avx2.psign.b", four.type, four, weights)
+                pairs = call(b, self.instruction, ir.VectorType(I16, 16), sizes, signed)
+                totals[half] = b.add(totals[half], _widened(b, pairs, 1))
+        return _joined(b, totals)
+
+    def _short_sums(self, b: Any, quads: Sequence[Quad], first: int, tokens: Sequence[Inputs]) -> list[list[Any]]:
+        pairs = ir.VectorType(I16, 16)
+        sums = [[pairs(None)] * 2 for _ in tokens]
+        for index, quad in enumerate(quads, first):
+            parts = self._split(b, quad())
+            for own, inputs in zip(sums, tokens, strict=True):
+                four = _as_bytes(b, emit_splat(b, inputs(index), 8))
+                for half, weights in enumerate(parts):
+                    own[half] = _settled(b, b.add(own[half], call(b, self.instruction, pairs, weights, four)))
+        return sums
+
+
+def _widened(b: Any, pairs: Any, factor: int) -> Any:
+    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, like(pairs, factor))
+
+
+def _raised_nibbles(b: Any, quad: Quad, shift: int) -> Any:
+    words = quad()
+    raised = b.xor(words, like(words, 0x80808080))
+    return b.and_(b.lshr(raised, like(words, shift)), like(words, 0x0F0F0F0F))
+
+
+def _settled(b: Any, vector: Any) -> Any:
+    """Make the compiler work this value out here. Otherwise it loads and multiplies too far ahead for its registers."""
+    return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0,~{memory}", [vector], side_effect=True)
+
+
+def _as_bytes(b: Any, words: Any) -> Any:
+    return b.bitcast(words, ir.VectorType(I8, 4 * words.type.count))
+
+
+def _joined(b: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        lanes = list(range(2 * parts[0].type.count))
+        parts = [emit_shuffle(b, left, right, lanes) for left, right in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+# By the CPU feature that each needs, best first.
+DOTS = {
+    "avx512vnni": Dots("llvm.x86.avx512.vpdpbusd.512", 16, raises_weights=True),
+    "avxvnni": Dots("llvm.x86.avx512.vpdpbusd.256", 8, raises_weights=True),
+    "avx2": Avx2Dots("llvm.x86.avx2.pmadd.ub.sw", 8),
+    "dotprod": Dots("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),
+    "plain": PlainDots("", 4),
+}
+
+
+def best_dots(triple: str, features: str) -> str:
+    present = set(features.split(","))
+    if triple.startswith("arm64-apple"):  # all have it, and LLVM does not always list their features
+        return "dotprod"
+    return next((name for name in DOTS if f"+{name}" in present and (name == "dotprod") == is_arm(triple)), "plain")

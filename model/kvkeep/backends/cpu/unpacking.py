@@ -1,0 +1,162 @@
+"""Emits the code that takes quantised blocks apart, for the 16 output columns of a strip at once.
+
+A strip's block has the 16 scales first, if its format has a 2-byte one. Then come the block's words in their order in
+the file, each with those of all 16 columns side by side. So the weights stay at their own width, bit for bit.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from kvkeep.backends import formats
+from kvkeep.backends.cpu.dots import Quad
+from kvkeep.backends.cpu.memory import I16, I32, I64, emit_prefetch, pointer
+from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, FLOATS, LANES, emit_from_float16, emit_load, emit_splat, like
+from kvkeep.backends.formats import Format
+
+EACH_BYTE = 0x01010101
+AHEAD_BYTES = 512
+
+
+class Group(NamedTuple):
+    """16 or 32 weights of each column, which stand for `scale * (integer - zero) - minimum`."""
+
+    quads: Sequence[Quad]
+    bits: int
+    scale: Callable[[], Any]
+    zero: int = 0
+    minimum: Callable[[], Any] | None = None
+
+
+class Block:
+    """Indexes and shifts are Python integers, or LLVM values that are known only when the kernel runs."""
+
+    def __init__(self, b: Any, form: Format, address: Any, step_address: Any, step_bytes: int) -> None:
+        self.b, self._address = b, address
+        self._first_word = 0 if form.scale_at is None else 2 * LANES
+        # Q6_K's words are not used in their order, so all of a block must have come before it begins.
+        self._ahead = LANES * form.size if form is formats.Q6_K else AHEAD_BYTES
+        self._step_address, self._to_prefetch = step_address, iter(range(0, step_bytes, 64))
+
+    def word(self, index: int, more: Any = None) -> Any:
+        b, offset = self.b, I64(self._first_word + 4 * LANES * index)
+        offset = offset if more is None else b.add(offset, b.mul(more, I64(4 * LANES)))
+        self._prefetch()
+        return b.load(pointer(b, self._address, ir.VectorType(I32, LANES), offset), align=1)
+
+    def scale(self, kind: int = FLOAT16) -> Any:
+        self._prefetch()
+        return emit_load(self.b, kind, self._address)
+
+    def _prefetch(self) -> None:
+        """Ask for one later cache line with each load. All at once would stall the CPU, and then leave memory idle."""
+        for offset in itertools.islice(self._to_prefetch, 1):
+            emit_prefetch(self.b, self._step_address, self._ahead + offset)
+
+    def bits(self, words: Any, shift: Any, mask: int) -> Any:
+        count = like(words, shift) if isinstance(shift, int) else emit_splat(self.b, self.b.trunc(shift, I32))
+        return self.b.and_(self.b.lshr(words, count), like(words, mask))
+
+    def nibbles(self, index: int, shift: Any, more: Any = None) -> Any:
+        return self.bits(self.word(index, more), shift, 0x0F * EACH_BYTE)
+
+    def with_high_bits(self, low: Any, high: Any) -> Any:
+        return self.b.or_(low, self.b.shl(high, like(high, 4)))
+
+
+def _int8(block: Block, step: Any) -> Iterator[Group]:
+    for first in (0, 8):
+        yield Group([partial(block.word, first + at) for at in range(8)], 8, partial(block.scale, BFLOAT16))
+
+
+def _q8_0(block: Block, step: Any) -> Iterator[Group]:
+    yield Group([partial(block.word, at) for at in range(8)], 8, block.scale)
+
+
+def _q4_0(block: Block, step: Any) -> Iterator[Group]:
+    """The low nibbles are the first 16 weights, and the high ones the others."""
+    yield Group([partial(block.nibbles, at % 4, at // 4 * 4) for at in range(8)], 4, block.scale, zero=8)
+
+
+def _q5_0(block: Block, step: Any) -> Iterator[Group]:
+    """As Q4_0, after a word that has each weight's fifth bit."""
+
+    def quad(at: int) -> Any:
+        b, four = block.b, block.bits(block.word(0), 4 * at, 0xF)
+        two_and_two = b.or_(four, b.shl(four, like(four, 14)))
+        one_in_each_byte = block.bits(b.or_(two_and_two, b.shl(two_and_two, like(four, 7))), 0, EACH_BYTE)
+        return block.with_high_bits(block.nibbles(1 + at % 4, at // 4 * 4), one_in_each_byte)
+
+    yield Group([partial(quad, at) for at in range(8)], 5, block.scale, zero=16)
+
+
+def _q4_k_or_q5_k(bits: int, block: Block, step: Any) -> Iterator[Group]:
+    """Word 0 has two float16 factors. Words 1 to 3 have a 6-bit scale and minimum for each of 8 groups.
+
+    Q5_K then has 8 words in which bit g of each byte is a fifth bit of group g. Last come the nibbles: each step has 8
+    words, with one group in the low nibbles and the next in the high ones.
+    """
+    b = block.b
+    both, factor_words = block.word(0), [block.word(index) for index in (1, 2, 3)]
+    halves = (b.trunc(block.bits(both, shift, 0xFFFF), ir.VectorType(I16, LANES)) for shift in (0, 16))
+    common = [emit_from_float16(b, half) for half in halves]
+
+    def factor(which: int, group: Any) -> Any:
+        """`which` is 0 for the scale and 1 for the minimum."""
+        own, extra, shift = factor_words[which], factor_words[2], b.mul(b.and_(group, I64(3)), I64(8))
+        with b.if_else(b.icmp_unsigned("<", step, I64(2))) as (early, late):
+            with early:
+                first_four, first_from = block.bits(own, shift, 0x3F), b.block
+            with late:  # 4 bits in word 3, and 2 above those of the first four groups
+                low = block.bits(extra, b.add(shift, I64(4 * which)), 0x0F)
+                last_four, last_from = b.or_(low, block.bits(own, b.add(shift, I64(2)), 0x30)), b.block
+        integer = b.phi(own.type)
+        integer.add_incoming(first_four, first_from)
+        integer.add_incoming(last_four, last_from)
+        return b.fmul(b.sitofp(integer, FLOATS), common[which])
+
+    def quad(at: int, parity: int, group: Any) -> Any:
+        low = block.nibbles((4 if bits == 4 else 12) + at, 4 * parity, b.mul(step, I64(8)))
+        return low if bits == 4 else block.with_high_bits(low, block.bits(block.word(4 + at), group, EACH_BYTE))
+
+    for parity in (0, 1):
+        group = b.add(b.mul(step, I64(2)), I64(parity))
+        quads = [partial(quad, at, parity, group) for at in range(8)]
+        yield Group(quads, bits, partial(factor, 0, group), minimum=partial(factor, 1, group))
+
+
+def _q6_k(block: Block, step: Any) -> Iterator[Group]:
+    """Each half of the block has 16 words of nibbles, first the low and then the high ones, and 8 words of 2-bit parts.
+
+    The last 4 words have an int8 scale for every 16 weights.
+    """
+    b = block.b
+    common = block.scale()
+
+    def quad(at: int) -> Any:
+        high = block.bits(block.word(32 + at % 8, b.mul(step, I64(8))), at // 8 * 2, 3 * EACH_BYTE)
+        return block.with_high_bits(block.nibbles(at % 16, at // 16 * 4, b.mul(step, I64(16))), high)
+
+    def scale(index: int) -> Any:
+        four = block.word(48 + index // 4, b.mul(step, I64(2)))
+        own = b.ashr(b.shl(four, like(four, 24 - 8 * (index % 4))), like(four, 24))
+        return b.fmul(b.sitofp(own, FLOATS), common)
+
+    for index in range(8):
+        yield Group([partial(quad, 4 * index + at) for at in range(4)], 6, partial(scale, index), zero=32)
+
+
+# Each yields the groups of one step, which is a whole block or else so many of its weights.
+UNPACKERS: dict[Format, Callable[[Block, Any], Iterator[Group]]] = {
+    formats.INT8: _int8,
+    formats.Q8_0: _q8_0,
+    formats.Q5_0: _q5_0,
+    formats.Q4_0: _q4_0,
+    formats.Q6_K: _q6_k,
+    formats.Q5_K: partial(_q4_k_or_q5_k, 5),
+    formats.Q4_K: partial(_q4_k_or_q5_k, 4),
+}
+STEP_WEIGHTS = {formats.Q6_K: 128, formats.Q5_K: 64, formats.Q4_K: 64}

@@ -1,0 +1,20 @@
+"""The quantised formats that kvkeep runs as they are. All but the first are GGUF's, under its names."""
+
+from typing import NamedTuple
+
+INPUT_GROUP = 32  # before an integer product, this many of a token's activations are rounded to int8 with one scale
+
+
+class Format(NamedTuple):
+    """A row of a matrix is a run of blocks. A block has 4-byte words, and in most formats one 2-byte scale."""
+
+    name: str
+    weights: int  # in a block
+    size: int  # of a block, in bytes
+    scale_at: int | None  # the byte at which that scale lies
+
+
+INT8 = Format("int8", 64, 66, 0)  # a bfloat16 scale, and the weights
+Q8_0, Q5_0, Q4_0 = Format("Q8_0", 32, 34, 0), Format("Q5_0", 32, 22, 0), Format("Q4_0", 32, 18, 0)
+Q6_K, Q5_K, Q4_K = Format("Q6_K", 256, 210, 208), Format("Q5_K", 256, 176, None), Format("Q4_K", 256, 144, None)
+FORMATS = (INT8, Q8_0, Q5_0, Q4_0, Q6_K, Q5_K, Q4_K)
