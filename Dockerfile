@@ -22,6 +22,7 @@ COPY --from=build /opt/kvkeep /opt/kvkeep
 # Compiled kernels lie beside the models, so that a new container need not compile them again.
 ENV PATH=/opt/kvkeep/bin:$PATH \
     HF_HOME=/models/huggingface \
+    XDG_CACHE_HOME=/models/cache \
     NUMBA_CACHE_DIR=/models/numba \
     KVKEEP_STORE=/sessions/sessions.db \
     KVKEEP_HOST=0.0.0.0 \

@@ -11,6 +11,7 @@ import torch
 
 from kvkeep.backends.cpu import tiles
 from kvkeep.backends.precision import Precision, quantise
+from kvkeep.backends.reference.batch import Batch
 from kvkeep.engine.engine import Engine
 from kvkeep.models.load import load_model
 from tiny import (
@@ -110,8 +111,8 @@ def test_other_cpus_tiles_give_the_same_bits(triple, features, square, tmp_path)
     folders = [checkpoint(dtype=dtype, **WIDE) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
     script = f"""
 from unittest.mock import patch
-from numba.core.registry import cpu_target
-with patch.object(cpu_target.target_context.codegen(), "magic_tuple", lambda: ({triple!r}, "", {features!r})):
+from kvkeep.backends.cpu import target, vectors
+with patch.multiple(target, TRIPLE={triple!r}, FEATURES={features!r}):
     from kvkeep.backends.cpu import tiles
 import test_backends as t
 print(tiles.SQUARE, t.outputs_of_every_kernel({folders}))
@@ -192,3 +193,11 @@ print(v.CONVERTS_FLOAT16, halves.tobytes() == expected.tobytes(), (values == exp
     old = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
     printed = subprocess.run([sys.executable, "-c", script], env=os.environ | old, capture_output=True, text=True)
     assert printed.stdout == "False True True\n", printed.stderr
+
+
+def test_short_prompts_are_not_padded_to_a_long_cache_beside_them():
+    model = tiny(backend="reference")
+    long = run(model, random_tokens(500), "full").session.reader.cache
+    caches = [long, *(run(model, [5], "full").session.reader.cache for _ in range(21))]
+    batch = Batch.pad([cache.stage([5, 6, 7]) for cache in caches], model.backend.device)
+    assert sum(group.inputs["order"].numel() for group in batch.groups) == 500 + 21

@@ -11,18 +11,31 @@ import pytest
 from llvmlite import ir
 
 from gguf_blocks import random_blocks
-from kvkeep.backends.cpu.dots import DOTS, PlainDots, best_dots
+from kvkeep.backends.cpu.dots import DOTS, Dots, best_dots
 from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, ROUNDED_BYTES, emit_product
 from kvkeep.backends.cpu.memory import I64
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
+from kvkeep.backends.cpu.vectors import emit_shuffle
 from kvkeep.backends.formats import FORMATS, Q4_K, Q8_0
 
 ROWS, DEPTH = 3, 512
-# VNNI's way of adding is also run in plain instructions, for the CPUs that lack it.
+
+
+class EmulatedVnni(Dots):
+    """The real instruction multiplies unsigned by signed bytes, and adds four products to a word."""
+
+    def add_products(self, b, total, weights, inputs):
+        wide = ir.VectorType(total.type.element, weights.type.count)
+        products = b.mul(b.zext(weights, wide), b.sext(inputs, wide))
+        for first in range(4):
+            total = b.add(total, emit_shuffle(b, products, products, list(range(first, wide.count, 4))))
+        return total
+
+
 RUNNABLE = {
     name: dots for name, dots in DOTS.items() if f"+{name}" in FEATURES.split(",") or name in ("plain", INSTRUCTIONS)
 }
-RUNNABLE["as vnni"] = PlainDots("", 16, raises_weights=True)
+RUNNABLE["emulated vnni"] = EmulatedVnni("", 16, raises_weights=True)
 
 
 def compiled(dots, form, triple, features):

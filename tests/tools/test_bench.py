@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from commands import kvkeep
+from gguf_files import write_gguf
 from kvkeep.errors import InputError
+from kvkeep.models.gguf import opening
 from kvkeep_server.tools.bench import results
 from kvkeep_server.tools.bench.suite import Row
 from tiny import checkpoint, random_tokens, tiny
@@ -59,5 +61,16 @@ def test_llama_cpp_gets_the_same_model(tmp_path):
     from kvkeep_server.tools.bench.own import Own
 
     model, tokens = tiny(hidden_size=64, intermediate_size=96), random_tokens(40)
-    peer = llama_peer.contestants(model, 1, tmp_path)["llama.cpp F16"]
+    peer = llama_peer.contestants(model, None, 1, tmp_path)["llama.cpp F16"]
     assert peer.logits(tokens) == pytest.approx(Own(model).logits(tokens), abs=0.05)
+
+
+def test_a_gguf_file_is_measured_as_it_is_and_against_its_original(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "user_cache_path", lambda name: tmp_path)
+    folder = checkpoint(hidden_size=64, intermediate_size=96, max_position_embeddings=4096)
+    file = write_gguf(folder, tmp_path / "model.gguf", lambda name: "Q8_0")
+    measures = [f"--only={name}" for name in ("stream", "speculation", "quality")]
+    kvkeep("bench", "--model", file, "--original", folder, "--peer=none", "--rounds=1", "--out", tmp_path, *measures)
+    rows = {row["measure"]: row for row in json.loads((tmp_path / "bench.json").read_text())["rows"]}
+    assert rows["speculation, free prose"]["against"] == "without it" and "one stream, lossless weights" not in rows
+    assert 0 < rows["KL from the original"]["kvkeep"]["median"] < 0.01

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from kvkeep.backends.cpu.memory import I8, I16, I32, call
+from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call
 from kvkeep.backends.cpu.target import is_arm
 from kvkeep.backends.cpu.vectors import LANES, emit_shuffle, emit_splat, like
 
+WORDS = ir.VectorType(I32, LANES)
 Quad = Callable[[], Any]  # emits the code that unpacks it, so that it takes up registers only once it is needed
 Inputs = Callable[[int], Any]  # loads one token's four int8 inputs for the quad of this number, as a word
 
@@ -53,15 +55,47 @@ class Dots:
 
 
 class PlainDots(Dots):
-    """For any CPU."""
+    """For any CPU. Its arithmetic takes many instructions, so it is one function that every format calls."""
 
-    def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
-        wide = ir.VectorType(I16, weights.type.count)
-        products = b.mul((b.zext if self.raises_weights else b.sext)(weights, wide), b.sext(inputs, wide))
-        for first in range(4):
-            quarter = emit_shuffle(b, products, products, list(range(first, wide.count, 4)))
-            total = b.add(total, b.sext(quarter, total.type))
-        return total
+    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
+        weights, inputs = (cgutils.alloca_once(b, kind, len(quads)) for kind in (WORDS, I32))
+        for index, quad in enumerate(quads):
+            b.store(quad(), b.gep(weights, [I64(index)]))
+        totals, total = [], cgutils.alloca_once(b, WORDS)
+        for own in tokens:
+            for index in range(len(quads)):
+                b.store(own(index), b.gep(inputs, [I64(index)]))
+            b.call(_plain_function(b.module), [total, weights, inputs, I64(len(quads))])
+            totals.append(b.load(total))
+        return totals
+
+
+def _plain_function(module: Any) -> Any:
+    """(total, weights, inputs, count): the sums of so many quads."""
+    signature = ir.FunctionType(ir.VoidType(), [WORDS.as_pointer(), WORDS.as_pointer(), I32.as_pointer(), I64])
+    function = cgutils.get_or_insert_function(module, signature, "kvkeep_plain_dots")
+    if not function.is_declaration:
+        return function
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    b, (result, weights, inputs, count) = ir.IRBuilder(function.append_basic_block()), function.args
+
+    def halves(values: Any) -> tuple[Any, Any]:
+        """The low and the high half of each lane, with their signs."""
+        half = like(values, values.type.element.width // 2)
+        return b.ashr(b.shl(values, half), half), b.ashr(values, half)
+
+    total = cgutils.alloca_once_value(b, WORDS(None))
+    with cgutils.for_range(b, count) as quad:
+        four = emit_splat(b, b.load(b.gep(inputs, [quad.index])))
+        own, theirs = (
+            b.bitcast(each, ir.VectorType(I16, 2 * LANES)) for each in (b.load(b.gep(weights, [quad.index])), four)
+        )
+        pairs = b.add(*(b.mul(*pair) for pair in zip(halves(own), halves(theirs), strict=True)))  # 32,512 at most
+        b.store(b.add(b.load(total), b.add(*halves(b.bitcast(pairs, WORDS)))), total)
+    b.store(b.load(total), result)
+    b.ret_void()
+    return function
 
 
 class Avx2Dots(Dots):

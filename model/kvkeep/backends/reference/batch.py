@@ -1,5 +1,6 @@
-"""A step's chunks as padded tensors. Single tokens and longer chunks are padded apart, as two groups."""
+"""A step's chunks as padded tensors. Chunks of very different sizes are padded apart, in groups."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
@@ -90,10 +91,11 @@ class Batch:
         firsts = np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)]).tolist()
         tokens = np.zeros((3, _power_of_two(firsts[-1]) if in_buckets else firsts[-1]), np.int64)
         groups: list[Group] = []
-        for single in (True, False):
-            members = [pair for pair in zip(firsts, chunks, strict=False) if (len(pair[1].tokens) == 1) == single]
-            if not members:
-                continue
+        by_size = defaultdict[tuple[int, int], list[tuple[int, Chunk]]](list)
+        for first, chunk in zip(firsts, chunks, strict=False):
+            columns = 0 if in_buckets else _power_of_two(len(chunk.order) // BUCKET + 1)  # a graph has one group
+            by_size[_power_of_two(len(chunk.tokens)), columns].append((first, chunk))
+        for members in by_size.values():
             before, group = sum(group.inputs["row"].numel() for group in groups), Group.pad(members, in_buckets, device)
             for member, (first, chunk) in enumerate(members):
                 steps, padded = np.arange(len(chunk.tokens)), before + member * group.inputs["row"].shape[1]
