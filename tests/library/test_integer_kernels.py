@@ -15,6 +15,7 @@ from kvkeep.backends.cpu.dots import DOTS, Dots, best_dots
 from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, ROUNDED_BYTES, emit_product
 from kvkeep.backends.cpu.memory import I64
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
+from kvkeep.backends.cpu.unpacking import WORD_ORDERS
 from kvkeep.backends.cpu.vectors import emit_shuffle
 from kvkeep.backends.formats import FORMATS, Q4_K, Q8_0
 
@@ -71,6 +72,7 @@ def product(dots, form):
     by_strip = blocks.reshape(4, 16, -1, form.size).transpose(0, 2, 1, 3)
     at = form.size if form.scale_at is None else form.scale_at
     words = np.delete(by_strip, np.s_[at : at + 2], -1).reshape(*by_strip.shape[:3], -1, 4).swapaxes(2, 3)
+    words = words[:, :, WORD_ORDERS.get(form, slice(None))]
     parts = [each.reshape(4, by_strip.shape[1], -1) for each in (by_strip[..., at : at + 2], words)]
     strips, out = np.ascontiguousarray(np.concatenate(parts, -1)), np.zeros((ROWS, 64), np.float32)
     engine = llvm.create_mcjit_compiler(*compiled(dots, form, TRIPLE, FEATURES))

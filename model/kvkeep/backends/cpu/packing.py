@@ -16,6 +16,7 @@ from torch import Tensor
 from kvkeep.backends.base import Floats
 from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
+from kvkeep.backends.cpu.unpacking import WORD_ORDERS
 from kvkeep.backends.formats import Format
 from kvkeep.backends.matrices import Bytes, Part, decode
 
@@ -90,6 +91,7 @@ def _quantised_strips(rows: Bytes, form: Format) -> Bytes:
 
     def side_by_side(start: int, stop: int, size: int) -> Bytes:
         items = blocks[..., start:stop].view(f"u{size}")
+        items = items[..., WORD_ORDERS[form]] if size == 4 and form in WORD_ORDERS else items
         return (
             np.ascontiguousarray(items.transpose(0, 2, 3, 1)).reshape(len(blocks), blocks.shape[2], -1).view(np.uint8)
         )

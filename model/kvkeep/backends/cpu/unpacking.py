@@ -1,7 +1,7 @@
 """Emits the code that takes quantised blocks apart, for the 16 output columns of a strip at once.
 
-A strip's block has the 16 scales first, if its format has a 2-byte one. Then come the block's words in their order in
-the file, each with those of all 16 columns side by side. So the weights stay at their own width, bit for bit.
+A strip's block has the 16 scales first, if its format has a 2-byte one. Then come the block's words, each
+with those of all 16 columns side by side. So the weights stay at their own width, bit for bit.
 """
 
 import itertools
@@ -19,6 +19,11 @@ from kvkeep.backends.formats import Format
 
 EACH_BYTE = 0x01010101
 AHEAD_BYTES = 512
+# Memory is read fastest in order, so Q6_K's words are stored in the order in which its two steps first use them.
+Q6_K_STEP = [48, 49, *(word for at in range(8) for word in (32 + at, at)), *range(8, 16)]
+WORD_ORDERS = {
+    formats.Q6_K: [*Q6_K_STEP, *(word + (2 if word >= 48 else 8 if word >= 32 else 16) for word in Q6_K_STEP)]
+}
 
 
 class Group(NamedTuple):
@@ -37,8 +42,6 @@ class Block:
     def __init__(self, b: Any, form: Format, address: Any, step_address: Any, step_bytes: int) -> None:
         self.b, self._address = b, address
         self._first_word = 0 if form.scale_at is None else 2 * LANES
-        # Q6_K's words are not used in their order, so all of a block must have come before it begins.
-        self._ahead = LANES * form.size if form is formats.Q6_K else AHEAD_BYTES
         self._step_address, self._to_prefetch = step_address, iter(range(0, step_bytes, 64))
 
     def word(self, index: int, more: Any = None) -> Any:
@@ -54,7 +57,7 @@ class Block:
     def _prefetch(self) -> None:
         """Ask for one later cache line with each load. All at once would stall the CPU, and then leave memory idle."""
         for offset in itertools.islice(self._to_prefetch, 1):
-            emit_prefetch(self.b, self._step_address, self._ahead + offset)
+            emit_prefetch(self.b, self._step_address, AHEAD_BYTES + offset)
 
     def bits(self, words: Any, shift: Any, mask: int) -> Any:
         count = like(words, shift) if isinstance(shift, int) else emit_splat(self.b, self.b.trunc(shift, I32))
@@ -129,19 +132,18 @@ def _q4_k_or_q5_k(bits: int, block: Block, step: Any) -> Iterator[Group]:
 
 
 def _q6_k(block: Block, step: Any) -> Iterator[Group]:
-    """Each half of the block has 16 words of nibbles, first the low and then the high ones, and 8 words of 2-bit parts.
-
-    The last 4 words have an int8 scale for every 16 weights.
+    """In the file, the first half of a block has its nibbles in words 0 to 15, low ones first, and its 2-bit parts in
+    words 32 to 39. Words 48 and 49 have an int8 scale for every 16 of its weights.
     """
     b = block.b
-    common = block.scale()
+    common, skipped = block.scale(), b.mul(step, I64(len(Q6_K_STEP)))
 
     def quad(at: int) -> Any:
-        high = block.bits(block.word(32 + at % 8, b.mul(step, I64(8))), at // 8 * 2, 3 * EACH_BYTE)
-        return block.with_high_bits(block.nibbles(at % 16, at // 16 * 4, b.mul(step, I64(16))), high)
+        high = block.bits(block.word(Q6_K_STEP.index(32 + at % 8), skipped), at // 8 * 2, 3 * EACH_BYTE)
+        return block.with_high_bits(block.nibbles(Q6_K_STEP.index(at % 16), at // 16 * 4, skipped), high)
 
     def scale(index: int) -> Any:
-        four = block.word(48 + index // 4, b.mul(step, I64(2)))
+        four = block.word(Q6_K_STEP.index(48 + index // 4), skipped)
         own = b.ashr(b.shl(four, like(four, 24 - 8 * (index % 4))), like(four, 24))
         return b.fmul(b.sitofp(own, FLOATS), common)
 
