@@ -62,5 +62,7 @@ def store(request, tmp_path):
 @pytest.fixture
 def tokens_read(monkeypatch):
     counts, take = [], Reader.take
-    monkeypatch.setattr(Reader, "take", lambda reader, count: counts.append(count) or take(reader, count))
+    monkeypatch.setattr(
+        Reader, "take", lambda reader, count, drafts: counts.append(count) or take(reader, count, drafts)
+    )
     return counts

@@ -86,7 +86,7 @@ def test_a_head_that_does_nothing_gets_the_least_and_fade_then_uses_the_shares(t
         (session := runtime.session()).generate(TEXT, max_tokens=0)
         counts = [head.entries for head in session.heads().heads]
     assert counts[2] < 20 < min(counts[:2] + counts[3:])
-    assert load_model(checkpoint()).shares is None  # they belong to that checkpoint alone
+    assert load_model(checkpoint(seed=1)).shares is None  # they belong to that model alone
 
 
 def test_a_text_as_windows_saves_it_gives_the_same_file(tmp_path):

@@ -77,10 +77,11 @@ class Checkpoint:
         return READERS[self.config["model_type"]](self.config, self.tensors)
 
     def shares_key(self) -> str:
-        """Tells models apart by their last norm, which is the same in every quantised file of one model."""
+        """Tells models apart by their heads and last norm, which are the same in every quantised file of one."""
         norm = self.weights().head.norm
         assert norm
-        return hashlib.sha256(norm.weight.half().numpy().tobytes()).hexdigest()
+        sizes = f"{self.shape.layers} {self.shape.kv_heads}".encode()
+        return hashlib.sha256(sizes + norm.weight.half().numpy().tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
