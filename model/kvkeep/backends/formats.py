@@ -14,7 +14,7 @@ class Format(NamedTuple):
     scale_at: int | None  # the byte at which that scale lies
 
 
-INT8 = Format("int8", 64, 66, 0)  # a bfloat16 scale, and the weights
+INT8 = Format("int8", 32, 34, 0)  # as Q8_0, but with a bfloat16 scale, which has the range of any weight
 Q8_0, Q5_0, Q4_0 = Format("Q8_0", 32, 34, 0), Format("Q5_0", 32, 22, 0), Format("Q4_0", 32, 18, 0)
 Q6_K, Q5_K, Q4_K = Format("Q6_K", 256, 210, 208), Format("Q5_K", 256, 176, None), Format("Q4_K", 256, 144, None)
 FORMATS = (INT8, Q8_0, Q5_0, Q4_0, Q6_K, Q5_K, Q4_K)

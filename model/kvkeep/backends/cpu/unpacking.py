@@ -70,13 +70,8 @@ class Block:
         return self.b.or_(low, self.b.shl(high, like(high, 4)))
 
 
-def _int8(block: Block, step: Any) -> Iterator[Group]:
-    for first in (0, 8):
-        yield Group([partial(block.word, first + at) for at in range(8)], 8, partial(block.scale, BFLOAT16))
-
-
-def _q8_0(block: Block, step: Any) -> Iterator[Group]:
-    yield Group([partial(block.word, at) for at in range(8)], 8, block.scale)
+def _eight_bits(scale_kind: int, block: Block, step: Any) -> Iterator[Group]:
+    yield Group([partial(block.word, at) for at in range(8)], 8, partial(block.scale, scale_kind))
 
 
 def _q4_0(block: Block, step: Any) -> Iterator[Group]:
@@ -153,8 +148,8 @@ def _q6_k(block: Block, step: Any) -> Iterator[Group]:
 
 # Each yields the groups of one step, which is a whole block or else so many of its weights.
 UNPACKERS: dict[Format, Callable[[Block, Any], Iterator[Group]]] = {
-    formats.INT8: _int8,
-    formats.Q8_0: _q8_0,
+    formats.INT8: partial(_eight_bits, BFLOAT16),
+    formats.Q8_0: partial(_eight_bits, FLOAT16),
     formats.Q5_0: _q5_0,
     formats.Q4_0: _q4_0,
     formats.Q6_K: _q6_k,
