@@ -45,7 +45,7 @@ def load(
 class Runtime:
     """A model and its engine. Sessions that are used from several threads share its batches. `load` makes one."""
 
-    def __init__(self, toolkit: Toolkit, speculate: bool) -> None:
+    def __init__(self, toolkit: Toolkit, speculate: bool = True) -> None:
         self._toolkit, self._engine = toolkit, EngineThread(toolkit.model, speculate)
 
     def __enter__(self) -> Self:

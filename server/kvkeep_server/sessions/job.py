@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 from kvkeep.conversation.planned import PlannedTurn
 from kvkeep.conversation.requests import Generate, Request
 from kvkeep.conversation.resending import Bookmark
-from kvkeep.engine.copying import FEWEST_SAVED
-from kvkeep.engine.log import Log
-from kvkeep.engine.spans import common, total
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Token, Turn
 from kvkeep_server.errors import ApiError, as_api_error
@@ -24,9 +21,10 @@ from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.chats import Chats, ChatTarget
 from kvkeep_server.sessions.directory import Directory, unknown_session
-from kvkeep_server.sessions.prefixes import Prefixes, Start
+from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.sessions.snapshots import Snapshots
+from kvkeep_server.sessions.starting import Starter
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.store.base import Key, StoreError
 
@@ -75,7 +73,6 @@ class Job:
         self._cancel_reason: Exception | None = None
         self._ticket: Ticket | None = None
         self._queued, self._started, self._reached_engine = asyncio.Event(), asyncio.Event(), False
-        self._log_to_share: Log | None = None  # what the turn reads, if it may use and leave prefixes
         self._has_output = asyncio.Event()
         self._tokens: asyncio.Queue[Token | None] = asyncio.Queue()
         context.admission.preparing += 1
@@ -149,16 +146,16 @@ class Job:
         planned = await self._plan(record, request)
         try:
             await context.directory.check_new(record)
-            counted_on = self._own_start(record, planned.turn) if planned.turn else 0
-            is_admitted = planned.turn and await self._wait_for_admission(record, planned.turn)
-            if is_admitted and planned.is_history and self._own_start(record, self.turn) < counted_on:
+            starter = await self._wait_for_admission(record, planned.turn) if planned.turn else None
+            if starter and planned.is_history and starter.has_lost_cache:
                 # Its cache was dropped while it waited. A new plan skims, where this one would replay the whole log.
                 assert self._ticket
                 conversation.abandon(planned)
                 context.admission.leave(self._ticket)
                 planned = await self._plan(record, request)
-                is_admitted = await self._wait_for_admission(record, self.turn)
-            if is_admitted:
+                starter = await self._wait_for_admission(record, self.turn)
+            if starter:
+                await starter.load()
                 await self._run_in_engine(record, self.turn)
             if is_kept := conversation.finish(planned):
                 await self._store(record)
@@ -186,48 +183,24 @@ class Job:
         self._context.admission.preparing -= self._is_preparing
         self._is_preparing = False
 
-    async def _wait_for_admission(self, record: Record, turn: Turn) -> bool:
-        """Returns False if the job was cancelled first."""
+    async def _wait_for_admission(self, record: Record, turn: Turn) -> Starter | None:
+        """Returns None if the job was cancelled first."""
         self._stop_preparing()
         if self.cancelled:
-            return False
-        prefixes, start, positions, size = self._context.prefixes, Start(self._own_start(record, turn)), list[int](), 0
-        if self._may_share(turn, start.position):
-            log = self._log_to_share = turn.log_to_read()
-            start = prefixes.find(self._target.owner, log, turn, start.position)
-            positions, size = prefixes.plan_copies(log, turn, start, isinstance(self._target, OneOff))
-        to_read = (start.position, turn.end_position)
-        ticket = Ticket(record, turn, total([to_read]) - total(common([to_read], turn.request.skims)), size)
-        self._context.admission.join(ticket)
+            return None
+        context = self._context
+        starter = Starter(context.prefixes, context.snapshots, self._target.owner, record, turn)
+        ticket = Ticket(record, turn, starter.tokens_to_read, starter.copies.nbytes)
+        context.admission.join(ticket)
         self._ticket = ticket
         self._queued.set()
-        is_admitted = await ticket.admitted
-        turn.copier.prefixes_at = positions if ticket.prefix_bytes else ()
-        return is_admitted
-
-    def _own_start(self, record: Record, turn: Turn) -> int:
-        """How far the session's own K/V, in memory or in the store, has read."""
-        start = record.session.reader or self._context.snapshots.usable(record, turn) or record.session.resume
-        return start.position if start and not turn.request.rebuild else 0
-
-    def _may_share(self, turn: Turn, own_start: int) -> bool:
-        """Later turns under a `session_id` share no prefix with others, and scoring needs every token's logits."""
-        request, is_sent_whole = turn.request, not turn.start or isinstance(self._target, ChatTarget)
-        is_long = turn.end_position + request.max_tokens * isinstance(self._target, OneOff) - own_start > FEWEST_SAVED
-        return bool(self._context.prefixes.capacity) and is_sent_whole and is_long and not request.observer
-
-    async def _load_start(self, record: Record, turn: Turn) -> None:
-        """Give the session the K/V that has read furthest. The prefixes may have changed since it was queued."""
-        context, log, self._log_to_share = self._context, self._log_to_share, None
-        start = context.prefixes.find(self._target.owner, log, turn, self._own_start(record, turn)) if log else None
-        if start and start.kept:
-            record.session.reader, record.session.resume = None, start.kept.prefix.snapshot_at(start.position)
-        elif not turn.request.rebuild and context.snapshots.usable(record, turn):
-            await context.snapshots.restore(record)
+        if not await ticket.admitted:
+            return None
+        turn.copier.prefixes_at = starter.copies.positions if ticket.prefix_bytes else ()
+        return starter
 
     async def _run_in_engine(self, record: Record, turn: Turn) -> None:
         context, loop, ended = self._context, asyncio.get_running_loop(), asyncio.Event()
-        await self._load_start(record, turn)
         meter = context.metrics.meter(turn.policy.name, self.arrived_at)
 
         def deliver(token: Token) -> None:

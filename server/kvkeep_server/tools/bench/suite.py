@@ -220,11 +220,7 @@ class Suite:
         if self._file:
             yield from self._quality_of_file(tokens)
             return
-        exact = next(iter(self._transformers.values()), Own(self.plain)).logits(tokens)
-
-        def divergence(contestant: Contestant) -> Trial:
-            return known(_mean_kl(exact, contestant.logits(tokens)))
-
+        divergence = _divergence_from(next(iter(self._transformers.values()), Own(self.plain)), tokens)
         weights = divergence(Own(self.narrow))
         yield Row(
             "KL, lossless weights",
@@ -241,11 +237,9 @@ class Suite:
         """KL from the checkpoint that the file was made from, at its own width."""
         if not self._original:
             return
-        exact = Own(load_model(self._original, device=self._device, threads=self._threads)).logits(tokens)
-
-        def divergence(contestant: Contestant) -> Trial:
-            return known(_mean_kl(exact, contestant.logits(tokens)))
-
+        divergence = _divergence_from(
+            Own(load_model(self._original, device=self._device, threads=self._threads)), tokens
+        )
         yield Row(
             "KL from the original",
             divergence(Own(self.plain)),
@@ -253,6 +247,11 @@ class Suite:
             "nats",
             True,
         )
+
+
+def _divergence_from(original: Contestant, tokens: list[int]) -> Callable[[Contestant], Trial]:
+    exact = original.logits(tokens)
+    return lambda contestant: known(_mean_kl(exact, contestant.logits(tokens)))
 
 
 def _weight_bytes(model: Model) -> int:
