@@ -52,8 +52,9 @@ def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
-def emit_prefetch(b: Any, address: Any, offset: Any = 0) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8, offset), I32(0), I32(2), I32(1))
+def emit_prefetch(b: Any, address: Any, offset: Any = 0, into_l1: bool = False) -> None:
+    locality = I32(3 if into_l1 else 2)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8, offset), I32(0), locality, I32(1))
 
 
 def record_reader(dtype: np.dtype[Any]) -> Any:

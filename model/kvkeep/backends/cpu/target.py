@@ -11,3 +11,4 @@ def is_arm(triple: str) -> bool:
 
 # Without these instructions LLVM would call a library function that Numba does not provide.
 CONVERTS_FLOAT16 = is_arm(TRIPLE) or "+f16c" in FEATURES.split(",")
+HAS_AVX512 = "+avx512f" in FEATURES.split(",")

@@ -15,6 +15,7 @@ from kvkeep.backends.cpu.dots import DOTS
 from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, INTEGER_ROWS
 from kvkeep.backends.cpu.memory import F32, FLOAT, I32, INT, VOID, pointer, prefetch, primitive
 from kvkeep.backends.cpu.tiles import SQUARE
+from kvkeep.backends.cpu.unpacking import AHEAD_BYTES
 from kvkeep.backends.cpu.vectors import emit_fma, emit_splat, lane_sum, load, splat
 from kvkeep_server.tools.bench.contestant import Trial
 
@@ -68,7 +69,7 @@ def _read(address: int, size: int) -> float:
     for first in range(address, address + size // STREAMS, 64):
         for stream in range(STREAMS):
             line = first + stream * (size // STREAMS)
-            prefetch(line + 512)
+            prefetch(line + AHEAD_BYTES)
             total = total + load(line, 0)
     return lane_sum(total)
 
