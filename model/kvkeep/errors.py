@@ -29,12 +29,21 @@ class ContextError(InputError):
     """A chat that fills the model's context, under a policy that never evicts."""
 
 
+class OverflowingError(InputError):
+    """A prompt that passes the model's context together with `max_tokens`, under a policy that never evicts."""
+
+
 class PositionError(InputError):
     """The session does not hold the number of tokens that the request expects."""
 
 
 class UnknownPinError(InputError):
     """No pin begins at the position given."""
+
+
+class UnknownReceiptError(InputError):
+    def __init__(self, id: str, param: str = "response_id") -> None:
+        super().__init__(f"there is no response {id!r:.80}; it was deleted, has expired, or was never stored", param)
 
 
 class OtherModelError(InputError):

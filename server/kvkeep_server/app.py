@@ -11,6 +11,7 @@ from kvkeep.models.load import Model
 from kvkeep_server.api.native import generate, pins, score, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
 from kvkeep_server.api.openai import chat, completions, models
+from kvkeep_server.api.openai.responses import routes as responses
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
 from kvkeep_server.service import Service
@@ -31,7 +32,19 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
-    for module in (generate, pins, score, sessions, transcripts, tokenize, chat, completions, models, status):
+    for module in (
+        generate,
+        pins,
+        score,
+        sessions,
+        transcripts,
+        tokenize,
+        chat,
+        completions,
+        responses,
+        models,
+        status,
+    ):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

@@ -17,9 +17,11 @@ from kvkeep.errors import (
     MissingPolicyError,
     ModelError,
     OtherModelError,
+    OverflowingError,
     PolicyError,
     PositionError,
     UnknownPinError,
+    UnknownReceiptError,
 )
 from kvkeep_server.store.base import ConflictError, StoreError
 
@@ -53,6 +55,10 @@ class ApiError(HTTPException):
         return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
 
 
+class OverflowApiError(ApiError):
+    """An `OverflowingError`, for which the /v1 routes have OpenAI's code."""
+
+
 def as_api_error(error: BaseException) -> ApiError:
     """Convert any error to the one that the client gets. If the server is at fault, log the cause too."""
     if isinstance(error, PolicyError | ModelError | StoreError) and not isinstance(error, ConflictError):
@@ -68,6 +74,10 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(409, "wrong_position", str(error), error.param)
         case UnknownPinError():
             return ApiError(404, "unknown_pin", str(error), error.param)
+        case UnknownReceiptError():
+            return ApiError(404, "unknown_response", str(error), error.param)
+        case OverflowingError():
+            return OverflowApiError(400, "invalid_input", str(error), error.param)
         case OtherModelError():
             return ApiError(409, "other_model", str(error), error.param)
         case MissingPolicyError():

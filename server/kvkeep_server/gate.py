@@ -15,7 +15,7 @@ from kvkeep_server.errors import ApiError
 from kvkeep_server.service import Service
 
 OPEN_PATHS = re.compile(r"/|/health|/metrics|/docs|/openapi\.json|/playground/.*")
-TURN_PATHS = re.compile(r"/generate|/score|/v1/(chat/)?completions")
+TURN_PATHS = re.compile(r"/generate|/score|/v1/((chat/)?completions|responses)")
 QUIET_PATHS = ("/health", "/metrics")
 request_id = contextvars.ContextVar[str | None]("request_id", default=None)
 logger = logging.getLogger("kvkeep")

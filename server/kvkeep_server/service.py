@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
+from kvkeep.conversation.planned import Alternative
 from kvkeep.conversation.requests import Generate, Request
 from kvkeep.conversation.toolkit import PromptLimits, Toolkit
 from kvkeep.engine.thread import EngineThread
@@ -48,6 +49,7 @@ class Service:
         )
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
         self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim)
+        toolkit.guides.prepare()
         self.engine = engine = EngineThread(model, settings.speculate == "auto")
         self.archive = archive = Archive(store, toolkit)
         self.snapshots = snapshots = Snapshots(store, model)
@@ -65,7 +67,7 @@ class Service:
         )
         self._jobs: set[Job] = set()
 
-    def start(self, target: Target, request: Request, size: int = 0) -> Job:
+    def start(self, target: Target, request: Request | Alternative, size: int = 0) -> Job:
         """Start a turn, or refuse it at once. `size` is that of the request's body, in bytes."""
         if isinstance(request, Generate):
             limits.check_generation(request)

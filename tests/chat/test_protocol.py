@@ -133,9 +133,11 @@ def test_the_default_length_fits_the_context(server):
             for policy in ("h2o:budget=64", "window:window=64", "sink:first=4,window=60")
         ),
         ({"policy": "sink:window=9999"}, "policy", "context"),
-        ({"n": 2}, "n", "honour n"),
+        ({"n": 17}, "n", "16"),
+        ({"moderation": {"model": "m"}}, "moderation", "cannot honour"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", "does not think"),
         ({"tools": [{"type": "function"}]}, "tools", "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "response_format"),
         ({"session_id": "a"}, "session_id", "/generate"),
         ({"max_new_tokens": 5}, "max_new_tokens", "cannot honour"),
         ({"dry_multiplier": 0.8}, "dry_multiplier", "cannot honour"),

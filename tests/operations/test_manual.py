@@ -146,6 +146,11 @@ def test_the_openai_example_goes_on_from_its_cache(server):
     assert int(printed.split()[-1]) > len("Answer briefly. What is a glacier?")
 
 
+def test_the_agents_example_gives_a_typed_reply(server):
+    code = blocks("agents.md", "python")[0].replace("http://127.0.0.1:8000", server.url)
+    assert re.search(r"stars=[1-5] is_sarcastic=\w+$", subprocess.check_output([sys.executable, "-c", code], text=True))
+
+
 @pytest.mark.parametrize("page", ["README.md", "library.md"])
 def test_the_librarys_examples_run(server, page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -1,18 +1,20 @@
 """The one object between a request and the engine. The library, every route and `compare` all go through it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.drafting import draft_addition
-from kvkeep.conversation.pinning import changing_pins, pins_after
-from kvkeep.conversation.planned import PlannedTurn
+from kvkeep.conversation.pinning import changing_pins, pins_after, question_pin
+from kvkeep.conversation.planned import Alternative, PlannedTurn
 from kvkeep.conversation.recall.question import find_question
-from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
+from kvkeep.conversation.requests import DropReceipt, Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
 from kvkeep.conversation.resending import Bookmark, Resending
 from kvkeep.conversation.skimming import skims_for
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
-from kvkeep.engine.log import LogSize
+from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.request import TurnRequest, pinned_beside
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import CacheState, Session
@@ -51,12 +53,16 @@ class Conversation:
         copy.session.resume = self.session.reader.snapshot() if self.session.reader else self.session.resume
         return copy
 
-    def plan(self, request: Request, stored: Bookmark | None = None) -> PlannedTurn:
+    def plan(self, request: Request | Alternative, stored: Bookmark | None = None) -> PlannedTurn:
         """Tokenise, render and search for recall, which can take a while. A bad request raises and changes nothing.
 
         `stored` is a cache that the caller could load before it runs the turn.
         """
         try:
+            if isinstance(request, Alternative):
+                return self._plan_alternative(request)
+            if isinstance(request, DropReceipt):
+                return self._plan_drop_receipt(request)
             if isinstance(request, Rewind):
                 return self._plan_rewind(request)
             if isinstance(request, ListHeads):
@@ -98,6 +104,10 @@ class Conversation:
             draft = draft_addition(toolkit, self.state, request)
         first, policy = self._choose_policy(request, draft)
         pins = pins_after(self.state, request, draft)
+        kept_question = question_pin(self.state, request, draft, policy, pins)
+        pins = tuple(sorted([*pins, kept_question])) if kept_question else pins
+        form = toolkit.reply_form(request.rules, self._reply_header(request, draft))
+        new_constraint = toolkit.guides.compile(form)
         skims = skims_for(toolkit, request, draft, policy, pins)
         change = self._cut(draft.kept_tokens, draft.kept_messages)
         turn_request = TurnRequest(
@@ -109,9 +119,11 @@ class Conversation:
             sampling=request.sampling,
             stop=request.stop,
             ignore_eos=request.ignore_eos,
+            new_constraint=new_constraint,
             logprobs=request.logprobs,
             top_logprobs=request.top_logprobs,
             pins=pins,
+            question_pin=kept_question,
             skims=skims,
             roles=draft.roles(),
             unread=draft.unread,
@@ -126,7 +138,35 @@ class Conversation:
             turn_request = toolkit.recaller.add_recall(session, turn_request, question, barred)
         turn, is_history = Turn(toolkit.model, session, turn_request), request.history is not None
         may_skim = is_history or request.skim is not None or toolkit.skim is not None
-        return PlannedTurn(toolkit, self.state, session, change, turn, draft, is_history=is_history, may_skim=may_skim)
+        planned = PlannedTurn(toolkit, self.state, session, change, turn, draft, form, request.receipt)
+        return replace(planned, is_history=is_history, may_skim=may_skim)
+
+    def _reply_header(self, request: Generate, draft: Draft) -> Sequence[int] | None:
+        """The generation prompt, unless the reply has begun already."""
+        is_constrained = request.rules.schema is not None or request.rules.calling == "required"
+        if is_constrained and ((draft.started and draft.started.content) or (request.history and not draft.rendered)):
+            problem = "a reply that has been started cannot be constrained"
+            raise InputError(f"{problem}; end with the user's message, or drop the constraint", "messages")
+        if not draft.rendered or draft.end > draft.rendered.reply.content_start:
+            return None
+        return draft.prompt[max(0, draft.rendered.reply.start - draft.kept_tokens) :]
+
+    def _plan_alternative(self, request: Alternative) -> PlannedTurn:
+        """This conversation is empty, and lasts for only this turn."""
+        planned, turn = request.to, cast(Turn, request.to.turn)
+        self.session = turn.branch()
+        sampling = replace(turn.request.sampling, seed=turn.request.sampling.seed + request.number)
+        own = Turn(self.toolkit.model, self.session, replace(turn.request, sampling=sampling, checkpoint_at=None))
+        form = replace(planned.form, id=f"{planned.form.id}{request.number:x}x")
+        # Its log is a copy, so that taking it back leaves the other turn's alone.
+        return replace(planned, before=replace(planned.before, log=Log()), session=self.session, turn=own, form=form)
+
+    def _plan_drop_receipt(self, request: DropReceipt) -> PlannedTurn:
+        state = self.state
+        index, messages = state.transcript.find_receipt(request.id), list(state.transcript.messages)
+        messages[index] = messages[index]._replace(receipt=None)
+        planned = PlannedTurn(self.toolkit, state, self.session, Change(state.size, index), None, None)
+        return replace(planned, new_transcript=replace(state.transcript, messages=messages))
 
     def _choose_policy(self, request: Generate, draft: Draft) -> tuple[int, Policy]:
         """Return what `first: auto` means, and the resolved policy."""
@@ -138,6 +178,7 @@ class Conversation:
             return first, toolkit.choose_policy(request.policies, first, earlier)
         first, given = draft.rendered.first, any(each.role == "system" for each in draft.messages[:1])
         size = ("the" if given else "the template's own") + f" system message has {first} tokens"
+        size += " with the tools" if request.rules.calling else ""
         try:
             policy = toolkit.choose_policy(request.policies, first, earlier)
         except InputError as error:
@@ -158,6 +199,8 @@ class Conversation:
 
     def _checkpoint_position(self, request: Generate, draft: Draft) -> int:
         """Where to keep a copy of the cache, so that taking the newest message back needs no replay. 0: nowhere."""
+        if request.has_alternatives:
+            return max(draft.kept_tokens, min(draft.start_of(None), draft.end - 1))
         if request.history:
             return draft.start_of(draft.unsettled) if draft.rendered else 0
         return min(self.state.read_position, draft.kept_tokens) if request.messages and not request.rebuild else 0

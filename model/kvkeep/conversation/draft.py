@@ -56,9 +56,9 @@ class Draft:
 
 
 def ends_in_started_reply(messages: Sequence[Message], continue_final_message: bool | None) -> bool:
-    is_reply = bool(messages) and messages[-1].role == "assistant"
+    is_reply = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
     if continue_final_message and not is_reply:
-        problem = "continue_final_message needs messages that end with one of the assistant's"
+        problem = "continue_final_message needs messages that end with text of the assistant's"
         raise InputError(f"{problem}; add its beginning, or leave the field out", "continue_final_message")
     return is_reply and continue_final_message is not False
 

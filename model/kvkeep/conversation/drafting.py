@@ -26,7 +26,9 @@ def draft_addition(toolkit: Toolkit, state: ConversationState, request: Generate
     messages = [*transcript.messages[known:], *added]
     start = 0 if is_opening else transcript.end if transcript else position
     role = transcript.messages[known - 1].role if known else "assistant"
-    rendered = toolkit.render(messages, state.log.tokens[start - 1] if start else None, role, is_started).shifted(start)
+    after = state.log.tokens[start - 1] if start else None
+    kwargs = toolkit.template_kwargs(request, transcript.messages or messages)
+    rendered = toolkit.render(messages, after, role, is_started, kwargs).shifted(start)
     common = start + common_start(state.log.tokens[start:position], rendered.tokens)
     replies = bool(text or request.max_tokens)
     if request.messages is None and replies:

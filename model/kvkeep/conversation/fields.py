@@ -1,12 +1,15 @@
 """The validated fields of a turn, which `Session.generate` and the HTTP routes share."""
 
+import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kvkeep.conversation.messages import read_messages
+from kvkeep.conversation.message_reading import read_messages
+from kvkeep.conversation.replies.fields import KWARGS_CHARACTERS, FormatField, KwargsField, as_json, schema_of
+from kvkeep.conversation.replies.rules import ReplyRules
 from kvkeep.conversation.requests import Generate
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import InputError
@@ -27,6 +30,22 @@ SkimField = Annotated[
 ContinueField = Annotated[
     bool | None, Field(description="Go on with the last message. Default: true if that is the assistant's.")
 ]
+KeepQuestionField = Annotated[
+    bool | None, Field(description="Pin the user's last message until the next one. Default: true if there are tools.")
+]
+NESTED_FIELDS = (
+    "type",
+    "function",
+    "name",
+    "parameters",
+    "description",
+    "strict",
+    "json_schema",
+    "schema",
+    "format",
+    "effort",
+)
+MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # read from generation_config.json
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama.cpp and the front ends for it send the last two
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -38,10 +57,12 @@ class Strict(BaseModel):
 class MessageFields(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True)
 
-    role: str = Field(description="system, developer, user or assistant.", examples=["user"])
+    role: str = Field(description="system, developer, user, assistant or tool.", examples=["user"])
     content: str | list[dict[str, Any]] | None = Field(None, description="Text, or parts of type `text`.")
     name: str | None = Field(None, description="The speaker's, which the model sees.")
     pin: bool | None = Field(None, description="Never evict this message.")
+    tool_calls: list[dict[str, Any]] | None = Field(None, description="Of the assistant's, as a reply has them.")
+    tool_call_id: str | None = Field(None, description="Of a tool's result: the call that it answers.")
 
 
 MessagesField = Annotated[list[MessageFields], Field(fail_fast=True)]
@@ -59,8 +80,12 @@ class SamplingFields(Strict):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
 
-    def sampling(self) -> Sampling:
+    def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
+        """Where the request is silent, the model's own settings apply, if they are valid."""
         fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
+        for name in (generation_config.keys() & MODEL_DEFAULTS) - self.model_fields_set:
+            with contextlib.suppress(ValidationError):
+                fields[name] = getattr(SamplingFields(**{name: generation_config[name]}), name)
         fields["seed"] = secrets.randbits(63) if self.seed in RANDOM_SEEDS else self.seed
         return Sampling(**fields)
 
@@ -75,13 +100,17 @@ class GenerateFields(SamplingFields):
     pin: bool = Field(False, description="Never evict this prompt, or these messages.")
     skim: SkimField = None
     continue_final_message: ContinueField = None
+    keep_question: KeepQuestionField = None
+    chat_template_kwargs: KwargsField = None
+    response_format: FormatField = None
     expect_position: int | None = Field(None, ge=0, description="409 unless the session holds this many tokens.")
     max_tokens: int = Field(128, ge=0, description="0 reads the prompt and generates nothing.")
     logprobs: bool = False
 
-    def request(self, policies: Sequence[Spec]) -> Generate:
+    def request(self, policies: Sequence[Spec], generation_config: Mapping[str, Any]) -> Generate:
         if self.messages is not None and "prompt" in self.model_fields_set:
             raise InputError("the request has both prompt and messages; send one of them", "messages")
+        as_json(self.chat_template_kwargs, "chat_template_kwargs", KWARGS_CHARACTERS)
         return Generate(
             prompt=self.prompt,
             messages=None if self.messages is None else read_messages(list(map(dict, self.messages))),
@@ -90,9 +119,12 @@ class GenerateFields(SamplingFields):
             pin=self.pin,
             skim=self.skim,
             continue_final_message=self.continue_final_message,
+            keep_question=bool(self.keep_question),
+            template_kwargs=self.chat_template_kwargs or {},
+            rules=ReplyRules(schema_of(self.response_format)),
             expect_position=self.expect_position,
             max_tokens=self.max_tokens,
-            sampling=self.sampling(),
+            sampling=self.sampling(generation_config),
             stop=self.stops(),
             ignore_eos=self.ignore_eos,
             logprobs=self.logprobs,
@@ -107,7 +139,9 @@ def describe_fault(faults: Sequence[Any], skip: int = 0) -> tuple[str, str | Non
     if not (path := fault["loc"][skip:]):
         return fault["msg"], None
     param = str(path[0])[:80]
-    where = param + "".join(f"[{step}]" for step in path[1:] if isinstance(step, int))
+    # Beside indexes and field names, a path has the names of a union's types, which mean nothing to a user.
+    steps = [step for step in path[1:] if isinstance(step, int) or step in NESTED_FIELDS]
+    where = param + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     if fault["type"] == "extra_forbidden":
         return f"unknown field {str(path[-1])[:80]!r}; remove it, or look up its name in the docs", param
     if fault["type"] == "string_unicode":

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvkeep.backends.base import Integers
-from kvkeep.conversation.messages import Message
+from kvkeep.conversation.messages import Call, Message
+
+_READER = json.JSONDecoder(parse_float=lambda text: int(value) if (value := float(text)).is_integer() else value)
+_WRITER = json.JSONEncoder(sort_keys=True)
 
 
 def fingerprints(messages: Sequence[Message]) -> Integers:
@@ -18,7 +21,24 @@ def fingerprints(messages: Sequence[Message]) -> Integers:
 
 def _comparable(messages: Sequence[Message]) -> list[tuple[object, ...]]:
     """Clients often trim a reply before they send it back, so the space around one does not count."""
-    return [(each[0], each[1].strip(), each[2], each[3]) if each[0] == "assistant" else each for each in messages]
+    return [
+        (each[0], each[1].strip(), each[2], each[3], each[4] and _comparable_calls(each[4]))
+        if each[0] == "assistant"
+        else each
+        for each in messages
+    ]
+
+
+def _comparable_calls(calls: Sequence[Call]) -> str:
+    """Clients parse a call's arguments and write them again, with other spaces, escapes, numbers and order of keys."""
+
+    def written_one_way(arguments: str) -> str:
+        try:
+            return _WRITER.encode(_READER.decode(arguments))
+        except (ValueError, RecursionError):
+            return arguments
+
+    return "\n".join(f"{call.name} {written_one_way(call.arguments)}" for call in calls)
 
 
 def search_key(messages: Sequence[Message]) -> str:
@@ -28,7 +48,8 @@ def search_key(messages: Sequence[Message]) -> str:
     """
 
     def digest(some: Sequence[Message]) -> str:
-        return hashlib.sha256(json.dumps([each[:2] for each in _comparable(some)]).encode()).hexdigest()[:24]
+        texts = [[*each[:2], *filter(None, each[4:5])] for each in _comparable(some)]  # role, content and any calls
+        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:24]
 
     return f"{digest(messages[-2:])}/{digest(messages[:2])}-{len(messages)}"
 

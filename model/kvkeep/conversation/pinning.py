@@ -1,21 +1,24 @@
 """Works out what is pinned after a request."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.requests import Generate, Pin, Unpin
 from kvkeep.conversation.skimming import default_skim, unpinned
 from kvkeep.conversation.state import ConversationState
-from kvkeep.engine.request import TurnRequest
+from kvkeep.engine.log import Log
+from kvkeep.engine.request import TurnRequest, pinned_beside
 from kvkeep.engine.spans import Span, common, without
 from kvkeep.errors import InputError, UnknownPinError
+from kvkeep.policies.base import Policy
 
 
 def pins_after(state: ConversationState, request: Generate, draft: Draft) -> tuple[Span, ...]:
     """A message's pin reaches to the next message, so that it has the template's tokens that close it."""
     kept, places = draft.kept_tokens, [*draft.places, draft.rendered.reply] if draft.rendered else []
     first_new = next((place.start for place in places if place.start >= kept), kept)
-    pins = {start: end for start, end in state.log.pins_before(min(first_new, state.size.tokens)) if start < kept}
+    pins = {start: end for start, end in _lasting_pins(state.log, min(first_new, state.size.tokens)) if start < kept}
     messages = [*draft.messages, *filter(None, [draft.started])]
     for index in (index for index, message in enumerate(messages) if message.pin and places[index].end > kept):
         pins[places[index].start] = places[index + 1].start if index + 1 < len(places) else places[index].end
@@ -28,12 +31,36 @@ def pins_after(state: ConversationState, request: Generate, draft: Draft) -> tup
     return tuple(sorted((start, end) for start, end in pins.items() if start < end and not low <= start < high))
 
 
+def question_pin(
+    state: ConversationState, request: Generate, draft: Draft, policy: Policy, pins: Sequence[Span]
+) -> Span | None:
+    """The user's last message, if the request wants it kept. It stays through the tool calls that answer it.
+
+    A question that would take more than half of the room for pins is not kept, since the reply needs room too.
+    """
+    if not request.keep_question or policy.limit is None:
+        return None
+    asked = next((at for at in reversed(range(len(draft.messages))) if draft.messages[at].role == "user"), None)
+    span = state.log.question_pin if asked is None else (draft.start_of(asked), draft.start_of(asked + 1))
+    if not span or common(pins, [span]) or common([draft.trimmed_span], [span]):
+        return None
+    is_held = span == state.log.question_pin and span[1] <= draft.kept_tokens
+    is_new = asked is not None and span[0] >= draft.kept_tokens
+    fits = 2 * pinned_beside(policy, [*pins, span]) <= policy.pin_room
+    return span if (is_held or is_new) and fits else None
+
+
+def _lasting_pins(log: Log, position: int) -> tuple[Span, ...]:
+    question = log.question_pin
+    return tuple(pin for pin in log.pins_before(position) if not question or pin[0] != question[0])
+
+
 def changing_pins(state: ConversationState, request: Pin | Unpin) -> TurnRequest:
     """The turn that adds or removes one pin. If the cache has lost some of what it pins, it is a rebuild."""
     log, position = state.log, state.size.tokens
-    pins, policy, unread = log.pins_before(position), log.policy, log.unread_at(position)
+    pins, policy, unread = _lasting_pins(log, position), log.policy, log.unread_at(position)
     if isinstance(request, Unpin):
-        if policy is None or request.start not in dict(pins):
+        if policy is None or request.start not in dict(log.pins_before(position)):
             starts = ", ".join(str(start) for start, _ in pins[:20]) or "nowhere"
             problem = f"no pin begins at {request.start}; this session's pins begin at {starts}"
             raise UnknownPinError(f"{problem}. What the policy itself pins stays until it is switched", "start")

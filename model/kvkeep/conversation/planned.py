@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, cast
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.heads import HeadsReply, HeldPositions, list_heads
-from kvkeep.conversation.messages import Message
+from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.replies.parsing import ReplyParser
+from kvkeep.conversation.replies.rules import ReplyForm
 from kvkeep.conversation.results import (
     CacheReply,
     Delta,
@@ -49,6 +52,9 @@ class PlannedTurn:
     change: Change
     turn: Turn | None  # for the engine; None if there is nothing to read
     draft: Draft | None  # None unless it generates
+    form: ReplyForm = field(default_factory=ReplyForm)
+    receipt: Receipt | None = None
+    new_transcript: Transcript | None = None  # for a change that has nothing to do with the stream
     only_looks: bool = False  # it is taken back once it has run
     is_history: bool = False  # its request has the whole stream, and not only what is new
     may_skim: bool = False
@@ -64,7 +70,7 @@ class PlannedTurn:
             self._held = HeldPositions.of(turn.reader) if turn and not turn.request.prompt else None
             self.after = replace(self.before, cache=session.state)
             return self.after
-        transcript = self._transcript()
+        transcript = self.new_transcript or self._transcript()
         if turn and turn.outcome == "aborted" and self.draft and not turn.tokens:
             # Part of an edited history must not replace the whole, which may hold what the client has trimmed.
             read_no_message = self.draft.rendered and transcript.end <= self.draft.kept_tokens
@@ -96,8 +102,30 @@ class PlannedTurn:
         transcript = earlier.first(kept).extended(*self._read_part(draft.messages, draft.places))
         if len(tokens) <= place.end and draft.rendered:
             return transcript
-        text = self.toolkit.model.tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)]) + turn.text
-        return transcript.extended([reply._replace(content=reply.content + text)], [place._replace(end=len(tokens))])
+        text = self.toolkit.model.tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)])
+        made = self.parsed.message()
+        reply = reply._replace(
+            content=reply.content + text + made.content,
+            calls=reply.calls + made.calls,
+            reasoning=reply.reasoning + made.reasoning,
+            receipt=self.filled(self.receipt) if self.receipt else reply.receipt,
+        )
+        return transcript.extended([reply], [place._replace(end=len(tokens))])
+
+    @cached_property
+    def parsed(self) -> ReplyParser:
+        """What the turn generated, once it has ended."""
+        return ReplyParser.of(self.form, cast(Turn, self.turn).tokens)
+
+    def filled(self, receipt: Receipt) -> Receipt:
+        turn, counts = cast(Turn, self.turn), self.prompt_counts()
+        return receipt._replace(
+            prompt_tokens=counts.total,
+            cached_tokens=counts.cached,
+            completion_tokens=len(turn.tokens),
+            reasoning_tokens=self.parsed.reasoning_tokens,
+            outcome=str(turn.outcome),
+        )
 
     def _read_part(self, messages: Sequence[Message], places: Sequence[Place]) -> tuple[list[Message], list[Place]]:
         """Those of the messages that the stream holds. If it ends inside one, that one is cut short."""
@@ -106,7 +134,7 @@ class PlannedTurn:
         found = list(messages[:whole]), list(places[:whole])
         if whole < len(places) and places[whole].content_start < len(tokens):
             content = self.toolkit.model.tokenizer.decode(tokens[places[whole].content_start :])
-            found[0].append(messages[whole]._replace(content=content, name=""))  # the tokens have the name
+            found[0].append(messages[whole]._replace(content=content, name="", calls=()))  # the tokens have those
             found[1].append(places[whole]._replace(end=len(tokens), is_clean=True))
         return found
 
@@ -170,3 +198,12 @@ class PlannedTurn:
         scorer = cast(Scorer, cast(Turn, self.turn).request.observer)
         perplexity = math.exp(min(scorer.loss, 700))
         return ScoreReply(loss=scorer.loss, perplexity=perplexity, logprobs=scorer.logprobs, cache=self.cache())
+
+
+class Alternative(NamedTuple):
+    """A request for one more reply to a planned turn's prompt, once that turn has read it. It starts from that turn's
+    checkpoint, and the session does not keep it.
+    """
+
+    to: PlannedTurn
+    number: int  # from 1. It is added to the seed.

@@ -1,10 +1,12 @@
 """What a conversation can be asked to do. These are plain values, which any thread may make."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvkeep.conversation.history import History
-from kvkeep.conversation.messages import Message
+from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.replies.rules import ReplyRules
 from kvkeep.engine.sampling import Sampling
 from kvkeep.policies.registry import Spec
 
@@ -23,6 +25,11 @@ class Generate:
     pin: bool = False  # all of the prompt, or of the new messages
     skim: int | None = None  # see `skimming.py`
     continue_final_message: bool | None = None  # None: if it is the assistant's
+    keep_question: bool = False  # see `pinning.py`
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    rules: ReplyRules = field(default_factory=ReplyRules)
+    receipt: Receipt | None = None  # to be filled in, and kept with the reply
+    has_alternatives: bool = False  # other replies to the same prompt will follow. See `Alternative`.
     expect_position: int | None = None
     max_tokens: int | None = 0  # None: `DEFAULT_REPLY_TOKENS`, or as many as the context has room for
     sampling: Sampling = field(default_factory=Sampling)
@@ -69,4 +76,11 @@ class Unpin:
     start: int
 
 
-Request = Generate | Score | Rewind | ListHeads | Pin | Unpin
+@dataclass(frozen=True)
+class DropReceipt:
+    """Forget the receipt that has this id. Its reply stays, since later messages may follow from it."""
+
+    id: str
+
+
+Request = Generate | Score | Rewind | ListHeads | Pin | Unpin | DropReceipt

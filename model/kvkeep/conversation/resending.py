@@ -129,11 +129,17 @@ class Resending:
         state, is_started = self.state, self._is_started(history)
         start = state.transcript.places[known - 1].end if known else 0
         after, messages = state.log.tokens[start - 1] if start else None, history.messages[known:]
+        kwargs = self.toolkit.template_kwargs(self.request, history.messages)
         if not history.trimmed and 0 in (self.request.skim, self.toolkit.skim if self.request.skim is None else None):
-            rendered = self.toolkit.render(messages, after, "assistant", is_started)  # as a new session would have it
+            # As a new session would have it.
+            rendered = self.toolkit.render(messages, after, "assistant", is_started, kwargs)
         else:
-            rendered = self.toolkit.render_beside(history, known, state, after, is_started)
+            rendered = self.toolkit.render_beside(history, known, state, after, is_started, kwargs)
         started = messages.pop() if is_started else None
+        # The session's own copies of the same messages have their receipts.
+        shared = min(len(messages), common_start(state.transcript.fingerprints[known:], history.fingerprints[known:]))
+        if any(each.receipt for each in state.transcript.messages[known : known + shared]):
+            messages[:shared] = state.transcript.messages[known : known + shared]
         notes = [index - known for index in self._notes(history) if known <= index < known + len(messages)]
         question = last_question(messages, notes)
         # Where a note follows the question, the next turn parts from this one only there.

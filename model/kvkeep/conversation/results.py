@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from kvkeep.conversation.messages import Message
 from kvkeep.conversation.transcript import MessageState
 from kvkeep.engine.session import CacheState
 
@@ -88,12 +89,30 @@ class ScoreReply(BaseModel):
     cache: CacheReply
 
 
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = Field(description="JSON, unless max_tokens cut it short.")
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+def tool_calls(message: Message) -> list[ToolCall] | None:
+    functions = ((call.id, CalledFunction(name=call.name, arguments=call.arguments)) for call in message.calls)
+    return [ToolCall(id=id, function=function) for id, function in functions] or None
+
+
 class TranscriptMessage(BaseModel):
     """A message of a session, and what has become of it."""
 
     role: str
     content: str
     name: str | None = unless_absent("The speaker's, if the message has one.")
+    reasoning_content: str | None = unless_absent("What the model thought before this reply.")
+    tool_calls: list[ToolCall] | None = unless_absent("The calls that this reply made.")
     start: int = Field(description="The position of its first token, which is part of the template's header.")
     end: int = Field(description="The position after its content.")
     pinned: bool

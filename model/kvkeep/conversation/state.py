@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvkeep.conversation.results import LastTurn, TranscriptMessage
+from kvkeep.conversation.results import LastTurn, TranscriptMessage, tool_calls
 from kvkeep.conversation.transcript import Transcript, state_of
 from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.session import CacheState
@@ -50,6 +50,8 @@ class ConversationState:
                 start=place.start,
                 end=place.end,
                 name=message.name or None,
+                reasoning_content=message.reasoning or None,
+                tool_calls=tool_calls(message),
                 pinned=any(start <= place.start and place.end <= end for start, end in pinned),
                 state=state_of(place, held),
             )

@@ -1,15 +1,19 @@
 """What all conversations with one model share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from kvkeep.conversation.history import History
 from kvkeep.conversation.messages import Message, Role
 from kvkeep.conversation.recall.recaller import Recaller
 from kvkeep.conversation.rendering.assembling import assemble, find_runs
 from kvkeep.conversation.rendering.renderer import Rendered, Renderer
-from kvkeep.conversation.requests import Prompt
+from kvkeep.conversation.rendering.template import Template
+from kvkeep.conversation.replies.guiding import Guides
+from kvkeep.conversation.replies.rules import ReplyForm, ReplyRules, thinking_after
+from kvkeep.conversation.requests import Generate, Prompt
 from kvkeep.conversation.state import ConversationState
 from kvkeep.errors import InputError, check_limit
 from kvkeep.models.load import Model
@@ -47,7 +51,7 @@ class Toolkit:
         self.default_policy = policies.parse(default_policy)
         self.resolved_default = self.default_policy.resolve(model.shape.context, has_shares=bool(model.shares))
         self.vocabulary = Vocabulary(model.tokenizer)
-        self.recaller = Recaller(self.vocabulary)
+        self.recaller, self.guides = Recaller(self.vocabulary), Guides(model)
 
     @cached_property
     def reads(self) -> str:
@@ -55,9 +59,25 @@ class Toolkit:
         return f"{self.model.tokenizer.digest()}/{self.model.shape.context}"
 
     @cached_property
-    def _renderer(self) -> Renderer:
+    def template(self) -> Template:
         """Made on first use, so that a model with no template, or a broken one, still serves plain prompts."""
-        return Renderer(self.model)
+        return Template(self.model.folder)
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        return Renderer(self.model, self.template)
+
+    def reply_form(self, rules: ReplyRules, header: Sequence[int] | None) -> ReplyForm:
+        """`header` is the generation prompt, or None if the reply does not begin right after one."""
+        may_think = header is not None and self.template.thinks
+        thinking = thinking_after("".join(self.vocabulary.pieces(header or ()))) if may_think else "off"
+        if not rules.calling:
+            return ReplyForm(rules, thinking)
+        calls = self._renderer.tool_style.format
+        written = "".join(filter(None, calls))
+        return ReplyForm(
+            rules, thinking, calls, {id: name for id, name in self.model.tokenizer.special.items() if name in written}
+        )
 
     def choose_policy(self, specs: Sequence[Spec], first: int, otherwise: Policy | None = None) -> Policy:
         """Resolve the policy that all the specs name. Without specs it is `otherwise`, or else the default."""
@@ -78,29 +98,48 @@ class Toolkit:
         return list(prompt)
 
     def render(
-        self, messages: Sequence[Message], after: int | None, after_role: Role = "assistant", is_started: bool = False
+        self,
+        messages: Sequence[Message],
+        after: int | None,
+        after_role: Role = "assistant",
+        is_started: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> Rendered:
         """See `Renderer.render`."""
         self._check_messages(messages)
-        rendered = self._renderer.render(messages, after, after_role, is_started)
+        rendered = self._renderer.render(messages, after, after_role, is_started, template_kwargs)
         check_limit("messages", len(rendered.tokens), self._limits.tokens, "new tokens", FEWER_MESSAGES)
         return rendered
 
+    def template_kwargs(self, request: Generate, messages: Sequence[Message]) -> dict[str, Any]:
+        """The variables for rendering some of a chat that begins with these messages."""
+        system = messages[0].content if messages and messages[0].role == "system" else ""
+        return self.template.used_kwargs(request.template_kwargs, system)
+
     def render_beside(
-        self, history: History, start: int, known: ConversationState, after: int | None, is_started: bool
+        self,
+        history: History,
+        start: int,
+        known: ConversationState,
+        after: int | None,
+        is_started: bool,
+        template_kwargs: Mapping[str, Any],
     ) -> Rendered:
         """Render a history's messages from `start` on. The limits count only those that are not in `known`."""
         messages = history.messages[start:]
         runs = list(find_runs(messages, history.fingerprints[start:], known.transcript, after is not None))
         if not runs:
-            return self.render(messages, after, "assistant", is_started)
+            return self.render(messages, after, "assistant", is_started, template_kwargs)
         starts, stops = [0, *(run.own + run.length for run in runs)], [*(run.own for run in runs), len(messages)]
         self._check_messages([each for a, b in zip(starts, stops, strict=True) for each in messages[a:b]])
-        return assemble(self._renderer.render, messages, runs, known.transcript, known.log.tokens, after, is_started)
+        render = partial(self._renderer.render, template_kwargs=template_kwargs)
+        return assemble(render, messages, runs, known.transcript, known.log.tokens, after, is_started)
 
     def _check_messages(self, messages: Sequence[Message]) -> None:
         check_limit("messages", len(messages), self._limits.messages, "new messages", FEWER_MESSAGES)
-        self.check_size("messages", [message.content + message.name for message in messages], FEWER_MESSAGES)
+        texts = [message.content + message.name for message in messages]
+        texts += [call.name + call.arguments for message in messages for call in message.calls]
+        self.check_size("messages", texts, FEWER_MESSAGES)
 
     def check_size(self, param: str, texts: Sequence[str], remedy: str) -> None:
         """Refuse text that has far too many tokens, without tokenising it whole: that could take a gigabyte."""

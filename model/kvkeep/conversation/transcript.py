@@ -11,6 +11,7 @@ from kvkeep.backends.base import Integers
 from kvkeep.conversation.history import fingerprints
 from kvkeep.conversation.messages import Message
 from kvkeep.engine.spans import Span
+from kvkeep.errors import UnknownReceiptError
 
 MessageState = Literal["kept", "partly", "evicted"]
 
@@ -52,6 +53,13 @@ class Transcript:
     def extended(self, messages: Sequence[Message], places: Sequence[Place]) -> "Transcript":
         hashes = np.concatenate((self.fingerprints, fingerprints(messages)))
         return Transcript([*self.messages, *messages], [*self.places, *places], hashes)
+
+    def find_receipt(self, id: str) -> int:
+        """The index of the reply that has this receipt."""
+        for index in reversed(range(len(self))):
+            if (receipt := self.messages[index].receipt) and receipt.id == id:
+                return index
+        raise UnknownReceiptError(id)
 
     def within(self, span: Span) -> range:
         """The indexes of the messages that lie wholly in the span."""

@@ -23,6 +23,8 @@ class Switch:
     # If the policy asked for the model's calibrated shares: those, or an empty tuple if it had none.
     shares: Shares | None = None
     pins: tuple[Span, ...] = ()  # all that requests have pinned, in order. Some may still be to come.
+    # The one of `pins` that keeps a question while it is being answered. The next turn need not renew it.
+    question_pin: Span | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Log:
     def pins(self) -> tuple[Span, ...]:
         """If the stream was cut short, the last ones may reach past its end. See `pins_before`."""
         return next((event.pins for event in reversed(self.events) if isinstance(event, Switch)), ())
+
+    @property
+    def question_pin(self) -> Span | None:
+        return next((event.question_pin for event in reversed(self.events) if isinstance(event, Switch)), None)
 
     def pins_before(self, position: int) -> tuple[Span, ...]:
         return tuple((start, min(end, position)) for start, end in self.pins if start < position)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvkeep.backends.base import Floats
 from kvkeep.backends.shape import Shape
@@ -10,7 +11,7 @@ from kvkeep.engine.log import Recall, RoleStart, Skim, Switch
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
 from kvkeep.engine.spans import Span, total, without
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, OverflowingError
 from kvkeep.models.load import Model
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
@@ -18,6 +19,17 @@ from kvkeep.policies.base import DEFAULT_FIRST, Policy
 # Receives a position, and the logits [rows, vocabulary] that predict the tokens from there on. It must copy what it
 # keeps.
 Observer = Callable[[int, Floats], None]
+
+
+class Constraint(Protocol):
+    """Says which tokens may come next in one reply. It allows an end token only where the reply is complete."""
+
+    is_free_text: bool  # stop strings apply only while this is true
+
+    def restrict(self, logits: Floats) -> Floats:
+        """Return a copy in which the tokens that may not come next have -inf."""
+
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -30,9 +42,11 @@ class TurnRequest:
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    new_constraint: Callable[[], Constraint] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     pins: tuple[Span, ...] | None = None  # all that is to be pinned from this turn on. None: the same as before
+    question_pin: Span | None = None  # see `Switch`
     skims: Sequence[Span] = ()  # within the prompt or, with `rebuild`, anywhere. A token must be read after the last.
     recall: Recall | None = None  # at a position within the prompt, after the skims
     roles: Sequence[RoleStart] = ()  # of the prompt's messages, and of the reply
@@ -90,7 +104,7 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
         return
     if policy.limit is None:
         fits = reading < shape.context
-        raise InputError(
+        raise OverflowingError(
             f"{used} entries, {len(prompt)} prompt tokens and max_tokens {request.max_tokens} pass the model's "
             f"context of {shape.context}; {f'lower max_tokens to {shape.context - reading}, or ' if fits else ''}"
             "use a policy that evicts, such as sink",

@@ -85,6 +85,10 @@ class Turn:
         state = self.session.state
         return 0 if state is None or state is self._before[1] else max(0, state.evicted - self._evicted_before)
 
+    def branch(self) -> Session:
+        """A copy of the session from before this turn, which shares the checkpoint. Any thread may call it."""
+        return Session(self.session.log.copy(self.size_before), *self._before, resume=self.session.checkpoint)
+
     def peak_bytes(self) -> int:
         return peak_bytes(self.model, self.session, self.request, self.policy)
 
@@ -106,10 +110,11 @@ class Turn:
         request, pins, events = self.request, session_pins(self.session, self.request), list[Event]()
         has_other_shares = self.shares is not None and self.shares != log.shares
         has_other_policy = self.policy != log.policy or has_other_shares
-        if request.rebuild or has_other_policy or pins != log.pins:
+        question_pin = log.question_pin if request.pins is None else request.question_pin
+        if request.rebuild or has_other_policy or (pins, question_pin) != (log.pins, log.question_pin):
             # A change of pins alone leaves the unread tokens unread, since reading them could evict what it pins.
             at = self.start if has_other_policy else min(self.start, self.end_position)
-            events.append(Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins))
+            events.append(Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins, question_pin))
         log.events += [*events, *(Skim(*span) for span in request.skims), *filter(None, [request.recall])]
         log.tokens.extend(request.prompt)
         log.roles.extend(request.roles)

@@ -29,6 +29,7 @@ class Writer:
         self._model, self._request, self._start, self._count = model, request, len(stream), 0
         self._sampler, self._stops = Sampler(request.sampling), StopFilter(request.stop)
         self._detokenizer = Detokenizer(model.tokenizer.decode, stream[-LOOK_BACK:])
+        self._constraint = request.new_constraint() if request.new_constraint else None
         special = model.tokenizer.special.items() if request.stop else ()
         self._special_stops = {token: name for token, name in special if any(name in stop for stop in request.stop)}
 
@@ -38,13 +39,19 @@ class Writer:
 
     def write(self, logits: Floats) -> Written:
         request, choices = self._request, logits[: self._model.tokenizer.size]
-        token = self._sampler.sample(choices, self._start + self._count)
+        constraint = self._constraint
+        token = self._sampler.sample(constraint.restrict(choices) if constraint else choices, self._start + self._count)
         if not math.isfinite(logits[token]):
             raise ModelError("the model's logits are not finite; its weights may be damaged")
         self._count += 1
-        ends = token in self._model.end_tokens and not request.ignore_eos
+        ends = token in self._model.end_tokens and (constraint is not None or not request.ignore_eos)
         own_text = "" if ends else self._detokenizer.add(token)
-        text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
+        if constraint and not ends:
+            constraint.advance(token)
+        if constraint and not constraint.is_free_text:
+            text, self._stops = self._stops.held + own_text, StopFilter(())
+        else:
+            text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
         ending: Literal["stop", "length"] | None = "length" if self._count == request.max_tokens else None
         ending = "stop" if ends or self._stops.stopped else ending
         text += self._stops.held if ending else ""

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -95,6 +95,7 @@ class Model:
     end_tokens: frozenset[int]
     fingerprint: str  # of all that K/V depends on: config, weights, precision and backend
     shares: Shares | None  # None if it has not been calibrated
+    generation_config: Mapping[str, Any]  # its makers' settings for sampling, among others
 
 
 def load_model(
@@ -130,8 +131,11 @@ def load_model(
     parts = [source.config, digest, str(chosen.precision), chosen.name]
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    ends = _end_tokens(source.config, read_json(source.folder / "generation_config.json"))
-    return Model(name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found)
+    generation = read_json(source.folder / "generation_config.json")
+    ends = _end_tokens(source.config, generation)
+    return Model(
+        name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found, generation
+    )
 
 
 def _build(

@@ -30,6 +30,9 @@ class TurnOptions(TypedDict, total=False):
     pin: bool
     skim: int | None
     continue_final_message: bool | None
+    keep_question: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | None
     expect_position: int | None
     max_tokens: int
     temperature: float
@@ -153,9 +156,10 @@ class Session:
         fields.pop("policy", None)
         try:
             # Not strict, so that tuples and numpy's numbers are accepted.
-            return GenerateFields.model_validate(fields, strict=False).request([] if policy is None else [policy])
+            checked = GenerateFields.model_validate(fields, strict=False)
         except ValidationError as error:
             raise InputError(*describe_fault(error.errors())) from None
+        return checked.request([] if policy is None else [policy], self._conversation.toolkit.model.generation_config)
 
     def _start(self, request: Request) -> RunningTurn:
         self._stop_running()

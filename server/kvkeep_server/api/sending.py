@@ -10,7 +10,7 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from kvkeep_server.errors import as_api_error
+from kvkeep_server.errors import ApiError, as_api_error
 from kvkeep_server.sessions.job import Job
 
 KEEP_ALIVE_SECONDS = 2.0
@@ -39,6 +39,8 @@ async def whole(request: Request, job: Job) -> None:
 
 class EventStream(StreamingResponse):
     """Sends each of `events` and then [DONE]. If they raise, it sends an error event instead."""
+
+    ENDING = "data: [DONE]\n\n"
 
     def __init__(self, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> None:
         self._job, self._state = job, request.state
@@ -71,14 +73,20 @@ class EventStream(StreamingResponse):
                 yield ": keep-alive\n\n"
                 silent_since = time.perf_counter()
             async for event in events:
-                yield f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
+                yield self._event(event)
         except Exception as error:
             failure = as_api_error(error)
             self._state.status, self._state.code = failure.status_code, failure.code
-            yield f"event: error\ndata: {json.dumps(failure.body())}\n\n"
+            yield f"event: error\ndata: {json.dumps(self._error(failure))}\n\n"
         else:
             self._state.status = 200
-            yield "data: [DONE]\n\n"
+            yield self.ENDING
+
+    def _event(self, event: dict[str, Any]) -> str:
+        return f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
+
+    def _error(self, failure: ApiError) -> dict[str, Any]:
+        return failure.body()
 
 
 # JSON leaves these as they are, but many clients split lines at them.

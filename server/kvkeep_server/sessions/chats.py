@@ -7,6 +7,7 @@ that began in the same way.
 
 import contextlib
 import logging
+import re
 import secrets
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -16,7 +17,7 @@ from kvkeep.conversation.history import History, search_key
 from kvkeep.conversation.requests import Generate
 from kvkeep.conversation.resending import keeps_policy
 from kvkeep.conversation.skimming import skim_size
-from kvkeep.conversation.state import Change
+from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.conversation.trimming import has_let_go
 from kvkeep.errors import InputError
@@ -31,6 +32,8 @@ from kvkeep_server.store.base import Key, StoreError
 # The chats whose logs stay in memory, and their tokens in all. The least recently used are forgotten first.
 MOST_CHATS, MOST_TOKENS = 1024, 1 << 24
 MOST_CANDIDATES = 4  # stored chats that are loaded to see whether one of them matches
+# How a session's id begins. Those that have receipts are kept apart, since their clients do not resend their history.
+CHAT, WITH_RECEIPTS = "chat-", "resp_"
 logger = logging.getLogger("kvkeep")
 
 
@@ -40,6 +43,7 @@ class ChatTarget(NamedTuple):
     owner: str
     may_store: bool
     name: str | None = None  # a digest of the name that the client gave its chat
+    parent: Key | None = None  # the session that the history was taken from, if the request points to one
 
 
 class Chats:
@@ -61,7 +65,8 @@ class Chats:
         history = request.history
         assert history
         found = self._best(target, request)
-        if not (found and self._takes_over(found, request)) and await self._load_candidates(target, history):
+        is_settled = target.parent or (found and self._takes_over(found, request))
+        if not is_settled and await self._load_candidates(target, history):
             found = self._best(target, request)
         if found and self._takes_over(found, request):
             async with contextlib.AsyncExitStack() as stack:
@@ -71,18 +76,32 @@ class Chats:
                     found = found if record.conversation.state is found.state else match(record, history, target.name)
                     if record.exists and self._takes_over(found, request):
                         record.may_store &= target.may_store
-                        yield record, replace(request, history=found.history)
+                        yield record, _for_session(record, request, found.history)
                         return
-        key = Key(target.owner, f"chat-{secrets.token_hex(12)}")
+        key = Key(target.owner, _kind(request) + secrets.token_hex(12))
         async with self._directory.hold(key, holder, refresh=False) as record:
             record.is_chat, record.may_store, record.name = True, target.may_store, target.name
             if found:
                 history = self._branch(found, record, history)
-            yield record, replace(request, history=history)
+            yield record, _for_session(record, request, history)
+
+    async def look_up(self, key: Key) -> ConversationState:
+        """A chat as it was after its last finished turn, even if another is running. Empty if there is none."""
+        if running := await self._directory.running(key):
+            return running.conversation.state
+        async with self._directory.hold(key) as record:
+            if record.exists and record.is_chat:
+                self._remember(record)
+            return record.conversation.state
 
     def _best(self, target: ChatTarget, request: Generate) -> Match | None:
         assert request.history
-        chats = self._of(target.owner)
+        kind = _kind(request)
+        chats = [
+            chat
+            for chat in self._of(target.owner)
+            if chat.key and chat.key.session_id.startswith(kind) and target.parent in (None, chat.key)
+        ]
         return best_match(
             chats,
             request.history,
@@ -124,7 +143,7 @@ class Chats:
         return found.history if is_current else history
 
     async def save(self, record: Record, change: Change, is_continuation: bool) -> None:
-        """After a chat's turn. It is stored once it has been continued and has outgrown its cache."""
+        """After a chat's turn. It is stored once it has a receipt, or has been continued and has outgrown its cache."""
         assert record.key
         self._remember(record)
         cache = record.conversation.state.cache
@@ -132,9 +151,9 @@ class Chats:
             if record.head:
                 await self._archive.call(self._archive.store.delete, record.key)
                 record.head = None
-        elif record.head or (
-            is_continuation and cache and cache.evicted and await self._directory.make_room_in_store(record)
-        ):
+            return
+        is_due = record.key.session_id.startswith(WITH_RECEIPTS) or (is_continuation and cache and cache.evicted)
+        if record.head or (is_due and await self._directory.make_room_in_store(record)):
             await self._archive.commit(record, change)
 
     def _of(self, owner: str) -> list[Record]:
@@ -175,3 +194,20 @@ class Chats:
                 del self._chats[chat]
                 chat.is_remembered = False
                 self._memory.settle(chat)
+
+
+def _kind(request: Generate) -> str:
+    return WITH_RECEIPTS if request.receipt else CHAT
+
+
+def _for_session(record: Record, request: Generate, history: History) -> Generate:
+    """A receipt's id begins with its session's, so that it can be found again."""
+    assert record.key
+    receipt = request.receipt and request.receipt._replace(id=f"{record.key.session_id}_{request.receipt.id}")
+    return replace(request, history=history, receipt=receipt)
+
+
+def session_of_receipt(owner: str, receipt_id: str) -> Key:
+    """An id that is malformed gives a session that cannot exist."""
+    found = re.fullmatch(f"({WITH_RECEIPTS}[0-9a-f]{{24}})_[0-9a-f]+", receipt_id)
+    return Key(owner, found[1] if found else "_")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from kvkeep.conversation.planned import PlannedTurn
+from kvkeep.conversation.planned import Alternative, PlannedTurn
 from kvkeep.conversation.requests import Generate, Request
 from kvkeep.conversation.resending import Bookmark
 from kvkeep.engine.thread import EngineThread
@@ -63,7 +63,7 @@ class Job:
 
     planned: PlannedTurn  # set by the time `started` returns
 
-    def __init__(self, context: JobContext, target: Target, request: Request, size: int) -> None:
+    def __init__(self, context: JobContext, target: Target, request: Request | Alternative, size: int) -> None:
         """`size` is that of the request's body, in bytes."""
         self._context, self._target, self._request, self._size = context, target, request, size
         self.session_id: str | None = None
@@ -101,9 +101,15 @@ class Job:
         if self.error and not self._reached_engine:
             raise self.error
 
-    async def has_output(self, patience: float) -> bool:
+    async def has_output(self, patience: float | None = None) -> bool:
         """Wait for the first token or the job's end. False if `patience` seconds pass first."""
         return await _wait(self._has_output, patience)
+
+    async def planned_or_raise(self) -> None:
+        """Wait until `planned` can be used."""
+        await self._started.wait()
+        if self.error and not self._reached_engine:
+            raise self.error
 
     async def tokens(self) -> AsyncIterator[Token]:
         """Yield each generated token, then wait until the turn is stored. Raise the job's error, if it has one."""
@@ -136,7 +142,7 @@ class Job:
                 event.set()
             self._tokens.put_nowait(None)
 
-    async def _run(self, record: Record, request: Request) -> None:
+    async def _run(self, record: Record, request: Request | Alternative) -> None:
         context, conversation = self._context, record.conversation
         self.session_id = record.key.session_id if record.key else None
         if record.key and not isinstance(request, Generate) and not record.exists:
@@ -162,14 +168,14 @@ class Job:
         except BaseException:
             conversation.abandon(planned)
             raise
-        if is_kept:
+        if is_kept and planned.turn:
             await context.snapshots.save_if_due(record)
         if planned.turn and planned.turn.outcome in (None, "aborted"):
             raise self._cancel_reason or ApiError(499, "aborted", "the client left")
         if is_audited:
             context.auditor.add(self.turn)
 
-    async def _plan(self, record: Record, request: Request) -> PlannedTurn:
+    async def _plan(self, record: Record, request: Request | Alternative) -> PlannedTurn:
         context = self._context
         await context.snapshots.look_up(record)
         stored = Bookmark(record.snapshot.position, record.snapshot.applied) if record.snapshot else None
@@ -233,14 +239,14 @@ class Job:
             elif record.key:
                 await context.archive.commit(record, change)
         except StoreError as error:
-            if not isinstance(self._target, ChatTarget):
+            if not isinstance(self._target, ChatTarget) or self.planned.receipt:
                 raise
             # This client sends its whole history each time, so nothing is lost.
             record.has_unsaved_turns = True
             logger.warning("a chat's turn was not stored: %s", error)
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> bool:
+async def _wait(event: asyncio.Event, seconds: float | None) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -38,6 +38,8 @@ class Snapshots:
         state = record.conversation.state
         passed_a_mark = state.size.tokens // SNAPSHOT_TOKENS > record.snapshot_tried_at // SNAPSHOT_TOKENS
         was_rebuilt = record.snapshot and state.log.last_rebuild(record.snapshot.applied) is not None
+        if record.is_chat and not (state.cache and state.cache.evicted):
+            return  # most are never continued, and one that fits in its cache is quickly read again
         if state.transcript or passed_a_mark or was_rebuilt:
             await self.save(record)
 

@@ -54,5 +54,5 @@ class Starter:
         """Later turns under a `session_id` share no prefix with others, and scoring needs every token's logits."""
         turn, record = self._turn, self._record
         worth_keeping = turn.end_position + (0 if record.key else turn.request.max_tokens) - self._counted_on
-        is_like_others = (not turn.start or record.is_chat) and not turn.request.observer
+        is_like_others = (not turn.start or record.is_chat or not record.key) and not turn.request.observer
         return bool(self._prefixes.capacity) and is_like_others and worth_keeping > FEWEST_SAVED

@@ -2,13 +2,17 @@
 
 import re
 import secrets
+from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
 
 from kvkeep.text.tokenizer import Tokenizer
 
-# A lone surrogate. Input that contains one is refused, so no message can forge or undo an escape.
-ESCAPE = "\ud800"
+# It is secret, so no message can forge or undo an escape. It is plain ASCII, so a template's filters leave it as it is.
+ESCAPE = secrets.token_hex(12)
+# Some tokenizers have these as tokens of their own without calling them special.
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 class Encoder:
@@ -21,25 +25,36 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         self._inner.encode_special_tokens = True
-        special = {id: token for id, token in self._inner.get_added_tokens_decoder().items() if token.special}
+        added = self._inner.get_added_tokens_decoder()
+        aliased = {id: token for id, token in added.items() if token.special or token.content in TAGS}
+        self._inner.add_special_tokens([token.content for token in aliased.values() if not token.special])
         secret = secrets.token_hex(12)
-        self._aliases = {token.content: f"<{secret}{id}>" for id, token in special.items()}
+        self._aliases = {token.content: f"<{secret}{id}>" for id, token in aliased.items()}
         self._inner.add_tokens(
             [
                 tokenizers.AddedToken(
                     self._aliases[each.content], lstrip=each.lstrip, rstrip=each.rstrip, normalized=False
                 )
-                for each in special.values()
+                for each in aliased.values()
             ]
         )
-        self._ids = {self._inner.token_to_id(self._aliases[token.content]): id for id, token in special.items()}
-        names = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
-        self._starts = re.compile(f"(?={names})")
-        self.special = re.compile(f"(?<!{ESCAPE})(?:{names})")
+        self._ids = {self._inner.token_to_id(self._aliases[token.content]): id for id, token in aliased.items()}
+        special, with_tags = _any_of(tokenizer.special.values()), _any_of(self._aliases)
+        self._starts = {False: re.compile(f"(?={special})"), True: re.compile(f"(?={with_tags})")}
+        self.special = re.compile(f"(?<!{ESCAPE})(?:{special})")
+        self._aliased = re.compile(f"(?<!{ESCAPE})(?:{with_tags})")
 
-    def escape(self, content: str) -> str:
+    def escape(self, content: str, tags_too: bool = False) -> str:
         """Mark the names of special tokens in a message, so that `encode` treats them as plain text."""
-        return self._starts.sub(ESCAPE, content)
+        return self._starts[tags_too].sub(ESCAPE, content)
+
+    def escape_value(self, value: Any) -> Any:
+        """Escape every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self.escape_value(key): self.escape_value(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.escape_value, value))
+        return self.escape(value, tags_too=True) if isinstance(value, str) else value
 
     def encode(self, parts: list[str]) -> tuple[list[int], list[int], list[bool]]:
         """Tokenise the joined parts.
@@ -47,7 +62,7 @@ class Encoder:
         Returns the tokens, the index of the token in which each part begins, and whether each part begins on a token
         boundary.
         """
-        parts = [self.special.sub(lambda found: self._aliases[found[0]], part).replace(ESCAPE, "") for part in parts]
+        parts = [self._aliased.sub(lambda found: self._aliases[found[0]], part).replace(ESCAPE, "") for part in parts]
         # The batch method releases the GIL, which the tokenizer's `encode` does not.
         encoding = self._inner.encode_batch(["".join(parts)], add_special_tokens=False)[0]
         offsets, starts, clean, character, token = encoding.offsets, [], [], 0, 0
@@ -58,3 +73,7 @@ class Encoder:
             clean.append(token == len(offsets) or offsets[token][0] >= character)
             character += len(part)
         return [self._ids.get(id, id) for id in encoding.ids], starts, clean
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"

@@ -1,31 +1,33 @@
 """Turns messages into tokens. A turn's new messages are rendered alone, so the cost does not grow with the history."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from kvkeep.conversation.messages import Message, Role
-from kvkeep.conversation.rendering.encoder import Encoder
+from kvkeep.conversation.messages import Call, Message, Role
+from kvkeep.conversation.rendering.encoder import ESCAPE, Encoder
+from kvkeep.conversation.rendering.marking import CLOSE, MARK, OPEN, Marker
 from kvkeep.conversation.rendering.template import Template
+from kvkeep.conversation.rendering.tool_style import ToolStyle, find_tool_style
 from kvkeep.conversation.transcript import Place
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST
 
-# Each message's content is wrapped in two numbered marks, which show where the template put it. The marks are lone
-# surrogates, which are refused in input.
-OPEN, CLOSE, END = "\ud801", "\ud802", "\ud803"
-MARK = re.compile(f"([{OPEN}{CLOSE}])([0-9]+){END}")
-
 # To render messages that continue a stream, the template gets a short dummy history in place of the real one.
 # The key is the role of the stream's last message.
 QUESTION, REPLY = Message("user", "a"), Message("assistant", "b")
+CALLING = Message("assistant", "", calls=(Call("c", "{}"),))
 STAND_INS: dict[Role, list[Message]] = {
     "user": [QUESTION],
     "assistant": [QUESTION, REPLY],
     "system": [QUESTION, REPLY, Message("system", "c")],
+    "tool": [QUESTION, CALLING, Message("tool", "d")],
 }
+Edges = list[tuple[int, int]]  # the [start, end) of each message's content in a text
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,21 @@ class Rendered:
 
 
 class Renderer:
-    def __init__(self, model: Model) -> None:
-        self._template, self._tokenizer = Template(model.folder), model.tokenizer
+    def __init__(self, model: Model, template: Template | None = None) -> None:
+        self._template, self._tokenizer = template or Template(model.folder), model.tokenizer
         self._encoder, self._end_tokens = Encoder(model.tokenizer), model.end_tokens
         sample = [QUESTION, REPLY, QUESTION]
         spaced = [{"role": each.role, "content": f"{each.content} \t"} for each in sample]
-        self._keeps_space = "b \t" in self._template.render(spaced)  # whether a reply keeps its trailing whitespace
+        keeps_space = "b \t" in self._template.render(spaced)
         named = self._template.render([each | {"name": f"Speaker{index}"} for index, each in enumerate(spaced)])
-        # Most templates ignore a message's name. For the other roles it is written before the content.
-        self._named_roles = {each.role for index, each in enumerate(sample) if f"Speaker{index}" in named}
-        text, edges = self._render(sample)
+        named_roles = {each.role for index, each in enumerate(sample) if f"Speaker{index}" in named}
+        self._marker = Marker(self._encoder, ToolStyle(), named_roles, keeps_space)
+        text, edges = self._render(sample, {})
         closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
         # The token that ends a message, and the space after it.
-        self._closer = re.compile(re.escape(closer[0]) + r"\s*" if closer else r"\n+")
+        self._closer = re.compile(rf"(?<!{ESCAPE}){re.escape(closer[0])}\s*" if closer else r"\n+")
+        self.tool_style = find_tool_style(self._template, self._closer) if closer else ToolStyle()
+        self._marker = replace(self._marker, style=self.tool_style)
 
     def render(
         self,
@@ -64,6 +68,7 @@ class Renderer:
         after: int | None = None,
         after_role: Role = "assistant",
         is_started: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> Rendered:
         """Render the messages and the generation prompt. With `is_started`, the last message is the reply, left open.
 
@@ -71,15 +76,16 @@ class Renderer:
         result then begins by closing that message, unless the model has closed it with an end token.
         """
         for index, message in enumerate(messages):
-            try:
-                self._tokenizer.check(message.content + message.name, f"messages[{index}]")
-            except InputError as error:
-                raise InputError(str(error), "messages") from None
+            self._check(message, f"messages[{index}]")
+        kwargs = self._encoder.escape_value(dict(template_kwargs or {}))
+        setup = messages[0].setup if messages and after is None else None
+        tools = self._encoder.escape_value(json.loads(setup.tools)) if setup and setup.tools else []
         if after is None:
-            cuts, (text, edges) = [0], self._render_opening(messages)
+            cuts, (text, edges) = [0], self._render_opening(messages, kwargs, tools)
         else:
-            stand_in = STAND_INS[after_role]
-            text, edges = self._render([*stand_in, *messages])
+            answers_call = after_role == "assistant" and any(each.role == "tool" for each in messages[:1])
+            stand_in = [QUESTION, CALLING] if answers_call else STAND_INS[after_role]
+            text, edges = self._render([*stand_in, *messages], kwargs)
             cuts, edges = [edges[len(stand_in) - 1][1]], edges[len(stand_in) :]
         # Cut the text into three parts for each message: what closes the one before, its header, and its content.
         # The generation prompt counts as one more message, with no content.
@@ -96,29 +102,49 @@ class Renderer:
         places = [Place(at[i], at[i + 1], at[i + 2] + (not clean[i + 2]), clean[i + 2]) for i in range(1, len(at), 3)]
         roles = [*(message.role for message in messages), "assistant"]
         spoken = next(index for index, role in enumerate(roles) if role != "system")
-        return Rendered(tokens[closed:], places[:-1], places[-1], max(DEFAULT_FIRST, places[spoken].start))
+        # Some templates put the tools into the first user message, before its content.
+        first = places[spoken].content_start if tools else places[spoken].start
+        return Rendered(tokens[closed:], places[:-1], places[-1], max(DEFAULT_FIRST, first))
 
-    def _render_opening(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
+    def _check(self, message: Message, where: str) -> None:
+        calls = (call.name + json.dumps(call.parsed_arguments(), ensure_ascii=False) for call in message.calls)
+        try:
+            self._tokenizer.check("".join([message.content, message.name, *calls]), where)
+        except InputError as error:
+            raise InputError(str(error), "messages") from None
+
+    def _render_opening(
+        self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any]
+    ) -> tuple[str, Edges]:
         """Render the start of a stream.
 
-        Some templates move the system message into the last user message. This keeps it in the first user message
-        instead, where it is pinned.
+        Some templates move the system message, or the tools, to the last user message. This keeps them at the first
+        user message instead, where they are pinned.
         """
-        text, edges = self._render(messages)
         reply = next((index for index, message in enumerate(messages) if message.role == "assistant"), 0)
-        if reply < 2 or messages[0].role != "system" or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
-            return text, edges
-        (text, edges), (rest, later) = self._render(messages[:reply]), self._render([QUESTION, *messages[reply:]])
-        cut = len(os.path.commonprefix([self._render([QUESTION])[0], rest[: later[1][0]]]))  # noqa: RUF071
+        has_system = reply >= 2 and messages[0].role == "system"
+        if not (has_system and tools and self.tool_style.has_tools):
+            text, edges = self._render(messages, kwargs, tools)
+            if not has_system or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
+                return text, edges
+        text, edges = self._render(messages[:reply], kwargs, tools)
+        rest, later = self._render([QUESTION, *messages[reply:]], kwargs)
+        opening = self._render([QUESTION], kwargs)[0]
+        # The first part ends in the generation prompt, of which a past reply's header may have only the start.
+        cut = len(os.path.commonprefix([opening, rest[: later[1][0]]]))  # noqa: RUF071
+        text = text[: len(text) - len(opening) + cut]
         shift = len(text) - cut
         return text + rest[cut:], edges + [(start + shift, stop + shift) for start, stop in later[1:]]
 
-    def _render(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
-        """Return the text, and the [start, end) of each message's content in it."""
-        marked = [self._marked(message, index) for index, message in enumerate(messages)]
-        first, *rest = MARK.split(self._template.render(marked))
+    def _render(
+        self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any] | None = None
+    ) -> tuple[str, Edges]:
+        """Return the text, and where each message's content is in it."""
+        if tools and self.tool_style.has_tools:
+            kwargs, tools = kwargs | {"tools": tools}, None
+        first, *rest = MARK.split(self._template.render(self._marker.mark(messages, tools or []), kwargs))
         found: dict[tuple[str, int], int] = {}
-        length = len(first)
+        text, length = "".join([first, *rest[2::3]]), len(first)
         for kind, number, part in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
             found.setdefault((kind, int(number)), length)
             length += len(part)
@@ -126,27 +152,12 @@ class Renderer:
         # the system message to the end.
         edges, limit = [], length
         for index in reversed(range(len(messages))):
+            if messages[index].calls and (OPEN, index) in found and (CLOSE, index) not in found:
+                closer = self._closer.search(text, found[OPEN, index], limit)
+                limit = closer.start() if closer else limit
+            elif messages[index].setup and not messages[index].content:
+                limit = 0
             stop = min(limit, found.get((CLOSE, index), limit))
             limit = min(stop, found.get((OPEN, index), stop))
             edges.append((limit, stop))
-        return "".join([first, *rest[2::3]]), edges[::-1]
-
-    def _marked(self, message: Message, index: int) -> dict[str, str]:
-        fields, content = {"role": str(message.role)}, message.content
-        if message.name and message.role in self._named_roles:
-            fields["name"] = self._encoder.escape(message.name)
-        elif message.name:
-            content = f"{message.name}: {content}" if content else f"{message.name}:"
-        to_the_end = message.role == "assistant" and self._keeps_space
-        return fields | {"content": _mark(self._encoder.escape(content), index, to_the_end)}
-
-
-def _mark(content: str, index: int, to_the_end: bool) -> str:
-    """Wrap a message's content in numbered marks, inside any outer whitespace so that the template can still trim it.
-
-    With `to_the_end`, the closing mark goes after the trailing whitespace. A stream is cut at that mark, and must not
-    lose the whitespace.
-    """
-    start = len(content) - len(content.lstrip())
-    stop = len(content) if to_the_end else max(start, len(content.rstrip()))
-    return f"{content[:start]}{OPEN}{index}{END}{content[start:stop]}{CLOSE}{index}{END}{content[stop:]}"
+        return text, edges[::-1]

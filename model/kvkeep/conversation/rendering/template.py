@@ -1,6 +1,8 @@
 """A model's chat template. It is untrusted code, so it runs in jinja2's sandbox."""
 
 import json
+import re
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -50,15 +52,27 @@ class Template:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         names |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        self._source, self._own_names = source, {*names, "messages", "tools", "documents", "add_generation_prompt"}
+        self.thinks = "</think>" in source  # whether the model may begin a reply with its reasoning
         try:
             self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def used_kwargs(self, kwargs: Mapping[str, Any], system: str = "") -> dict[str, Any]:
+        """Those of a request's `chat_template_kwargs` that this template reads. `system` is the system message."""
+        if taken := self._own_names.intersection(kwargs):
+            problem = f"chat_template_kwargs has {min(taken)}, which kvkeep sets itself"
+            raise InputError(f"{problem}; leave it out", "chat_template_kwargs")
+        # Later turns are rendered without the system message, so a switch in its text has to be carried along.
+        switch = {"enable_thinking": False} if "/no_think" in system and "/no_think" in self._source else {}
+        names = set(re.findall(r"\w+", self._source)) if kwargs else ()
+        return {name: kwargs[name] for name in sorted(kwargs) if name in names} | switch
+
+    def render(self, messages: list[dict[str, Any]], kwargs: Mapping[str, Any] | None = None) -> str:
         """Render the messages, followed by the generation prompt for the assistant's reply."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render({**(kwargs or {}), "messages": messages, "add_generation_prompt": True})
         except InputError:
             raise
         except Exception as error:

@@ -1,5 +1,6 @@
 """Checks that a conversation from a file is one that the engine can replay. Each raises ValueError with the reason."""
 
+import json
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -27,6 +28,12 @@ def check_state(state: ConversationState, shape: Shape) -> None:
     _require(
         all(place.content_start <= place.end for place in state.transcript.places), "a message ends before it begins"
     )
+    for message in state.transcript.messages:
+        tools = json.loads(message.setup.tools) if message.setup and message.setup.tools else []
+        _require(
+            type(tools) is list and all(type(tool) is dict and "function" in tool for tool in tools),
+            "its tools are malformed",
+        )
     _require_rising((end.position for end in log.turn_ends), length, "turns")
     _require_rising((end.events for end in log.turn_ends), len(log.events), "turns")
     for end in log.turn_ends:
@@ -60,6 +67,8 @@ def _check_events(log: Log, shape: Shape) -> None:
         policy, start = switch.policy, 0 if switch.rebuild else switch.at
         length = end - start - total(common([(start, end)], skims) if end - start > shape.context else ())
         _require_rising((edge for pin in switch.pins for edge in pin), 1 << 32, "pins")
+        question = switch.question_pin
+        _require(not question or question[0] < question[1], "a question's pin is empty")
         try:
             _require(policy.resolve(shape.context).spec() == policy.spec(), f"the policy {policy} lacks a parameter")
             check_pins(shape, policy, switch.pins)

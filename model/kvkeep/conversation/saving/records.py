@@ -8,12 +8,13 @@ import json
 import uuid
 from array import array
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvkeep.conversation.messages import Message, Role
+from kvkeep.conversation.messages import Call, Message, Receipt, Role, Setup
 from kvkeep.conversation.results import LastTurn
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
@@ -26,6 +27,7 @@ from kvkeep.policies.base import Policy
 
 Count = Annotated[int, Field(ge=0, lt=1 << 32)]
 Spans = Annotated[tuple[tuple[Count, Count], ...], Field(fail_fast=True)]
+_MESSAGE_FIELDS = attrgetter(*Message._fields)
 
 
 class Saved(BaseModel):
@@ -39,6 +41,7 @@ class SavedSwitch(Saved):
     policy: dict[str, Any]
     shares: Annotated[tuple[Share, ...], Field(fail_fast=True)] | None = None
     pins: Spans = ()
+    question_pin: tuple[Count, Count] | None = None
 
 
 class SavedSkim(Saved):
@@ -62,6 +65,10 @@ class SavedMessage(Saved):
     content: str
     name: str = ""
     pin: bool = False
+    calls: tuple[Call, ...] = Field((), fail_fast=True)
+    setup: Setup | None = None
+    reasoning: str = ""
+    receipt: Receipt | None = None
     place: tuple[Count, Count, Count, bool]
 
 
@@ -154,7 +161,7 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
         log.events += [_decode_event(event, policy_of) for event in header.events]
         log.roles += map(RoleStart._make, header.roles)
         log.turn_ends += map(TurnEnd._make, header.turn_ends)
-        messages += [Message(each.role, each.content, each.name, each.pin) for each in header.messages]
+        messages += [Message(*_MESSAGE_FIELDS(each)) for each in header.messages]
         places += [Place(*each.place) for each in header.messages]
     cache = None
     if saved := summary.state:
@@ -169,7 +176,7 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
 
 def _encode_message(message: Message, place: Place) -> dict[str, Any]:
     saved = {"role": message.role, "content": message.content, "place": place}
-    return saved | {"name": message.name, "pin": message.pin} if message.name or message.pin else saved
+    return saved | {name: value for name, value in zip(Message._fields[2:], message[2:], strict=True) if value}
 
 
 def _encode_event(event: Event) -> dict[str, Any]:
@@ -180,6 +187,7 @@ def _encode_event(event: Event) -> dict[str, Any]:
             "policy": event.policy.spec(),
         }
         saved |= {"pins": event.pins} if event.pins else {}
+        saved |= {"question_pin": event.question_pin} if event.question_pin else {}
         return saved if event.shares is None else saved | {"shares": event.shares}
     if isinstance(event, Skim):
         return {"kind": "skim", "at": event.at, "end": event.end}
@@ -188,7 +196,8 @@ def _encode_event(event: Event) -> dict[str, Any]:
 
 def _decode_event(event: SavedEvent, policy_of: Callable[[dict[str, Any]], Policy]) -> Event:
     if isinstance(event, SavedSwitch):
-        return Switch(event.at, policy_of(event.policy), event.kind == "rebuild", event.shares, event.pins)
+        is_rebuild = event.kind == "rebuild"
+        return Switch(event.at, policy_of(event.policy), is_rebuild, event.shares, event.pins, event.question_pin)
     if isinstance(event, SavedSkim):
         return Skim(event.at, event.end)
     return Recall(event.at, tuple(event.spans), array("I", event.tokens))

@@ -38,7 +38,8 @@ async def generate(
         raise InputError("session_id and the header X-Session-ID differ; send one of them", "session_id")
     session_id = body.session_id or named
     key = Key(caller.owner, session_id) if session_id else OneOff(caller.owner)
-    job = caller.service.start(key, body.request(caller.policies(body.policy)), caller.size)
+    request = body.request(caller.policies(body.policy), caller.service.model.generation_config)
+    job = caller.service.start(key, request, caller.size)
     if body.stream:
         return await EventStream.start(caller.request, job, _events(job, body.logprobs))
     await whole(caller.request, job)

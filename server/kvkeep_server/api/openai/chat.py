@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Response
@@ -10,28 +11,36 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from kvkeep.conversation.conversation import DEFAULT_REPLY_TOKENS
 from kvkeep.conversation.fields import ContinueField, MessagesField
-from kvkeep.conversation.history import History
-from kvkeep.conversation.messages import read_messages
-from kvkeep.conversation.results import CacheReply
+from kvkeep.conversation.message_reading import read_messages
+from kvkeep.conversation.replies.fields import FormatField, FunctionTool, ToolChoice
+from kvkeep.conversation.replies.parsing import Piece, ReplyParser
+from kvkeep.conversation.results import CacheReply, ToolCall, tool_calls, unless_absent
 from kvkeep.errors import InputError
 from kvkeep_server.api.openai import replies
-from kvkeep_server.api.openai.fields import MOST_RIVALS, CompletionFields, OpenAIRoute
+from kvkeep_server.api.openai.chat_fields import ChatFields, Effort
+from kvkeep_server.api.openai.choices import Choices
+from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, OpenAIRoute
 from kvkeep_server.api.openai.shown import Shown, ShownTokens
 from kvkeep_server.api.reading import Caller, PolicyCaller
-from kvkeep_server.api.sending import STREAMS, EventStream, whole
+from kvkeep_server.api.sending import STREAMS, EventStream
 from kvkeep_server.sessions.chats import ChatTarget
 from kvkeep_server.sessions.job import Job
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
 
 
-class ChatBody(CompletionFields):
+class ChatBody(ChatFields):
     # `read_messages` checks them, many times faster.
     messages: SkipValidation[MessagesField] = Field(description="The whole history.")
     continue_final_message: ContinueField = None
     add_generation_prompt: bool | None = Field(None, description="The opposite of continue_final_message.")
     max_completion_tokens: int | None = Field(None, ge=0, description=f"Default: {DEFAULT_REPLY_TOKENS}, if they fit.")
     max_tokens: int | None = Field(None, ge=0, description="The older name of max_completion_tokens.")
+    n: ChoicesField = 1
+    tools: list[FunctionTool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    response_format: FormatField = None
+    reasoning_effort: Effort | None = Field(None, description="none turns thinking off, and any other turns it on.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_RIVALS)
     store: bool = Field(True, description="false keeps this chat off the disk, from now on.")
@@ -53,14 +62,16 @@ class ChatLogprobs(BaseModel):
 
 class ReplyMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
-    content: str
+    content: str | None = Field(description="null if the reply has only calls.")
+    reasoning_content: str | None = unless_absent("What the model thought first.")
+    tool_calls: list[ToolCall] | None = unless_absent("If it calls any tools.")
 
 
 class ChatChoice(BaseModel):
-    index: int = 0
+    index: int
     message: ReplyMessage
     logprobs: ChatLogprobs | None
-    finish_reason: replies.FinishReason
+    finish_reason: replies.FinishReason | Literal["tool_calls"]
 
 
 class ChatCache(CacheReply):
@@ -87,33 +98,52 @@ async def chat(
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
     service, name = caller.service, hashlib.sha256(named.encode()).hexdigest()[:32] if named else None
-    request = body.request(
+    messages = read_messages(body.messages)
+    request = body.chat_request(
         caller,
-        history=History.of(read_messages(body.messages), is_named=bool(name)),
+        messages,
+        [tool.function for tool in body.tools],
+        body.tool_choice,
+        body.response_format,
+        ("reasoning_effort", body.reasoning_effort),
+        is_named=bool(name),
         continue_final_message=_continues(body),
         max_tokens=_max_tokens(body),
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
     )
-    job = service.start(
-        ChatTarget(caller.owner, body.store and service.settings.store_chats, name), request, caller.size
-    )
+    assert request.history
+    extras = partial(_extras, len(request.history.messages) - len(messages))
+    target = ChatTarget(caller.owner, body.store and service.settings.store_chats, name)
+    choices = Choices(caller, target, request, body.n)
     head = replies.heading("chatcmpl", "chat.completion", body.served_name(caller))
     if body.stream:
         head["object"] = "chat.completion.chunk"
-        events = replies.chunks(job, head, body.stream_options, _deltas(body, caller, job))
-        return await EventStream.start(caller.request, job, events)
-    await whole(caller.request, job)
+        events = replies.chunks(choices, head, body.stream_options, partial(_deltas, body, caller), extras)
+        return await EventStream.start(caller.request, choices.first, events)
+    await choices.whole()
 
     def reply() -> str:
-        choice = ChatChoice(
-            message=ReplyMessage(content=job.turn.text),
-            logprobs=_logprobs(caller, job, ShownTokens(job.turn).add(job.turn.tokens)) if body.logprobs else None,
-            finish_reason=replies.finish_reason(job),
-        )
-        return ChatReply(**head, choices=[choice], usage=replies.usage([job]), **_extras(job)).model_dump_json()
+        made = [_choice(body, caller, index, job) for index, job in enumerate(choices.jobs)]
+        usage = replies.usage([choices.first], replies.tokens_made(choices.jobs))
+        return ChatReply(**head, choices=made, usage=usage, **extras(choices.first)).model_dump_json()
 
     return Response(await asyncio.to_thread(reply) if body.logprobs else reply(), media_type="application/json")
+
+
+def _choice(body: ChatBody, caller: Caller, index: int, job: Job) -> ChatChoice:
+    made = job.planned.parsed.message()
+    content = None if made.calls and not made.content else made.content
+    return ChatChoice(
+        index=index,
+        message=ReplyMessage(content=content, reasoning_content=made.reasoning or None, tool_calls=tool_calls(made)),
+        logprobs=_logprobs(caller, job, ShownTokens(job.turn).add(job.turn.tokens)) if body.logprobs else None,
+        finish_reason=_finish_reason(job),
+    )
+
+
+def _finish_reason(job: Job) -> replies.FinishReason | Literal["tool_calls"]:
+    return "tool_calls" if job.turn.outcome == "stop" and job.planned.parsed.calls else replies.finish_reason(job)
 
 
 def _continues(body: ChatBody) -> bool | None:
@@ -132,17 +162,19 @@ def _max_tokens(body: ChatBody) -> int | None:
     return given.pop() if given else None
 
 
-def _extras(job: Job) -> dict[str, Any]:
+def _extras(added: int, job: Job) -> dict[str, Any]:
+    """`added` counts the messages that were put before the request's own. See `with_setup`."""
     planned = job.planned
     assert planned.after and planned.draft
-    cache = ChatCache(**dict(planned.cache()), kept_messages=planned.after.kept_messages(planned.draft.trimmed))
-    return {"cache": cache.model_dump(), "session_id": job.session_id}
+    kept = [index - added for index in planned.after.kept_messages(planned.draft.trimmed) if index >= added]
+    return {"cache": ChatCache(**dict(planned.cache()), kept_messages=kept).model_dump(), "session_id": job.session_id}
 
 
 def _logprobs(caller: Caller, job: Job, tokens: Sequence[Shown]) -> ChatLogprobs:
     vocabulary = caller.service.toolkit.vocabulary
     # The end token is no part of the content.
-    ends = () if job.turn.request.ignore_eos else job.turn.model.end_tokens
+    request = job.turn.request
+    ends = () if request.ignore_eos and not request.new_constraint else job.turn.model.end_tokens
 
     def fields(token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": vocabulary[token], "logprob": logprob, "bytes": list(vocabulary.utf8(token))}
@@ -157,12 +189,32 @@ def _logprobs(caller: Caller, job: Job, tokens: Sequence[Shown]) -> ChatLogprobs
     return ChatLogprobs(content=[describe(each) for each in tokens if each.token.id not in ends])
 
 
-async def _deltas(body: ChatBody, caller: Caller, job: Job) -> AsyncIterator[replies.Part]:
+async def _deltas(body: ChatBody, caller: Caller, index: int, job: Job) -> AsyncIterator[replies.Part]:
     """The role comes with the first token, since benchmarks take the first chunk's time for that token's."""
-    made, role, shown = 0, {"role": "assistant"}, ShownTokens(job.turn)
+    await job.planned_or_raise()
+    role, shown, parser = {"role": "assistant"}, ShownTokens(job.turn), ReplyParser(job.planned.form)
     async for token in job.tokens():
-        made += 1
         logprobs = _logprobs(caller, job, shown.add([token])).model_dump() if body.logprobs else None
-        yield replies.Part(made, {"delta": role | {"content": token.text}, "logprobs": logprobs})
+        delta = _delta(parser, parser.add(token)) or ({} if job.planned.form.rules.calling else {"content": ""})
+        yield replies.Part(1, {"index": index, "delta": role | delta, "logprobs": logprobs})
         role = {}
-    yield replies.Part(made, {"delta": role, "finish_reason": replies.finish_reason(job)}, _extras(job))
+    delta = role | _delta(parser, parser.end())
+    yield replies.Part(0, {"index": index, "delta": delta, "finish_reason": _finish_reason(job)})
+
+
+def _delta(parser: ReplyParser, pieces: Sequence[Piece]) -> dict[str, Any]:
+    delta, calls = dict[str, Any](), dict[int, dict[str, Any]]()
+    index = parser.calls - sum(piece.kind == "call" for piece in pieces) - 1
+    for kind, text in pieces:
+        if kind == "call":
+            index += 1
+            calls[index] = {
+                "id": parser.call_id(index),
+                "type": "function",
+                "function": {"name": text, "arguments": ""},
+            }
+        elif kind == "arguments":
+            calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
+        else:
+            delta["content" if kind == "content" else "reasoning_content"] = text
+    return delta | ({"tool_calls": [{"index": index} | call for index, call in calls.items()]} if calls else {})

@@ -16,10 +16,11 @@ from kvkeep.engine.turn import Token
 from kvkeep.errors import InputError, check_limit
 from kvkeep_server import limits
 from kvkeep_server.api.openai import replies
-from kvkeep_server.api.openai.fields import MOST_RIVALS, CompletionFields, OpenAIRoute
+from kvkeep_server.api.openai.choices import Choices
+from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, CompletionFields, OpenAIRoute
 from kvkeep_server.api.openai.shown import ShownTokens
 from kvkeep_server.api.reading import Caller, PolicyCaller
-from kvkeep_server.api.sending import STREAMS, EventStream, whole
+from kvkeep_server.api.sending import STREAMS, EventStream
 from kvkeep_server.sessions.job import Job, OneOff
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
@@ -33,6 +34,7 @@ class CompletionBody(CompletionFields):
         description="Text or token ids, or a list of either."
     )
     max_tokens: int = Field(16, ge=0)
+    n: ChoicesField = 1
     echo: bool = Field(False, description="Give the prompt back too, and with `logprobs` score it.")
     logprobs: int | None = Field(None, ge=0, le=MOST_RIVALS, description="With so many of the likeliest tokens.")
 
@@ -62,35 +64,38 @@ async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     """Continue a text, or score it."""
     body.refuse_unsupported()
     prompts = await caller.service.workers.run(caller.size, partial(_prompts, body, caller))
-    service, jobs = caller.service, list[Job]()
     head = replies.heading("cmpl", "text_completion", body.served_name(caller))
     if body.stream:
-        job = _start(body, caller, prompts[0])
-        choices = _choices(body, caller, job)
-        events = replies.chunks(job, head, body.stream_options, choices)
-        return await EventStream.start(caller.request, job, events)
-    size = min(AT_ONCE, service.settings.max_running)
+        choices = _start(body, caller, prompts[0])
+        events = replies.chunks(choices, head, body.stream_options, partial(_parts, body, caller), _extras)
+        return await EventStream.start(caller.request, choices.first, events)
+    size, started = max(1, min(AT_ONCE, caller.service.settings.max_running) // body.n), list[Choices]()
     try:
         for first in range(0, len(prompts), size):
             for prompt in prompts[first : first + size]:
-                jobs.append(_start(body, caller, prompt))
-            for job in jobs[first:]:
-                await whole(caller.request, job)
+                started.append(_start(body, caller, prompt))
+            for choices in started[first:]:
+                await choices.whole()
     finally:
-        for job in jobs:
-            job.cancel()
+        for choices in started:
+            choices.cancel()
 
     def reply() -> str:
+        jobs = [job for each in started for job in each.jobs]
         choices = [
             TextChoice(
                 index=index, finish_reason=replies.finish_reason(job), **Writer(body, caller, job).add(job.turn.tokens)
             )
             for index, job in enumerate(jobs)
         ]
-        cache = jobs[0].planned.cache()
-        return CompletionReply(**head, choices=choices, usage=replies.usage(jobs), cache=cache).model_dump_json()
+        usage = replies.usage([each.first for each in started], replies.tokens_made(jobs))
+        return CompletionReply(**head, choices=choices, usage=usage, **_extras(jobs[0])).model_dump_json()
 
     return Response(await asyncio.to_thread(reply), media_type="application/json")
+
+
+def _extras(job: Job) -> dict[str, Any]:
+    return {"cache": job.planned.cache().model_dump()}
 
 
 def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
@@ -99,6 +104,9 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
     remedy = "send them in several requests"
     check_limit("prompt", len(given), MOST_PROMPTS, "prompts", remedy)
     check_limit("prompt", sum(map(len, given)), limits.PROMPT_CHARACTERS, "characters or ids", remedy)
+    check_limit("n", len(given) * body.n, MOST_PROMPTS, "replies for all prompts", remedy)
+    if body.n > 1 and body.echo and body.logprobs is not None:
+        raise InputError("a prompt that is scored gets one reply; leave out n", "n")
     if body.stream and len(given) > 1:
         raise InputError(f"prompt has several prompts, and a stream takes one; {remedy}", "prompt")
     if len(given) > 1:
@@ -109,12 +117,12 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
         raise InputError("prompt is empty; send some text or token ids", "prompt")
     check_limit("prompt", sum(map(len, prompts)), limits.PROMPT_TOKENS, "tokens", remedy)
     if body.logprobs is not None:
-        count = sum(len(prompt) * body.echo + body.max_tokens for prompt in prompts) * (1 + body.logprobs)
+        count = sum(len(prompt) * body.echo + body.max_tokens for prompt in prompts) * (1 + body.logprobs) * body.n
         check_limit("logprobs", count, MOST_LOGPROBS, "numbers to give", "ask for fewer")
     return prompts
 
 
-def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
+def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Choices:
     request = body.request(
         caller,
         prompt=prompt,
@@ -124,7 +132,7 @@ def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
         score_prompt=body.echo and body.logprobs is not None,
         may_recall=False,
     )
-    return caller.service.start(OneOff(caller.owner), request)
+    return Choices(caller, OneOff(caller.owner), request, body.n)
 
 
 class Writer:
@@ -175,11 +183,13 @@ class Writer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-async def _choices(body: CompletionBody, caller: Caller, job: Job) -> AsyncIterator[replies.Part]:
-    made, writer = 0, Writer(body, caller, job)
+async def _parts(body: CompletionBody, caller: Caller, index: int, job: Job) -> AsyncIterator[replies.Part]:
+    await job.planned_or_raise()
+    is_first, writer = True, Writer(body, caller, job)
     async for token in job.tokens():
-        made += 1
         # The first part may hold a long prompt.
-        yield replies.Part(made, writer.add([token]) if made > 1 else await asyncio.to_thread(writer.add, [token]))
+        part = await asyncio.to_thread(writer.add, [token]) if is_first else writer.add([token])
+        yield replies.Part(1, {"index": index} | part)
+        is_first = False
     last = await asyncio.to_thread(writer.add, []) | {"finish_reason": replies.finish_reason(job)}
-    yield replies.Part(made, last, {"cache": job.planned.cache().model_dump()})
+    yield replies.Part(0, {"index": index} | last)

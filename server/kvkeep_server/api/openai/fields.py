@@ -1,4 +1,4 @@
-"""What both kinds of completion request have, and what becomes of the fields that kvkeep lacks."""
+"""What every /v1 request has, and what becomes of the fields that kvkeep lacks."""
 
 import dataclasses
 import difflib
@@ -14,13 +14,16 @@ from kvkeep.conversation.requests import Generate
 from kvkeep.errors import InputError, check_limit
 from kvkeep_server.api.openai.models import spec_in_name
 from kvkeep_server.api.reading import Caller, JsonRoute
-from kvkeep_server.errors import ApiError, as_api_error
+from kvkeep_server.errors import ApiError, OverflowApiError, as_api_error
 
 MOST_RIVALS = 20
 MOST_BIASES = 1024
+MOST_CHOICES = 16
+ChoicesField = Annotated[int, Field(ge=1, le=MOST_CHOICES, description="Replies to one prompt, which is read once.")]
 # Fields of OpenAI, vLLM, llama.cpp and /generate that would change a reply, with the values at which they would not.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
+    "max_tokens": (),
     "best_of": (1,),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
@@ -45,7 +48,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     guided_grammar grammar json_schema mirostat prompt messages max_completion_tokens session_id rebuild
     expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
     xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
-    logits_processors lora""".split(),  # noqa: SIM905
+    logits_processors lora moderation background conversation context_management previous_response_id""".split(),  # noqa: SIM905
     (False, "", [], {}),
 )
 UNSUPPORTED |= {"prompt_logprobs": (), "add_special_tokens": ()}
@@ -59,6 +62,10 @@ OFF: dict[str, tuple[Any, ...]] = {
 }
 REMEDIES = {
     "n": "send one request for each reply",
+    "functions": "send them as tools",
+    "function_call": "send it as tool_choice",
+    "conversation": "use previous_response_id",
+    "context_management": "the policy bounds the cache, so leave it out",
     "session_id": "a chat is found by its history, and /generate has named sessions",
     "pin": "it is a field of a message",
     "recall": "it is a parameter of the policy, as in sink:window=256,recall=96",
@@ -77,6 +84,8 @@ class OpenAIRoute(JsonRoute):
             except RequestValidationError as error:
                 found = as_api_error(error)
                 raise ApiError(400, found.code, found.detail, found.param) from None
+            except OverflowApiError as error:
+                raise ApiError(400, "context_length_exceeded", error.detail, error.param) from None
 
         return handle
 
@@ -125,7 +134,10 @@ class CompletionFields(SamplingFields):
                 raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
 
     def request(self, caller: Caller, **more: Any) -> Generate:
-        sampling = dataclasses.replace(self.sampling(), logit_bias=self._biases(caller.service.model.tokenizer.size))
+        model = caller.service.model
+        sampling = dataclasses.replace(
+            self.sampling(model.generation_config), logit_bias=self._biases(model.tokenizer.size)
+        )
         policies = [*caller.policies(self.policy), *filter(None, [spec_in_name(caller.service, self.model)])]
         stop, skim = self.stops(), self.skim
         return Generate(policies=policies, sampling=sampling, stop=stop, ignore_eos=self.ignore_eos, skim=skim, **more)

@@ -2,12 +2,13 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from kvkeep.conversation.results import PromptDetails, Usage
+from kvkeep_server.api.openai.choices import Choices
 from kvkeep_server.api.openai.fields import StreamOptions
 from kvkeep_server.sessions.job import Job
 
@@ -35,33 +36,43 @@ def finish_reason(job: Job) -> FinishReason:
     return "stop" if job.turn.outcome == "stop" else "length"
 
 
-def usage(jobs: Sequence[Job], made: int | None = None) -> CompletionUsage:
-    """`made` counts the tokens generated so far, of a turn that is still running."""
-    counts = [job.planned.prompt_counts() for job in jobs]
-    prompt = sum(each.total for each in counts)
-    made = sum(len(job.turn.tokens) for job in jobs) if made is None else made
-    details = PromptDetails(cached_tokens=sum(each.cached for each in counts))
+def usage(prompts: Sequence[Job], made: int) -> CompletionUsage:
+    """`prompts` has one job for each prompt, and `made` counts the tokens generated for all choices."""
+    counts = [job.planned.prompt_counts() for job in prompts]
+    prompt, details = (
+        sum(each.total for each in counts),
+        PromptDetails(cached_tokens=sum(each.cached for each in counts)),
+    )
     return CompletionUsage(
         prompt_tokens=prompt, completion_tokens=made, total_tokens=prompt + made, prompt_tokens_details=details
     )
 
 
-class Part(NamedTuple):
-    """A part of a streamed choice. The last one has a finish_reason, and `extras`."""
+def tokens_made(jobs: Iterable[Job]) -> int:
+    return sum(len(job.turn.tokens) for job in jobs)
 
-    made: int  # the tokens generated so far
+
+class Part(NamedTuple):
+    """A part of a streamed choice. The last one has a finish_reason."""
+
+    tokens: int  # generated for this part
     choice: dict[str, Any]
-    extras: dict[str, Any] | None = None  # kvkeep's own fields, such as `cache`
 
 
 async def chunks(
-    job: Job, head: dict[str, Any], options: StreamOptions, parts: AsyncIterator[Part]
+    choices: Choices,
+    head: dict[str, Any],
+    options: StreamOptions,
+    parts_of: Callable[[int, Job], AsyncIterator[Part]],
+    extras: Callable[[Job], dict[str, Any]],
 ) -> AsyncIterator[dict[str, Any]]:
-    extras: dict[str, Any] = {}
-    async for part in parts:
-        chunk = head | {"choices": [{"index": 0, "logprobs": None, "finish_reason": None} | part.choice]}
+    """`extras` gives kvkeep's own fields, such as `cache`. The first choice's end and the usage have them."""
+    made, first = 0, choices.first
+    async for part in choices.merged(parts_of):
+        made += part.tokens
+        chunk = head | {"choices": [{"logprobs": None, "finish_reason": None} | part.choice]}
         if options.include_usage:
-            chunk["usage"] = usage([job], part.made).model_dump() if options.continuous_usage_stats else None
-        yield chunk | (extras := part.extras or {})
+            chunk["usage"] = usage([first], made).model_dump() if options.continuous_usage_stats else None
+        yield chunk | (extras(first) if "finish_reason" in part.choice and part.choice["index"] == 0 else {})
     if options.include_usage:
-        yield head | {"choices": [], "usage": usage([job]).model_dump()} | extras
+        yield head | {"choices": [], "usage": usage([first], made).model_dump()} | extras(first)

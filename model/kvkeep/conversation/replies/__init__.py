@@ -1,0 +1,1 @@
+"""Replies that have a structure: reasoning, tool calls and JSON. They are constrained, and then taken apart."""

@@ -1,0 +1,122 @@
+"""A reply as OpenAI's response object, whole or as a stream of events."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.replies.parsing import Piece, ReplyParser
+
+Json = dict[str, Any]
+# For each kind of item: how its id begins, and the name of the events for its text.
+KINDS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "content": ("msg", "output_text"),
+    "call": ("fc", "function_call_arguments"),
+}
+
+
+def response(opening: Message, receipt: Receipt, reply: Message | None) -> Json:
+    """`opening` is the chat's first message. Without `reply`, the response is still in progress."""
+    asked = json.loads(receipt.request)
+    length, strict = asked.pop("instructions_length"), asked.pop("strict")
+    tools = json.loads(opening.setup.tools) if opening.setup and opening.setup.tools else []
+    fields = asked | {"id": receipt.id, "object": "response", "status": "in_progress", "output": [], "usage": None}
+    fields |= {"error": None, "incomplete_details": None, "instructions": opening.content[:length] or None}
+    fields["tools"] = [
+        {"type": "function", "parameters": None, "strict": is_strict} | tool["function"]
+        for tool, is_strict in zip(tools, strict, strict=False)
+    ]
+    if reply is None:
+        return fields
+    fields["status"] = {"stop": "completed", "length": "incomplete"}.get(receipt.outcome, "cancelled")
+    fields["incomplete_details"] = {"reason": "max_output_tokens"} if receipt.outcome == "length" else None
+    fields["usage"] = {
+        "input_tokens": receipt.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": receipt.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": receipt.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": receipt.reasoning_tokens},
+        "total_tokens": receipt.prompt_tokens + receipt.completion_tokens,
+    }
+    items = Items(receipt.id)
+    pieces = [Piece("reasoning", reply.reasoning), Piece("content", reply.content)]
+    pieces += [
+        piece for call in reply.calls for piece in (Piece("call", call.name), Piece("arguments", call.arguments))
+    ]
+    list(items.add([piece for piece in pieces if piece.text], [call.id for call in reply.calls]))
+    list(items.end(receipt.outcome))
+    return fields | {"output": items.done}
+
+
+def call_ids(parser: ReplyParser) -> list[str]:
+    return list(map(parser.call_id, range(parser.calls)))
+
+
+class Items:
+    """Makes a response's output items from its pieces, and yields the events that tell of each step."""
+
+    def __init__(self, response_id: str) -> None:
+        self._suffix = response_id.removeprefix("resp_")
+        self.done: list[Json] = []
+        self._kind: str | None = None  # of the open item
+        self._texts: list[str] = []
+        self._call: Json = {}
+
+    def add(self, pieces: Sequence[Piece], call_ids: Sequence[str]) -> Iterator[Json]:
+        for kind, text in pieces:
+            if kind not in (self._kind, "arguments") or kind == "call":
+                yield from self._close("completed")
+                if kind == "call":
+                    calls_done = sum(item["type"] == "function_call" for item in self.done)
+                    self._call = {"call_id": call_ids[calls_done], "name": text}
+                yield from self._open(kind)
+            if kind != "call":
+                self._texts.append(text)
+                yield self._text_event("delta", delta=text)
+
+    def end(self, outcome: str) -> Iterator[Json]:
+        if self._kind is None:  # clients expect a message, even an empty one
+            yield from self._open("content")
+        yield from self._close("completed" if outcome == "stop" else "incomplete")
+
+    def _open(self, kind: str) -> Iterator[Json]:
+        self._kind, self._texts = kind, []
+        yield self._event("output_item.added", item=self._item("in_progress"))
+        if kind != "call":
+            yield self._event("content_part.added", item_id=self._id(), content_index=0, part=self._part())
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if self._kind is None:
+            return
+        text, item = "".join(self._texts), self._item(status)
+        if self._kind == "call":
+            yield self._text_event("done", arguments=text, name=self._call["name"])
+        else:
+            yield self._text_event("done", text=text)
+            yield self._event("content_part.done", item_id=self._id(), content_index=0, part=self._part())
+        yield self._event("output_item.done", item=item)
+        self.done.append(item)
+
+    def _id(self) -> str:
+        return f"{KINDS[str(self._kind)][0]}_{self._suffix}_{len(self.done)}"
+
+    def _part(self) -> Json:
+        if self._kind == "reasoning":
+            return {"type": "reasoning_text", "text": "".join(self._texts)}
+        return {"type": "output_text", "text": "".join(self._texts), "annotations": []}
+
+    def _item(self, status: str) -> Json:
+        item, parts = {"id": self._id(), "status": status}, [] if status == "in_progress" else [self._part()]
+        if self._kind == "call":
+            return item | {"type": "function_call", "arguments": "".join(self._texts)} | self._call
+        if self._kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": parts}
+        return item | {"type": "message", "role": "assistant", "content": parts}
+
+    def _text_event(self, step: str, **fields: Any) -> Json:
+        fields |= {} if self._kind == "call" else {"content_index": 0}
+        fields |= {"logprobs": []} if self._kind == "content" else {}
+        return self._event(f"{KINDS[str(self._kind)][1]}.{step}", item_id=self._id(), **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "output_index": len(self.done), **fields}

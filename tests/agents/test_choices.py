@@ -1,0 +1,47 @@
+"""`n` above 1."""
+
+import openai
+import pytest
+
+from serving import serve
+
+ASK = [{"role": "user", "content": "A long question. " * 12}]
+
+
+@pytest.mark.parametrize("policy", ["sink:window=40", "fade:budget=48,recall=8"])
+def test_each_choice_is_what_its_seed_gives_alone_and_the_prompt_is_read_once(model, policy):
+    body = {"max_tokens": 12, "ignore_eos": True, "policy": policy}
+    with serve(model, reuse_prefixes=False) as server:
+        for path, prompt in (
+            ("/v1/chat/completions", {"messages": ASK}),
+            ("/v1/completions", {"prompt": "long " * 40}),
+        ):
+            before = server.metric("prompt_tokens_total")
+            reply = server.ok(path, n=4, seed=7, **body, **prompt)
+            header = len("_assistant\n") if "chat" in path else 1
+            assert server.metric("prompt_tokens_total") - before == reply["usage"]["prompt_tokens"] + 3 * header
+            assert reply["usage"]["completion_tokens"] == 48
+            for index, choice in enumerate(reply["choices"]):
+                assert choice == server.ok(path, seed=7 + index, **body, **prompt)["choices"][0] | {"index": index}
+
+
+def test_streamed_choices_equal_whole_ones_and_a_chat_goes_on_from_any(client):
+    body = {"model": "m", "n": 3, "seed": 3, "max_tokens": 10, "extra_body": {"ignore_eos": True}}
+    whole, texts = client.chat.completions.create(messages=ASK, **body), ["", "", ""]
+    for chunk in client.chat.completions.create(
+        messages=ASK, stream=True, stream_options={"include_usage": True}, **body
+    ):
+        for choice in chunk.choices:
+            texts[choice.index] += choice.delta.content or ""
+    assert texts == [choice.message.content for choice in whole.choices] and chunk.usage.completion_tokens == 30
+    later = client.chat.completions.create(messages=[*ASK, whole.choices[2].message, *ASK], **body)
+    assert later.usage.prompt_tokens_details.cached_tokens >= len(ASK[0]["content"])
+
+
+def test_max_tokens_past_the_context_has_openais_code(client, server):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="m@full", messages=ASK, max_tokens=4090, n=2)
+    assert caught.value.code == "context_length_exceeded"
+    body = {"prompt": "a" * 20, "max_tokens": 4090, "policy": "full"}
+    codes = [server.post(path, json=body).json()["error"]["code"] for path in ("/v1/completions", "/generate")]
+    assert codes == ["context_length_exceeded", "invalid_input"]
