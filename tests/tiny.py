@@ -148,3 +148,13 @@ def held(session):
     """The read indices in each head."""
     contents = session.reader.cache.contents()
     return [each.tolist() for each in np.split(contents.all_read_indices(), contents.counts.cumsum()[:-1])]
+
+
+@functools.cache
+def embedding_checkpoint():
+    folder = tempfile.mkdtemp(dir=_folders.name)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=VOCABULARY, **sizes)).save_pretrained(folder)
+    save_byte_tokenizer(folder)
+    return folder

@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from kvkeep.models.load import Model
-from kvkeep_server.api.native import generate, pins, score, sessions, status, tokenize, transcripts
+from kvkeep_server.api.native import generate, pins, score, search, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
 from kvkeep_server.api.openai import chat, completions, models
 from kvkeep_server.api.openai.responses import routes as responses
@@ -32,19 +32,8 @@ def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))] if settings.api_key else [],
     )
     app.state.service = service
-    for module in (
-        generate,
-        pins,
-        score,
-        sessions,
-        transcripts,
-        tokenize,
-        chat,
-        completions,
-        responses,
-        models,
-        status,
-    ):
+    native = generate, pins, score, search, sessions, transcripts, tokenize
+    for module in (*native, chat, completions, responses, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

@@ -12,6 +12,7 @@ MAX_TOKENS = 65_536
 STOP_STRINGS = 32
 STOP_CHARACTERS = 256
 MESSAGES = 32_768
+QUERY_CHARACTERS = 16_384
 
 
 def check_generation(request: Generate) -> None:

@@ -2,18 +2,65 @@
 
 import asyncio
 import socket
+from functools import partial
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvkeep_server.app import create_app
+from kvkeep_server.process import tune_process
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
 
 LAST_WORD_SECONDS = 4  # extra time after the drain, to commit interrupted turns and tell their clients
+KEEP_ALIVE_SECONDS = 75  # above a load balancer's usual 60 s, so that the balancer closes first
+UNREAD_SECONDS = 120  # that a client may leave what was sent to it unread, or unacknowledged
+
+
+class TimedConnection(HttpToolsProtocol):
+    """uvicorn times only the silence between two requests. This also closes a connection whose headers never end."""
+
+    def __init__(self, read_seconds: float, **options: Any) -> None:
+        super().__init__(**options)
+        self._read_seconds = read_seconds
+        self._timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            connection = transport.get_extra_info("socket")
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
+        self._close_if_waiting_after(self._read_seconds)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._close_if_waiting_after(KEEP_ALIVE_SECONDS + self._read_seconds)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._timer:
+            self._timer.cancel()
+
+    def shutdown(self) -> None:
+        """A request that has not arrived whole has no turn to finish."""
+        super().shutdown()
+        if self.cycle and self.cycle.more_body:
+            self.transport.close()
+
+    def _close_if_waiting_after(self, seconds: float) -> None:
+        def close() -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(seconds, close)
 
 
 class Listener(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
+        tune_process()
         app = create_app(settings)
         self._service: Service = app.state.service
         config = uvicorn.Config(
@@ -22,7 +69,8 @@ class Listener(uvicorn.Server):
             port=settings.port,
             access_log=False,  # uvicorn's log would include query strings, and lack request ids
             timeout_graceful_shutdown=settings.drain_seconds + LAST_WORD_SECONDS,
-            timeout_keep_alive=75,  # above a load balancer's usual 60 s, so that the balancer closes first
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            http=partial(TimedConnection, settings.read_seconds),  # type: ignore[arg-type]
         )
         super().__init__(config)
 

@@ -11,6 +11,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from kvkeep.errors import InputError
+from kvkeep_server.process import tune_process
 from kvkeep_server.settings import Settings, read_settings
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -62,6 +63,7 @@ def build(args: dict[str, Any]) -> Any:
 def _replica_app(settings: Settings, metrics_ports: list[int]) -> FastAPI:
     from kvkeep_server.app import create_app
 
+    tune_process()
     app = create_app(settings)
     logging.getLogger("kvkeep").setLevel(logging.INFO)
     # Each replica serves metrics on its own port. Through Ray's proxy, each scrape could reach a different replica.

@@ -6,26 +6,31 @@ import logging
 from collections.abc import AsyncIterator
 
 from kvkeep.conversation.planned import Alternative
+from kvkeep.conversation.recall.meaning import load_embedder
 from kvkeep.conversation.requests import Generate, Request
 from kvkeep.conversation.toolkit import PromptLimits, Toolkit
 from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
 from kvkeep.policies.registry import Registry
 from kvkeep_server import limits
+from kvkeep_server.bodies import Bodies
 from kvkeep_server.errors import ApiError
 from kvkeep_server.metrics import Metrics
+from kvkeep_server.process import keep_heap_small
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive, open_store
 from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.chats import Chats
 from kvkeep_server.sessions.directory import Directory
 from kvkeep_server.sessions.gauges import Gauges
+from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.job import Job, JobContext, Target
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.settings import Settings
+from kvkeep_server.store.quota import Quota
 
 CLOSING_SECONDS = 10  # to end turns and take snapshots, after the drain
 logger = logging.getLogger("kvkeep")
@@ -38,6 +43,8 @@ class Service:
         self.policies = Registry(settings.plugin)
         self.policies.parse(settings.policy)
         store = open_store(settings.store_location)
+        self.quota = quota = Quota(store, settings.store_size)
+        embedder = load_embedder(settings.recall_by, settings.embedding_model)
         self.model = model = model or load_model(
             settings.model,
             weights=settings.weights,
@@ -48,22 +55,35 @@ class Service:
             shares=settings.shares,
         )
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
-        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim)
+        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim, embedder)
         toolkit.guides.prepare()
         self.engine = engine = EngineThread(model, settings.speculate == "auto")
-        self.archive = archive = Archive(store, toolkit)
-        self.snapshots = snapshots = Snapshots(store, model)
+        self.archive = archive = Archive(store, quota, toolkit)
+        self.snapshots = snapshots = Snapshots(store, quota, model)
+        indexes = Indexes(store, quota, toolkit, settings.max_running + settings.max_queue)
         prefixes = Prefixes(int(settings.cache_memory), settings.reuse_prefixes)
         self.memory = memory = Memory(int(settings.cache_memory), snapshots, prefixes)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
-        self.directory = directory = Directory(settings, toolkit, archive, snapshots, memory, admission)
+        self.directory = directory = Directory(settings, toolkit, archive, snapshots, indexes, memory, admission)
         self.chats = Chats(toolkit, archive, memory, directory)
         self.metrics = metrics = Metrics(self.policies.classes)
-        metrics.registry.register(Gauges(list(self.policies.classes), memory, admission, directory))
+        self.bodies = Bodies(settings.read_seconds)
+        gauges = Gauges(list(self.policies.classes), memory, admission, directory, quota, self.bodies, embedder)
+        metrics.registry.register(gauges)
         self.auditor = Auditor(settings.audit, toolkit, engine, memory, admission, metrics)
         self.workers = Workers(admission.max_long_queue)
         self._context = JobContext(
-            directory, self.chats, self.workers, admission, engine, archive, snapshots, prefixes, metrics, self.auditor
+            directory,
+            self.chats,
+            self.workers,
+            admission,
+            engine,
+            archive,
+            snapshots,
+            indexes,
+            prefixes,
+            metrics,
+            self.auditor,
         )
         self._jobs: set[Job] = set()
 
@@ -79,7 +99,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = self.admission.run(), self.directory.keep_tidy(), self.auditor.run()
+        loops = self.admission.run(), self.directory.keep_tidy(), self.auditor.run(), keep_heap_small()
         tasks = list(map(asyncio.create_task, loops))
         try:
             yield
@@ -104,4 +124,4 @@ class Service:
         if self._jobs:
             await asyncio.wait([job.task for job in self._jobs])
         for record in reversed(list(self.memory.records)):
-            await self.snapshots.save(record)
+            await (asyncio.wait([record.saving]) if record.saving else self.snapshots.save(record))

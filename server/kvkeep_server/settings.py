@@ -1,13 +1,15 @@
 """The server's settings. Each is a flag of `kvkeep serve` and a KVKEEP_* variable."""
 
+import logging
+import os
 import re
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL
 from kvkeep.errors import InputError
 
 
@@ -38,6 +40,11 @@ class Settings(BaseSettings):
         None, description="A SQLite file or a redis:// URL. Default: kvkeep/sessions.db in your data folder."
     )
     store_chats: bool = Field(True, description="Store long /v1 chats, so that they survive a restart.")
+    store_size: ByteSize | None = Field(
+        None, gt=0, description="The cap on the store. Past it the oldest snapshots go, never a log. Default: none."
+    )
+    recall_by: Literal["words", "meaning"] = Field("words", description="words, or meaning: an embedding model too.")
+    embedding_model: str = Field(DEFAULT_EMBEDDING_MODEL, description="For meaning: an E5 model's hub name or folder.")
     skim: int | None = Field(
         None,
         ge=0,
@@ -60,7 +67,7 @@ class Settings(BaseSettings):
     shares: str | None = Field(
         None, description="A file from kvkeep calibrate. Default: the one for this model, if there is one."
     )
-    cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V.")
+    cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V and indexes.")
     api_key: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A key that clients must send. May be repeated."
     )
@@ -76,7 +83,17 @@ class Settings(BaseSettings):
     max_sessions: int = Field(100_000, ge=1, description="Sessions in the store.")
     expire_seconds: float = Field(30 * 86400, ge=0, description="Idle sessions are deleted after this; 0: never.")
     drain_seconds: int = Field(30, ge=0, description="How long running turns may go on after SIGTERM.")
+    read_seconds: float = Field(30, gt=0, description="How long a client may take over headers, or pause in a body.")
     stall_seconds: float = Field(60, gt=0, description="A step this long turns /health to 503.")
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_a_services_address(cls, value: Any) -> Any:
+        """Kubernetes sets KVKEEP_PORT to tcp://ADDRESS:PORT in every pod, once there is a Service named kvkeep."""
+        if isinstance(value, str) and "://" in value and value == os.environ.get("KVKEEP_PORT"):
+            logging.getLogger("kvkeep").warning("ignoring KVKEEP_PORT=%s, which is a Kubernetes Service's", value)
+            return cls.model_fields["port"].default
+        return value
 
     @property
     def store_location(self) -> str:

@@ -5,11 +5,14 @@ from array import array
 
 import pytest
 
+from kvkeep.conversation.messages import Message
 from kvkeep.conversation.recall import index as indexing
-from kvkeep.conversation.recall import recaller as recalling
+from kvkeep.conversation.recall import passages
 from kvkeep.conversation.recall.held import held_after
 from kvkeep.conversation.recall.index import Index
 from kvkeep.conversation.recall.recaller import Recaller
+from kvkeep.conversation.recall.source import Source
+from kvkeep.conversation.transcript import Place
 from kvkeep.engine.log import Recall
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.session import Session
@@ -19,6 +22,7 @@ from tiny import POLICIES, random_tokens, run, tiny
 
 POLICY = "sink:window=200,recall=100"
 FACT = "The locker code is 48213."
+CODE = "def parseRate(row):\n    a = row[0]. real\n\n    return a * 2"
 
 
 def filler(count, seed=0):
@@ -32,7 +36,7 @@ def recalled(text, question, policy=POLICY):
     model, session = tiny(), Session()
     session.log.tokens.extend(model.tokenizer.encode(f"{filler(20)} {text}\n\n{filler(20, 1)}"))
     request = TurnRequest(model.tokenizer.encode(question), POLICIES.parse(policy).resolve(512))
-    recall = Recaller(Vocabulary(model.tokenizer)).add_recall(session, request).recall
+    recall = Recaller(Vocabulary(model.tokenizer)).add_recall(session, request)[0].recall
     if recall is None:
         return []
     assert len(recall.tokens) <= request.policy.recall_tokens
@@ -54,11 +58,25 @@ def recalled(text, question, policy=POLICY):
         ("사물함 비밀번호는 48213이다.", "비밀번호가 뭐야"),
         ("मेरा ताला नीला है।", "ताला"),
         ("Код шкафчика 48213.", "какой код"),
+        ("I am allergic to walnuts.", "Do I have any allergies?"),
+        ("我有一只猫叫小白。", "我的猫呢"),
+        ("钥匙在抽屉里。", "钥匙"),
+        ("Моя кошка Мурка.", "кошку"),
+        ("Der Autoschlüssel liegt im Flur.", "Schlüssel"),
+        ("Der Schlüssel liegt im Flur.", "Autoschlüssel"),
+        ("המפתח במגירה.", "מפתח"),
+        ("المفتاح في الدرج.", "مفتاح"),
+        ("Asun Tampereella.", "Tampere"),
     ],
 )
 def test_a_fact_is_found_whole(fact, question):
     (text,) = recalled(fact, question)
     assert fact in text and "\ufffd" not in text
+
+
+@pytest.mark.parametrize("question", ["parseRate", "parse_rate", "How is the rate parsed?"])
+def test_a_function_with_a_blank_line_is_found_whole(question):
+    assert recalled(f"Here it is\n{CODE}\nprint(1)", question, "sink:window=200,recall=70") == [CODE]
 
 
 @pytest.mark.parametrize("question", ["Explain photosynthesis.", "What is it?", "?!", "river of France, Spain or Peru"])
@@ -97,7 +115,7 @@ def test_only_a_chats_question_is_framed_and_only_if_there_is_room(message, allo
     tokenizer, session = tiny().tokenizer, Session()
     session.log.tokens.extend(tokenizer.encode(f"{filler(20)} {FACT}\n\n{filler(20, 1)}"))
     request = TurnRequest(tokenizer.encode(message), POLICIES.parse(f"sink:window=200,recall={allowance}").resolve(512))
-    recall = Recaller(Vocabulary(tokenizer)).add_recall(session, request, range(len(message))).recall
+    recall = Recaller(Vocabulary(tokenizer)).add_recall(session, request, range(len(message)))[0].recall
     assert tokenizer.decode(recall.tokens) == read
 
 
@@ -106,24 +124,49 @@ def test_a_passage_longer_than_the_allowance_is_trimmed_to_the_match():
     assert "locker code is 48213" in text
 
 
-def test_an_index_that_follows_a_changing_stream_equals_a_new_one():
+@pytest.mark.parametrize("with_messages", [False, True])
+def test_an_index_that_follows_a_changing_stream_equals_a_new_one(monkeypatch, with_messages):
+    monkeypatch.setattr(indexing, "CHUNK_PASSAGES", 7)
     tokenizer, chance = tiny().tokenizer, random.Random(0)
-    vocabulary, tokens = Vocabulary(tokenizer), array("I")
-    index = Index(vocabulary)
-    parts = [FACT, "\n\n", "<|im_end|>\n<|im_start|>user\n", "密码。", "word " * 70, "x" * 300, filler(3), "Mr", ". "]
-    for _ in range(150):
-        tokens = tokens[: chance.randrange(len(tokens) + 1)] if chance.random() < 0.2 else tokens[:]
+    vocabulary, tokens, index, places = Vocabulary(tokenizer), array("I"), Index(), []
+    parts = [
+        FACT,
+        "\n\n",
+        "<|im_end|>\n<|im_start|>user\n",
+        "密码。",
+        "word " * 70,
+        "x" * 300,
+        filler(3),
+        "Mr",
+        ". ",
+        CODE,
+    ]
+    for _ in range(250):
+        tokens = tokens[: max(0, len(tokens) - chance.randrange(900))] if chance.random() < 0.1 else tokens[:]
+        places = [
+            place._replace(end=min(place.end, len(tokens))) for place in places if place.content_start <= len(tokens)
+        ]
+        if with_messages and chance.random() < 0.3:
+            tokens.extend(tokenizer.encode("<|im_start|>user\n"))
+            places.append(Place(len(tokens) - 6, len(tokens), len(tokens)))
         tokens.extend(tokenizer.encode(chance.choice(parts)) if chance.random() < 0.9 else random_tokens(9))
-        index.follow(tokens)
-        fresh = Index(vocabulary)
-        fresh.follow(tokens)
-        assert (index.starts, index.stops) == (fresh.starts, fresh.stops)
-        assert index.search("locker word 密码") == fresh.search("locker word 密码")
-        assert all(min(tokens[start:stop]) > 2 for start, stop in zip(index.starts, index.stops, strict=True))
+        places[-1:] = [place._replace(end=len(tokens)) for place in places[-1:]]
+        source = Source(tokens, [Message("user", "")] * len(places), places)
+        index, fresh = (each.following(vocabulary, source) for each in (index, Index()))
+        assert [chunk.encode("") for chunk in index.chunks] == [chunk.encode("") for chunk in fresh.chunks]
+        assert all(min(tokens[slice(*index.span(at))]) > 2 for at in range(len(index)))
+    assert len(index.chunks) > 2
 
 
-def test_a_rare_word_is_found_behind_any_number_of_common_ones(monkeypatch):
-    monkeypatch.setattr(indexing, "MOST_HITS", 3)
+def test_a_long_text_is_cut_in_the_same_way_whatever_the_pieces(monkeypatch):
+    tokenizer = tiny().tokenizer
+    source = Source(array("I", tokenizer.encode(f"{filler(30)}\n{CODE}\n密码。" * 8)))
+    whole = list(passages.cut(Vocabulary(tokenizer), source, 0))
+    monkeypatch.setattr(passages, "PIECE_TOKENS", 2000)
+    assert list(passages.cut(Vocabulary(tokenizer), source, 0)) == whole
+
+
+def test_a_rare_word_is_found_behind_any_number_of_common_ones():
     assert recalled(f"The river locker is 7.{filler(50)}", "river locker") == ["The river locker is 7."]
 
 
@@ -138,17 +181,6 @@ def test_what_will_be_held_is_foreseen_exactly(spec):
         recall = Recall(len(session.log.tokens), (), array("I", random_tokens(extra))) if extra else None
         run(model, prompt, policy, session, recall=recall, max_tokens=chance.randint(0, 1))
         assert foreseen == session.state.kept
-
-
-def test_indexes_are_bounded(monkeypatch):
-    monkeypatch.setattr(recalling, "MOST_INDEXES", 2)
-    tokenizer, sessions = tiny().tokenizer, [Session() for _ in range(4)]
-    recaller = Recaller(Vocabulary(tokenizer))
-    request = TurnRequest(tokenizer.encode("locker code"), POLICIES.parse(POLICY).resolve(512))
-    for session in sessions * 2:
-        session.log.tokens.extend(tokenizer.encode(FACT + filler(20)))
-        assert recaller.add_recall(session, request).recall
-    assert set(recaller._indexes) == set(sessions[2:])
 
 
 @pytest.mark.parametrize("policy", [POLICY, "h2o:budget=260,window=200,recall=100"])

@@ -8,14 +8,15 @@ from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.drafting import draft_addition
 from kvkeep.conversation.pinning import changing_pins, pins_after, question_pin
 from kvkeep.conversation.planned import Alternative, PlannedTurn
-from kvkeep.conversation.recall.question import find_question
-from kvkeep.conversation.requests import DropReceipt, Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
+from kvkeep.conversation.recall.index import Index
+from kvkeep.conversation.recalling import needs_index, with_recall
+from kvkeep.conversation.requests import DropReceipt, Generate, ListHeads, Pin, Request, Rewind, Score, Search, Unpin
 from kvkeep.conversation.resending import Bookmark, Resending
 from kvkeep.conversation.skimming import skims_for
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.log import Log, LogSize
-from kvkeep.engine.request import TurnRequest, pinned_beside
+from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import CacheState, Session
 from kvkeep.engine.spans import total
@@ -37,11 +38,22 @@ class Conversation:
     def __init__(self, toolkit: Toolkit, state: ConversationState | None = None) -> None:
         self.toolkit, self.state = toolkit, state or ConversationState()
         self.session = Session(self.state.log, self.state.first, self.state.cache)
+        self.index = Index()  # recall's. Like the K/V, it may be dropped at any time, and is then made again.
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.session.allocated_bytes + self.index.nbytes
+
+    def unload(self) -> None:
+        """Free all that can be made again from the log."""
+        self.session.unload()
+        self.index = Index()
 
     def branch(self) -> "Conversation":
         """Copy the conversation as it was after its last finished turn. Of the K/V, only the checkpoint is shared."""
         state, checkpoint = self.state, self.session.checkpoint
         copy = Conversation(self.toolkit, replace(state, log=state.log.copy(state.size)))
+        copy.index = self.index
         if self.session.log is state.log:
             copy.session.checkpoint = checkpoint
             copy.session.go_back(copy.session.log)
@@ -58,7 +70,22 @@ class Conversation:
 
         `stored` is a cache that the caller could load before it runs the turn.
         """
+        return self.add_recall(request, self.plan_without_recall(request, stored))
+
+    def add_recall(self, request: Request | Alternative, planned: PlannedTurn) -> PlannedTurn:
+        """The second half of `plan`. It brings `index` up to date, if the turn needs it."""
         try:
+            planned = with_recall(planned, request, self.index) if needs_index(planned, request) else planned
+        except BaseException:
+            self._restore(self.state)
+            raise
+        self.index = planned.found.index if planned.found else self.index
+        return planned
+
+    def plan_without_recall(self, request: Request | Alternative, stored: Bookmark | None = None) -> PlannedTurn:
+        try:
+            if isinstance(request, Search):
+                return PlannedTurn(self.toolkit, self.state, self.session, Change(), None, None, only_looks=True)
             if isinstance(request, Alternative):
                 return self._plan_alternative(request)
             if isinstance(request, DropReceipt):
@@ -130,12 +157,6 @@ class Conversation:
             checkpoint_at=self._checkpoint_position(request, draft) or None,
             observer=Scorer(draft.prompt, request.top_logprobs) if request.score_prompt else None,
         )
-        if request.may_recall and policy.recall_tokens:
-            window = policy.recall_window - pinned_beside(policy, pins)
-            is_chat = bool(request.messages or request.history)
-            question = find_question(toolkit.vocabulary, draft, window - policy.recall_tokens) if is_chat else None
-            barred = (0, 0) if request.history and request.history.is_named else draft.trimmed_span
-            turn_request = toolkit.recaller.add_recall(session, turn_request, question, barred)
         turn, is_history = Turn(toolkit.model, session, turn_request), request.history is not None
         may_skim = is_history or request.skim is not None or toolkit.skim is not None
         planned = PlannedTurn(toolkit, self.state, session, change, turn, draft, form, request.receipt)

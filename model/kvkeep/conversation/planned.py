@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.heads import HeadsReply, HeldPositions, list_heads
 from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.recall.recaller import Lookup
 from kvkeep.conversation.replies.parsing import ReplyParser
 from kvkeep.conversation.replies.rules import ReplyForm
 from kvkeep.conversation.results import (
@@ -22,10 +23,11 @@ from kvkeep.conversation.results import (
     TurnUsage,
     Usage,
 )
+from kvkeep.conversation.searching import SearchReply, search_reply
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.conversation.transcript import Place, Transcript
-from kvkeep.conversation.warnings import warnings_for
+from kvkeep.conversation.warnings import about_backlog, warnings_for
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import Session
 from kvkeep.engine.spans import common, total, without
@@ -55,6 +57,7 @@ class PlannedTurn:
     form: ReplyForm = field(default_factory=ReplyForm)
     receipt: Receipt | None = None
     new_transcript: Transcript | None = None  # for a change that has nothing to do with the stream
+    found: Lookup | None = None  # by recall's search, if there was one
     only_looks: bool = False  # it is taken back once it has run
     is_history: bool = False  # its request has the whole stream, and not only what is new
     may_skim: bool = False
@@ -168,8 +171,11 @@ class PlannedTurn:
             recalled=recalled,
             restarts=self.turn.restarts if learned else None,
             skimmed=skimmed if self.may_skim else None,
-            warnings=warnings_for(self.turn, self.before, self.after) or None,
+            warnings=[*warnings_for(self.turn, self.before, self.after), *about_backlog(self.found)] or None,
         )
+
+    def search(self) -> SearchReply:
+        return search_reply(self.toolkit.model.tokenizer, self.before, cast(Lookup, self.found))
 
     def heads(self) -> HeadsReply:
         return list_heads(self.toolkit.model.shape, self.before.size.tokens, self._held)

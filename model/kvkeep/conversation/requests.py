@@ -63,6 +63,13 @@ class ListHeads:
 
 
 @dataclass(frozen=True)
+class Search:
+    """Find the passages that recall would consider. The session does not change."""
+
+    query: str
+
+
+@dataclass(frozen=True)
 class Pin:
     """Pin the message that has the position `start`, or else the text from there to `end`."""
 
@@ -83,4 +90,4 @@ class DropReceipt:
     id: str
 
 
-Request = Generate | Score | Rewind | ListHeads | Pin | Unpin | DropReceipt
+Request = Generate | Score | Rewind | ListHeads | Search | Pin | Unpin | DropReceipt

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvkeep.conversation.history import History
 from kvkeep.conversation.messages import Message, Role
+from kvkeep.conversation.recall.meaning import Embedder
 from kvkeep.conversation.recall.recaller import Recaller
 from kvkeep.conversation.rendering.assembling import assemble, find_runs
 from kvkeep.conversation.rendering.renderer import Rendered, Renderer
@@ -44,6 +45,7 @@ class Toolkit:
         default_policy: Spec = "sink",
         limits: PromptLimits | None = None,
         skim: int | None = None,
+        embedder: Embedder | None = None,
     ) -> None:
         """`skim` is for requests that give none. See `skimming.py`."""
         self.skim = skim
@@ -51,7 +53,7 @@ class Toolkit:
         self.default_policy = policies.parse(default_policy)
         self.resolved_default = self.default_policy.resolve(model.shape.context, has_shares=bool(model.shares))
         self.vocabulary = Vocabulary(model.tokenizer)
-        self.recaller, self.guides = Recaller(self.vocabulary), Guides(model)
+        self.recaller, self.guides = Recaller(self.vocabulary, embedder), Guides(model)
 
     @cached_property
     def reads(self) -> str:

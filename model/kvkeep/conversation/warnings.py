@@ -1,5 +1,7 @@
 """Tells the user where a turn's policy could not do all that they probably wanted."""
 
+from kvkeep.conversation.recall.meaning import BACKLOG
+from kvkeep.conversation.recall.recaller import Lookup
 from kvkeep.conversation.state import ConversationState
 from kvkeep.engine.spans import Span, total, without
 from kvkeep.engine.turn import Turn
@@ -7,6 +9,13 @@ from kvkeep.engine.turn import Turn
 
 def warnings_for(turn: Turn, before: ConversationState, after: ConversationState) -> list[str]:
     return [*_about_shares(turn), *_about_switch(before, after)]
+
+
+def about_backlog(found: Lookup | None) -> list[str]:
+    if not found or not found.unembedded:
+        return []
+    problem = f"the oldest {found.unembedded} passages were searched only by their words"
+    return [f"{problem}, since a turn embeds {BACKLOG} at most; later turns embed the rest"]
 
 
 def _about_shares(turn: Turn) -> list[str]:

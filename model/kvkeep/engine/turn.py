@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvkeep.backends.base import Chunk, Floats
+from kvkeep.cache.sizing import capacity_for
 from kvkeep.engine.copying import Copier
 from kvkeep.engine.drafts import Drafter
 from kvkeep.engine.log import Event, Log, Skim, Switch, TurnEnd
@@ -91,6 +92,15 @@ class Turn:
 
     def peak_bytes(self) -> int:
         return peak_bytes(self.model, self.session, self.request, self.policy)
+
+    def moved_bytes(self) -> int:
+        """The size of the session's cache if the turn will move it into a new one, to grow or to switch. Else 0."""
+        cache, request = self.reader.cache, self.request
+        entries = cache.entries + self.reader.backlog + len(request.prompt) + request.max_tokens
+        entries += len(request.recall.tokens) if request.recall else 0
+        grows = capacity_for(self.model.backend, cache.policy, entries) > cache.capacity
+        is_moved = not request.rebuild and (grows or not self.policy.evicts_like(cache.policy))
+        return cache.entries * self.model.backend.entry_bytes if is_moved else 0
 
     def skip_checkpoint(self) -> None:
         """Before the turn begins, give up its checkpoints to save memory."""

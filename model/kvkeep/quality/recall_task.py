@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.recall.meaning import Embedder
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST, Policy
@@ -90,13 +91,17 @@ def plan_recall(
     questions = [Question("direct", fact.question, fact.answer, fact.statement) for fact in plain]
     questions += [Question("reworded", fact.reworded, fact.answer, fact.statement) for fact in plain]
     questions += [Question("corrected", fact.question, fact.corrected, fact.correction) for fact in changed]
-    context = model.shape.context
-    evicting = [policy for policy in policies if not isinstance(policy, Full)]
+    reach = min(len(prompt), model.shape.context - QUESTION_TOKENS - REPLY_TOKENS)
+    tried = [Full()] * (reach > 0) + sized_policies(model, policies, budgets)
+    return RecallPlan(source, seed, prompt, questions, tried, reach)
+
+
+def sized_policies(model: Model, policies: Sequence[Policy], budgets: Sequence[int]) -> list[Policy]:
+    """Each policy that evicts, at each budget, without recall and with it."""
+    context, evicting = model.shape.context, [policy for policy in policies if not isinstance(policy, Full)]
     check_budgets(evicting := evicting or [Sink()], budgets)
     sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context, bool(model.shares))
-    tried = {str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}
-    reach = min(len(prompt), context - QUESTION_TOKENS - REPLY_TOKENS)
-    return RecallPlan(source, seed, prompt, questions, [Full()] * (reach > 0) + list(tried.values()), reach)
+    return list({str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}.values())
 
 
 def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]:
@@ -117,9 +122,11 @@ def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
     return [policy.model_copy(update={"recall": each}).resolve(context, DEFAULT_FIRST) for each in (0, most)]
 
 
-def run_recall(model: Model, plan: RecallPlan, advance: Callable[[int], None]) -> RecallComparison:
+def run_recall(
+    model: Model, plan: RecallPlan, advance: Callable[[int], None], embedder: Embedder | None = None
+) -> RecallComparison:
     """Ask the questions under each policy. `full` is asked only about facts in the part of the prompt that it reads."""
-    asker, results = Asker(model), []
+    asker, results = Asker(model, embedder), []
     # The latest conversation, keyed by its policy with recall off, so that both variants share one prefill.
     read: dict[str, Conversation] = {}
     for policy in plan.policies:

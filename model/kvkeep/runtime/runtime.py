@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Literal, Self
 
 from kvkeep.conversation.conversation import Conversation
+from kvkeep.conversation.recall.meaning import load_embedder
 from kvkeep.conversation.results import ScoreReply
 from kvkeep.conversation.saving.file import decode_file
 from kvkeep.conversation.toolkit import Toolkit
-from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
 from kvkeep.models.devices import BackendName, Device
@@ -30,16 +31,19 @@ def load(
     threads: int | None = None,
     shares: str | os.PathLike[str] | None = None,
     speculate: Literal["auto", "off"] = "auto",
+    recall_by: Literal["words", "meaning"] = "words",
+    embedding_model: str | os.PathLike[str] = DEFAULT_EMBEDDING_MODEL,
 ) -> "Runtime":
     """Load a model from the hub, a folder or a file. The arguments mean the same as the flags of `kvkeep serve`."""
     policies = Registry([plugin] if isinstance(plugin, str) else plugin)
     if speculate not in ("auto", "off"):
         raise InputError(f"speculate is {speculate!r}; use auto or off", "speculate")
     policies.parse(policy)  # a bad spec should not cost a download
+    embedder = load_embedder(recall_by, os.fspath(embedding_model))
     loaded = load_model(
         os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads, shares=shares
     )
-    return Runtime(Toolkit(loaded, policies, policy), speculate == "auto")
+    return Runtime(Toolkit(loaded, policies, policy, embedder=embedder), speculate == "auto")
 
 
 class Runtime:

@@ -11,9 +11,10 @@ from pydantic import ValidationError
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.fields import GenerateFields, describe_fault
 from kvkeep.conversation.heads import HeadsReply
-from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Unpin
+from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Search, Unpin
 from kvkeep.conversation.results import CacheReply, Reply, ScoreReply, TranscriptMessage
 from kvkeep.conversation.saving.file import encode_file
+from kvkeep.conversation.searching import SearchReply
 from kvkeep.conversation.state import ConversationState
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
@@ -99,6 +100,11 @@ class Session:
         """List what each layer and head holds."""
         with self._lock:
             return self._start(ListHeads()).wait().heads()
+
+    def search(self, query: str) -> SearchReply:
+        """List the passages that recall would consider for this query. The session is unchanged."""
+        with self._lock:
+            return self._start(Search(query)).wait().search()
 
     def pin(self, start: int, end: int | None = None, *, skim: int | None = None) -> None:
         """Never evict the message that has the position `start`, or the text from there to `end`.

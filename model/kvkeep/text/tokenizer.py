@@ -33,6 +33,10 @@ class Tokenizer:
         # The batch method releases the GIL, which `inner.encode` does not.
         return self.inner.encode_batch_fast([text], add_special_tokens=opening)[0].ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenise a user's short text, leaving out any special token that it spells."""
+        return [token for token in self.encode(text) if token not in self.special]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens))
 

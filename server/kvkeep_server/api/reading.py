@@ -8,9 +8,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Header, Path, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import Field
-from starlette.requests import ClientDisconnect
 
-from kvkeep.errors import check_limit
 from kvkeep.policies.registry import Spec
 from kvkeep_server import limits
 from kvkeep_server.errors import ApiError
@@ -19,21 +17,6 @@ from kvkeep_server.store.base import Key
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionId = Annotated[str, Field(pattern=SESSION_ID)]
-
-
-async def read_limited(request: Request, limit: int, remedy: str) -> bytes:
-    """Read the body, and refuse it as soon as it is known to pass the limit."""
-    check_limit("body", int(request.headers.get("content-length", 0)), limit, "bytes", remedy)
-    parts, size = [], 0
-    try:
-        async for part in request.stream():
-            parts.append(part)
-            size += len(part)
-            check_limit("body", size, limit, "bytes or more", remedy)
-    except ClientDisconnect:
-        raise ApiError(499, "aborted", "the client left") from None
-    request.state.size = size
-    return b"".join(parts)
 
 
 class JsonRequest(Request):
@@ -83,8 +66,9 @@ class JsonRoute(APIRoute):
             if "origin" not in request.headers:
                 others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
                 request.scope["headers"] = [*others, (b"content-type", b"application/json")]
-            body = await read_limited(request, limits.BODY_BYTES, "send a long prompt over several turns of a session")
-            return await handler(JsonRequest(request, body))
+            remedy = "send a long prompt over several turns of a session"
+            async with request.app.state.service.bodies.read(request, limits.BODY_BYTES, remedy) as body:
+                return await handler(JsonRequest(request, body))
 
         return handle
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kvkeep.defaults import DEFAULT_MODEL
+from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL
 from kvkeep.errors import InputError
 from kvkeep_server import options
 from kvkeep_server.progress import progress_bar
@@ -33,7 +33,8 @@ End = Annotated[
     typer.Option(min=1, help="Tokens in a sequence. Default: 2048 (recall: 4096), or as many as there can be."),
 ]
 Task = Annotated[
-    Literal["loss", "recall"], typer.Option(help="recall plants facts in the text, and then asks for them.")
+    Literal["loss", "recall"],
+    typer.Option(help="recall asks for facts planted in a text, or the questions of a .json file of chats."),
 ]
 Sequences = Annotated[
     int | None, typer.Option(min=1, help="Cut from each text's start. Default: as many as make 2048 tokens.")
@@ -62,6 +63,12 @@ def compare(
     end: End = None,
     sequences: Sequences = None,
     seed: Annotated[int | None, typer.Option(help="Of the recall task's facts. Default: 0.")] = None,
+    chat: Annotated[list[str] | None, typer.Option(metavar="ID", help="Use only this chat. May be repeated.")] = None,
+    answers: Annotated[
+        int | None, typer.Option(min=0, help="How many of the chats' questions the model answers. Default: 100.")
+    ] = None,
+    recall_by: Annotated[Literal["words", "meaning"] | None, typer.Option(help="Default: words.")] = None,
+    embedding_model: Annotated[str, typer.Option(metavar="NAME|PATH", help="As for serve.")] = DEFAULT_EMBEDDING_MODEL,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the result files.")] = Path("kvkeep-results"),
     plugin: options.Plugins = None,
     shares: options.Shares = None,
@@ -71,9 +78,12 @@ def compare(
     threads: options.Threads = None,
 ) -> None:
     """Measure policies and budgets on your text, and name the smallest cache that is good enough."""
+    from kvkeep.conversation.recall.meaning import load_embedder
     from kvkeep.models.load import load_model
     from kvkeep.policies.registry import Registry
     from kvkeep.quality.candidates import default_policies
+    from kvkeep.quality.chat_files import read_chats
+    from kvkeep.quality.chat_recall import chat_plot, chat_table, plan_chats, run_chats
     from kvkeep.quality.compare import summarise
     from kvkeep.quality.compare_plan import plan_comparison
     from kvkeep.quality.compare_tables import compare_tables
@@ -85,9 +95,13 @@ def compare(
     from kvkeep.text.files import read_text
 
     for_loss = {"gap": gap, "start": start, "sequences": sequences, "against": against, "reference": reference}
-    others = for_loss if task == "recall" else {"seed": seed}
+    for_chats, is_chats = {"chat": chat, "answers": answers}, task == "recall" and texts[0].suffix.lower() == ".json"
+    others: dict[str, object] = {**for_chats, "seed": seed, "recall-by": recall_by}
+    if task == "recall":
+        others = {**for_loss, "seed": seed, "end": end} if is_chats else {**for_loss, **for_chats}
     if name := next((name for name, value in others.items() if value is not None), None):
-        raise InputError(f"--{name} means nothing to --task {task}; leave it out", name)
+        with_file = "" if task == "loss" else " with a file of chats" if is_chats else " with a plain text"
+        raise InputError(f"--{name} means nothing to --task {task}{with_file}; leave it out", name)
     if not math.isfinite(gap := 0.1 if gap is None else gap):
         raise InputError(f"--gap is {gap}; give a number of nats, such as 0.1", "gap")
     if task == "recall" and len(texts) > 1:
@@ -95,15 +109,25 @@ def compare(
     contents, registry = {str(path): read_text(path) for path in texts}, Registry(plugin or ())
     policies = list(map(registry.parse, policy or ()))
     baseline, yardstick = (registry.parse(spec) if spec else None for spec in (against, reference))
+    source, content = next(iter(contents.items()))
+    chats = read_chats(content, source, chat or ()) if is_chats else []
     loaded = load_model(model, weights=weights, kv=kv, device=device, threads=threads, shares=shares)
+    embedder = load_embedder(recall_by or "words", embedding_model)
+    if is_chats:
+        tried = plan_chats(loaded, policies, budget or ())
+        check_writable(out)
+        with progress_bar("asking", len(chats) * len(tried)) as advance:
+            found = run_chats(loaded, embedder, source, chats, tried, 100 if answers is None else answers, advance)
+        print(chat_table(found))
+        print(write_report(out, "recall-chats", found, chat_plot(found)))
+        return
     if task == "recall":
-        ((source, content),) = contents.items()
         asking = plan_recall(loaded, content, source, policies, budget or (), end, seed or 0)
         check_writable(out)
         with progress_bar("asking", asking.steps) as advance:
-            answers = run_recall(loaded, asking, advance)
-        print(recall_table(answers))
-        print(write_report(out, "recall", answers, recall_plot(answers)))
+            replies = run_recall(loaded, asking, advance, embedder)
+        print(recall_table(replies))
+        print(write_report(out, "recall", replies, recall_plot(replies)))
         return
     policies = policies or default_policies(registry, bool(loaded.shares))
     plan = plan_comparison(loaded, contents, policies, budget or (), start, end, sequences, baseline, yardstick)

@@ -16,10 +16,10 @@ logger = logging.getLogger("kvkeep")
 
 def serve(**flags: Any) -> None:
     """Serve a model over HTTP. Every flag is also a variable: --cache-memory is KVKEEP_CACHE_MEMORY."""
-    settings = read_settings({name: value for name, value in flags.items() if value is not None})
     logger.addHandler(handler := logging.StreamHandler())
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger.setLevel(logging.INFO)
+    settings = read_settings({name: value for name, value in flags.items() if value is not None})
     if not settings.api_key and not _is_loopback(settings.host):
         logger.warning("listening on %s with no --api-key: whoever reaches it can read every session", settings.host)
 

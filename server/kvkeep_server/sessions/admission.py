@@ -25,6 +25,7 @@ class Ticket:
     record: Record
     turn: Turn
     tokens_to_read: int
+    copy_bytes: int = 0  # for K/V that is in memory twice for a moment, as when it is loaded or grows
     prefix_bytes: int = 0  # for the prefixes that it will leave behind. It goes without them rather than wait.
     admitted: asyncio.Future[bool] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
@@ -42,7 +43,6 @@ class Admission:
         self._overtakes = 0
         self._blocked: Ticket | None = None  # it is first in line, and must wait until running turns free memory
         self._admitted_past_blocked: set[Ticket] = set()
-        self._changed = asyncio.Event()
 
     @property
     def waiting(self) -> int:
@@ -83,6 +83,10 @@ class Admission:
         self._memory.prefixes.add(owner, prefix)
 
     def finished_reading(self, ticket: Ticket) -> None:
+        if ticket.copy_bytes:
+            self._memory.charge(ticket.record, ticket.record.charged - ticket.copy_bytes)
+            ticket.copy_bytes = 0
+            self.wake()
         if ticket in self._long_reading:
             self._long_reading.remove(ticket)
             self.wake()
@@ -94,23 +98,35 @@ class Admission:
         self.wake()
 
     def wake(self) -> None:
-        self._changed.set()
+        self._memory.changed.set()
 
     async def run(self) -> None:
-        while await self._changed.wait():
-            self._changed.clear()
-            async with self._memory.lock:
-                while ticket := self._next():
-                    try:
-                        await self._admit_or_make_room(ticket)
-                    except Exception as error:
-                        self.withdraw(ticket, error)
+        memory = self._memory
+        while await memory.changed.wait():
+            memory.changed.clear()
+            # These wait for a snapshot to be written, and others may go ahead of them.
+            passed = {ticket for ticket in (*self._short, *self._long) if ticket.record.saving}
+            while ticket := self._next(passed):
+                try:
+                    if self._make_room(ticket):
+                        self._admit(ticket)
+                    else:
+                        passed.add(ticket)
+                except Exception as error:
+                    self.withdraw(ticket, error)
+            memory.shed_excess()
 
-    def _next(self) -> Ticket | None:
+    def _size(self, ticket: Ticket) -> int:
+        """What the turn needs, without its prefixes. If its cache alone fits, it is never more than there is."""
+        peak = ticket.turn.peak_bytes()
+        return max(peak, min(self._memory.capacity, peak + ticket.copy_bytes + ticket.record.conversation.index.nbytes))
+
+    def _next(self, passed: set[Ticket]) -> Ticket | None:
         """The ticket to serve now, or None if all must wait."""
-        if len(self.running) >= self._max_running or (ticket := self._first_in_line()) is None:
+        short, long = ([each for each in lane if each not in passed] for lane in (self._short, self._long))
+        if len(self.running) >= self._max_running or (ticket := self._first_in_line(short, long)) is None:
             return None
-        memory, size = self._memory, ticket.turn.peak_bytes()
+        memory, size = self._memory, self._size(ticket)
         if self.background and not memory.has_room(ticket.record, size):
             self.background.cancelled = True
             return None
@@ -124,23 +140,26 @@ class Admission:
         self._blocked = ticket
         if memory.could_make_room(size - sum(each.record.charged for each in self._admitted_past_blocked)):
             return None
-        return next((each for each in self._short if memory.could_make_room(each.turn.peak_bytes())), None)
+        return next((each for each in short if memory.could_make_room(self._size(each))), None)
 
-    def _first_in_line(self) -> Ticket | None:
+    def _first_in_line(self, short: list[Ticket], long: list[Ticket]) -> Ticket | None:
         lane_is_open = len(self._long_reading) < LONG_READERS and len(self._long_running) < self._max_long_running
-        long = self._long[0] if self._long and lane_is_open else None
-        return self._short[0] if self._short and (long is None or self._overtakes < MOST_OVERTAKES) else long
+        first_long = long[0] if long and lane_is_open else None
+        return short[0] if short and (first_long is None or self._overtakes < MOST_OVERTAKES) else first_long
 
-    async def _admit_or_make_room(self, ticket: Ticket) -> None:
-        memory, size = self._memory, ticket.turn.peak_bytes()
+    def _make_room(self, ticket: Ticket) -> bool:
+        memory, size = self._memory, self._size(ticket)
+        if size > memory.capacity:
+            raise _too_large(size, memory.capacity)
         for_prefixes = sum(each.prefix_bytes for each in (ticket, *self.running))
         if for_prefixes > memory.prefixes.capacity or not memory.could_make_room(size + ticket.prefix_bytes):
             ticket.prefix_bytes = 0
+        return memory.make_room(ticket.record, size + ticket.prefix_bytes, is_short=ticket not in self._long)
+
+    def _admit(self, ticket: Ticket) -> None:
+        memory, size = self._memory, self._size(ticket)
+        ticket.copy_bytes = min(ticket.copy_bytes, size - ticket.turn.peak_bytes())
         size += ticket.prefix_bytes
-        if not memory.has_room(ticket.record, size):
-            if size > memory.capacity or not await memory.free_one(sparing=ticket.record):
-                raise _too_large(size, memory.capacity)
-            return
         if ticket in self._long:
             self._long.remove(ticket)
             self._long_running.add(ticket)

@@ -1,6 +1,7 @@
 """Moves sessions' logs between memory and the store, off the event loop."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from kvkeep.conversation.state import Change
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.store.base import Head, Key, Store, StoreError
+from kvkeep_server.store.quota import Quota
 from kvkeep_server.store.sqlite import SqliteStore
 
 T = TypeVar("T")
@@ -31,8 +33,8 @@ def open_store(location: str) -> Store:
 
 
 class Archive:
-    def __init__(self, store: Store, toolkit: Toolkit) -> None:
-        self.store, self._toolkit = store, toolkit
+    def __init__(self, store: Store, quota: Quota, toolkit: Toolkit) -> None:
+        self.store, self.quota, self._toolkit = store, quota, toolkit
         self._thread = ThreadPoolExecutor(1, "kvkeep-store")
         self._hung_at = 0.0
 
@@ -89,6 +91,12 @@ class Archive:
         record.has_unsaved_turns = False
         if not appends:
             record.snapshot, record.snapshot_tried_at = None, 0
+        if self.quota.is_over:
+            with contextlib.suppress(StoreError):  # the turn is stored, and the next tidying tries again
+                await asyncio.to_thread(self.quota.tidy)
+
+    async def is_full(self) -> bool:
+        return self.quota.may_be_full and await asyncio.to_thread(self.quota.is_full)
 
     def _write(self, record: Record, key: Key, change: Change | None) -> Head:
         state, earlier = record.conversation.state, record.head
@@ -97,7 +105,9 @@ class Archive:
             ":".join(filter(None, [record.name, search_key(state.transcript.messages)])) if record.is_chat else None
         )
         head = Head(life, revision, summarise(self._toolkit, state).model_dump_json(), chat_key, record.created)
-        self.store.append(key, head, encode_record(state, change or Change()), None if change else earlier)
+        data = encode_record(state, change or Change())
+        self.store.append(key, head, data, None if change else earlier)
+        self.quota.count_record(len(data))
         return head
 
     async def close(self) -> None:

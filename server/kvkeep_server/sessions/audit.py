@@ -70,10 +70,11 @@ class Auditor:
         turn = Turn(self._toolkit.model, record.session, request)
         # Idle sessions fill the cap sooner or later, so an audit may drop their K/V as any turn may.
         memory = self._memory
-        async with memory.lock:
-            while not memory.has_room(record, size := turn.peak_bytes()):
-                if not (self._idle and memory.could_make_room(size) and await memory.free_one(sparing=record)):
-                    return
+        size = turn.peak_bytes()
+        while (may_run := self._idle and memory.could_make_room(size)) and not memory.make_room(record, size):
+            await asyncio.sleep(0.01)  # for a snapshot to be written
+        if not may_run:
+            return
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         turn.on_end = lambda: loop.call_soon_threadsafe(ended.set)
         self._memory.charge(record, size)

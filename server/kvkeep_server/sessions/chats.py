@@ -135,7 +135,6 @@ class Chats:
         has_moved_on = len(theirs) > 0 and theirs[-1] in history.fingerprints[-8:]
         if found.shared > 1 or has_moved_on or recent_in_common(source, history) > 1:
             record.may_store &= source.may_store
-            self._toolkit.recaller.hand_over(source.session, record.session)
         if has_moved_on and source in self._chats:
             # A client that changes its history in every turn leaves a chat behind each time. Those should go first.
             self._chats = {source: None} | self._chats
@@ -153,6 +152,12 @@ class Chats:
                 record.head = None
             return
         is_due = record.key.session_id.startswith(WITH_RECEIPTS) or (is_continuation and cache and cache.evicted)
+        if (
+            not record.key.session_id.startswith(WITH_RECEIPTS)
+            and (record.head or is_due)
+            and await self._archive.is_full()
+        ):
+            raise StoreError("logs fill --store-size")
         if record.head or (is_due and await self._directory.make_room_in_store(record)):
             await self._archive.commit(record, change)
 

@@ -12,6 +12,7 @@ from kvkeep.conversation.toolkit import Toolkit
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive
+from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Holder, Record
 from kvkeep_server.sessions.snapshots import Snapshots
@@ -39,10 +40,11 @@ class Directory:
         toolkit: Toolkit,
         archive: Archive,
         snapshots: Snapshots,
+        indexes: Indexes,
         memory: Memory,
         admission: Admission,
     ) -> None:
-        self._settings, self._toolkit = settings, toolkit
+        self._settings, self._toolkit, self._indexes = settings, toolkit, indexes
         self._archive, self._snapshots, self._memory, self._admission = archive, snapshots, memory, admission
         self.stored = archive.store.count()
         self.loads = 0
@@ -117,6 +119,11 @@ class Directory:
                 429, "too_many_sessions", f"{problem}; delete some, or raise --max-sessions", "session_id", retry=True
             )
 
+    async def check_store_size(self) -> None:
+        if await self._archive.is_full():
+            problem = f"sessions' logs fill the store's {self._archive.quota.limit} bytes"
+            raise ApiError(429, "store_full", f"{problem}; delete some sessions, or raise --store-size", retry=True)
+
     async def count(self) -> int:
         self.stored = await self._archive.call(self._archive.store.count)
         return self.stored
@@ -149,11 +156,14 @@ class Directory:
         async with self.hold(key) as record:
             if record.exists:
                 raise _name_is_taken(key)
+            await self.check_store_size()
             await self.check_new(record)
             record.conversation = Conversation(self._toolkit, state)
             await self._archive.commit(record, Change())
             if origin:
-                await self._snapshots.save(record, origin)
+                origin.in_use = True
+                await self._snapshots.copy(origin, record)
+                await self._indexes.copy(origin, record)
 
     async def keep_tidy(self) -> None:
         """For as long as the server runs, delete idle sessions, and erase deleted ones from the store's files."""
@@ -169,6 +179,7 @@ class Directory:
                     while await self._expire(idle_seconds):
                         pass
                 await self._archive.call(self._archive.store.erase_deleted)
+                await asyncio.to_thread(self._archive.quota.tidy)
             except StoreError as error:
                 logger.warning("idle sessions could not be deleted: %s", error)
             await asyncio.sleep(min(ERASE_SECONDS, idle_seconds / 4 or ERASE_SECONDS))

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvkeep.conversation.planned import Alternative, PlannedTurn
+from kvkeep.conversation.recalling import needs_index
 from kvkeep.conversation.requests import Generate, Request
 from kvkeep.conversation.resending import Bookmark
 from kvkeep.engine.thread import EngineThread
@@ -21,6 +22,7 @@ from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.chats import Chats, ChatTarget
 from kvkeep_server.sessions.directory import Directory, unknown_session
+from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.sessions.snapshots import Snapshots
@@ -50,6 +52,7 @@ class JobContext:
     engine: EngineThread
     archive: Archive
     snapshots: Snapshots
+    indexes: Indexes
     prefixes: Prefixes
     metrics: Metrics
     auditor: Auditor
@@ -147,6 +150,10 @@ class Job:
         self.session_id = record.key.session_id if record.key else None
         if record.key and not isinstance(request, Generate) and not record.exists:
             raise unknown_session(record.key)
+        # A chat needs no check: if it cannot be stored, its client still has it.
+        may_store = self._target.may_store if isinstance(self._target, ChatTarget) else False
+        if isinstance(request, Generate) and (isinstance(self._target, Key) or (request.receipt and may_store)):
+            await context.directory.check_store_size()
         if is_audited := isinstance(request, Generate) and context.auditor.chooses():
             request = replace(request, logprobs=True)
         planned = await self._plan(record, request)
@@ -168,6 +175,8 @@ class Job:
         except BaseException:
             conversation.abandon(planned)
             raise
+        if planned.found and (is_kept or planned.only_looks):
+            await context.indexes.save(record, planned.found.index)
         if is_kept and planned.turn:
             await context.snapshots.save_if_due(record)
         if planned.turn and planned.turn.outcome in (None, "aborted"):
@@ -180,7 +189,12 @@ class Job:
         await context.snapshots.look_up(record)
         stored = Bookmark(record.snapshot.position, record.snapshot.applied) if record.snapshot else None
         record.in_use = True
-        self.planned = await context.workers.run(self._size, partial(record.conversation.plan, request, stored))
+        planned = await context.workers.run(
+            self._size, partial(record.conversation.plan_without_recall, request, stored)
+        )
+        if needs_index(planned, request):
+            planned = await context.indexes.add_recall(record, request, planned)
+        self.planned = planned
         record.in_use = False
         context.admission.wake()
         return self.planned
@@ -196,7 +210,7 @@ class Job:
             return None
         context = self._context
         starter = Starter(context.prefixes, context.snapshots, self._target.owner, record, turn)
-        ticket = Ticket(record, turn, starter.tokens_to_read, starter.copies.nbytes)
+        ticket = Ticket(record, turn, starter.tokens_to_read, starter.copy_bytes(), starter.copies.nbytes)
         context.admission.join(ticket)
         self._ticket = ticket
         self._queued.set()

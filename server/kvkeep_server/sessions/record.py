@@ -36,6 +36,8 @@ class Record:
     has_unsaved_turns: bool = False  # a chat goes on when the store fails, and is then ahead of `head`
     snapshot: Stored | None = None  # the one in the store, if this server has written or read it
     snapshot_tried_at: int = 0  # the stream's length at the last attempt to take one
+    saving: asyncio.Task[None] | None = None  # writes its snapshot, and then drops its K/V. No turn starts meanwhile.
+    stored_index: tuple[str, list[int]] = ("", [])  # a life, and the ids of the chunks that are stored under it
 
     charged: int = 0  # bytes counted against --cache-memory: its allocation, or its running turn's peak
     in_use: bool = False  # a turn is working on its K/V, which therefore cannot be dropped

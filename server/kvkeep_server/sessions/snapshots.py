@@ -12,22 +12,36 @@ from kvkeep.models.load import Model
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.store import snapshot_format
 from kvkeep_server.store.base import Head, Key, Store, StoreError
+from kvkeep_server.store.quota import Quota
 from kvkeep_server.store.snapshot_format import MANIFEST, Block, Manifest, Stored
 
 T = TypeVar("T")
 SNAPSHOT_TOKENS = 2048
+QUICKLY_SAVED = 8 << 20  # bytes that take about as long to write as an engine step
+LARGE_BYTES = 32 << 20
 logger = logging.getLogger("kvkeep")
 
 
 class Snapshots:
-    """Reads and writes snapshots on its own thread, so they never delay the thread that commits logs.
+    """Reads and writes snapshots one block at a time, on threads of its own, so they never delay a log's commit.
 
-    It works one block at a time, so a small snapshot need not wait for the whole of a large one.
+    Large caches have a thread to themselves, so that small ones do not wait for them.
     """
 
-    def __init__(self, store: Store, model: Model) -> None:
-        self._store, self._model = store, model
-        self._thread = ThreadPoolExecutor(1, "kvkeep-snapshots")
+    def __init__(self, store: Store, quota: Quota, model: Model) -> None:
+        self._store, self._quota, self._model = store, quota, model
+        self._small, self._large = (ThreadPoolExecutor(1, f"kvkeep-{each}-snapshots") for each in ("small", "large"))
+
+    def unsaved_bytes(self, record: Record) -> int:
+        """About how much `save` would write."""
+        reader, stored = record.session.reader, record.snapshot
+        if not reader or not record.head or record.has_unsaved_turns:
+            return 0
+        if stored and (stored.position, stored.applied) == (reader.position, reader.applied):
+            return 0
+        is_reusable = stored and reader.cache.rewritten_at < stored.tokens_read <= reader.cache.tokens_read
+        new = reader.cache.tokens_read - stored.tokens_read if stored and is_reusable else reader.cache.entries
+        return max(1, min(new, reader.cache.entries)) * self._model.backend.entry_bytes
 
     async def save_if_due(self, record: Record) -> None:
         """Save a snapshot after a turn, if one is due.
@@ -45,22 +59,41 @@ class Snapshots:
 
     async def save(self, record: Record, origin: Record | None = None) -> None:
         """Save the record's cache, or for a new fork that of its origin. No turn may run on it meanwhile."""
-        if not record.key or not record.head or record.has_unsaved_turns:
+        key, head, reader, earlier = record.key, record.head, (origin or record).session.reader, record.snapshot
+        if not key or not head or not reader or record.has_unsaved_turns:
             return
-        record.snapshot_tried_at, earlier = record.conversation.state.size.tokens, record.snapshot
-        reader = (origin or record).session.reader
+        record.snapshot_tried_at = record.conversation.state.size.tokens
+        if earlier and (earlier.position, earlier.applied) == (reader.position, reader.applied):
+            return
+        if reader.hidden is None or not self._quota.could_hold(reader.allocated_bytes):
+            return
         try:
-            if reader is None and origin:
-                view = await self._load(origin)
-            else:
-                view = await self._call(reader.view) if reader else None
-            if view is None or view.hidden is None:
-                return
-            if not earlier or (earlier.position, earlier.applied) != (view.position, view.applied):
-                record.snapshot = None
-                await self._write(record, record.key, record.head, view, self._reusable(record, earlier, view))
+            view = await self._call(record, reader.view)
+            await self._write(record, key, head, view, self._reusable(record, earlier, view))
         except Exception as error:
+            record.snapshot = None
             logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
+
+    async def copy(self, origin: Record, fork: Record) -> None:
+        """Give a new fork a snapshot: of its origin's cache, or else a copy of the stored one, a block at a time."""
+        if origin.session.reader:
+            return await self.save(fork, origin)
+        manifest, cache = await self._manifest(origin), origin.conversation.state.cache
+        if not manifest or not cache or not self._quota.could_hold(cache.bytes):
+            return
+
+        def copy_part(name: str) -> None:
+            assert origin.key and origin.head and fork.key and fork.head
+            if (data := self._store.load_part(origin.key, origin.head.life, name)) is None:
+                raise ValueError("a part of it is missing")
+            data = snapshot_format.with_identity(data, self._identity(fork.head)) if name == MANIFEST else data
+            self._quota.save_part(fork.key, fork.head.life, name, data)
+
+        try:
+            for name in (*(block.name for block in manifest.stored.blocks), MANIFEST):
+                await self._call(origin, copy_part, name)
+        except (ValueError, StoreError) as reason:
+            _unusable(reason)
 
     def _reusable(self, record: Record, earlier: Stored | None, view: Snapshot) -> Sequence[Block]:
         """The stored blocks, unless the K/V of their entries has changed since."""
@@ -70,30 +103,35 @@ class Snapshots:
 
     async def _write(self, record: Record, key: Key, head: Head, view: Snapshot, reusable: Sequence[Block]) -> None:
         contents, store, log = view.contents, self._store, record.conversation.state.log
-        keys = await self._call(snapshot_format.entry_keys, contents)
+        keys = await self._call(record, snapshot_format.entry_keys, contents)
         blocks = await self._call(
-            lambda: list(snapshot_format.plan_blocks(contents, reusable, self._model.backend.slot_bytes))
+            record, lambda: list(snapshot_format.plan_blocks(contents, reusable, self._model.backend.slot_bytes))
         )
 
         def write_block(block: Block, indexes: Any) -> None:
-            store.save_part(key, head.life, block.name, snapshot_format.encode_block(contents, keys, indexes))
+            self._quota.save_part(key, head.life, block.name, snapshot_format.encode_block(contents, keys, indexes))
 
         def write_manifest() -> bool:
             manifest = snapshot_format.encode_manifest(view, [block for block, _ in blocks], self._identity(head), log)
-            store.save_part(key, head.life, MANIFEST, manifest)
+            self._quota.save_part(key, head.life, MANIFEST, manifest)
             return store.keep_parts(key, head.life, MANIFEST, [MANIFEST, *(block.name for block, _ in blocks)])
 
         for block, indexes in blocks:
             if indexes is not None:
-                await self._call(write_block, block, indexes)
-        if await self._call(write_manifest):
-            record.snapshot = Stored(view.position, view.applied, contents.tokens_read, [block for block, _ in blocks])
+                await self._call(record, write_block, block, indexes)
+        record.snapshot = None
+        if await self._call(record, write_manifest):
+            stored = Stored(view.position, view.applied, contents.tokens_read, [block for block, _ in blocks])
+            record.snapshot = stored if record.head == head else None  # another server may have moved it on
         elif reusable:  # some of the earlier blocks are gone
             await self._write(record, key, head, view, ())
 
     async def look_up(self, record: Record) -> None:
         """Find out how far the stored snapshot has read, for a session that has no K/V in memory."""
-        if not record.session.reader and not record.snapshot and (manifest := await self._manifest(record)):
+        if record.session.reader or (record.snapshot and not self._quota.limit):  # under a limit it may have gone
+            return
+        record.snapshot = None
+        if manifest := await self._manifest(record):
             record.snapshot, record.snapshot_tried_at = manifest.stored, manifest.stored.position + 1
 
     def usable(self, record: Record, turn: Turn) -> Stored | None:
@@ -121,9 +159,9 @@ class Snapshots:
             manifest.add_block(block, self._store.load_part(key, head.life, block.name))
 
         try:
-            snapshot = await self._call(manifest.start_loading, self._model.backend)
+            snapshot = await self._call(record, manifest.start_loading, self._model.backend)
             for block in manifest.stored.blocks:
-                await self._call(load_block, block)
+                await self._call(record, load_block, block)
         except (ValueError, StoreError) as reason:
             return _unusable(reason)
         return snapshot
@@ -132,20 +170,24 @@ class Snapshots:
         if not record.key or not record.head:
             return None
         try:
-            data = await self._call(self._store.load_part, record.key, record.head.life, MANIFEST)
+            data = await self._call(None, self._store.load_part, record.key, record.head.life, MANIFEST)
             log = record.conversation.state.log
-            return None if data is None else await self._call(Manifest, data, self._identity(record.head), log)
+            return None if data is None else await self._call(None, Manifest, data, self._identity(record.head), log)
         except (ValueError, StoreError) as reason:
             return _unusable(reason)
 
-    async def _call(self, action: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, action, *arguments)
+    async def _call(self, record: Record | None, action: Callable[..., T], *arguments: Any) -> T:
+        """`record` has the cache that the action is for. None: it is quick, whatever the cache's size."""
+        cache = record.conversation.state.cache if record else None
+        thread = self._large if cache and cache.bytes > LARGE_BYTES else self._small
+        return await asyncio.get_running_loop().run_in_executor(thread, action, *arguments)
 
     def _identity(self, head: Head) -> str:
         return f"{self._model.fingerprint}/{head.life}"
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        for thread in (self._small, self._large):
+            thread.shutdown(cancel_futures=True)
 
 
 def _unusable(reason: Exception) -> Any:

@@ -26,6 +26,16 @@ class Starter:
         self.tokens_to_read = total(to_read) - total(common(to_read, turn.request.skims))
         self.copies = prefixes.plan_copies(self._log, turn, start, record.key is None) if self._log else Copies([], 0)
 
+    def copy_bytes(self) -> int:
+        """The K/V that the turn will copy into a new cache, and that is in memory beside that cache until then."""
+        record, turn = self._record, self._turn
+        if record.session.reader:
+            return turn.moved_bytes()
+        if self._snapshots.usable(record, turn) and (cache := record.conversation.state.cache):
+            return cache.bytes
+        resume = record.session.resume
+        return resume.contents.nbytes if resume and resume is not record.session.checkpoint else 0
+
     @property
     def has_lost_cache(self) -> bool:
         """Whether the session's K/V was dropped while the turn waited, with no snapshot as good."""

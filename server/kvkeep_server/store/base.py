@@ -36,6 +36,13 @@ class Head:
     updated: float = field(default=0, compare=False)
 
 
+class Usage(NamedTuple):
+    """What a store holds, in bytes."""
+
+    logs: int
+    parts: list[tuple[Key, str, int]]  # for each session that has any: its key, life and bytes. The oldest is first.
+
+
 class Store(Protocol):
     """Each call is atomic, and any thread may make it.
 
@@ -61,6 +68,11 @@ class Store(Protocol):
 
     def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
         """Delete the other parts whose names begin with `prefix`. Returns whether all of these exist."""
+
+    def drop_parts(self, key: Key, life: str) -> None: ...
+
+    def usage(self) -> Usage:
+        """It looks at every session, and so may be slow."""
 
     def delete(self, key: Key) -> bool: ...
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from kvkeep_server.store.base import StoreError
 
+BLOCK = 4096
+
 
 class PartFiles:
     """Each life has a folder, with a file for each part."""
@@ -21,6 +23,17 @@ class PartFiles:
 
     def lives(self) -> set[str]:
         return set(os.listdir(self._folder)) if self._folder.is_dir() else set()
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each life's files, as whole blocks of the disk."""
+        sizes = {}
+        for life in self.lives():
+            with contextlib.suppress(OSError):  # it is being deleted
+                sizes[life] = BLOCK
+                for file in list(os.scandir(self._folder / life)):
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes[life] += -(-file.stat().st_size // BLOCK) * BLOCK
+        return sizes
 
     def save(self, life: str, name: str, data: bytes) -> None:
         with _as_store_error():

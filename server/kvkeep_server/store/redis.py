@@ -15,7 +15,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvkeep_server.store import redis_scripts as scripts
-from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, check_format
+from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, Usage, check_format
 
 HEAD = ("life", "revision", "summary", "chat_key", "created", "updated")
 REWRITE_SECONDS = 300  # rewriting Redis's append-only file is heavy, so it is asked for no more often than this
@@ -91,6 +91,22 @@ class RedisStore:
             if others := [name for name in found.difference(names) if name.startswith(prefix)]:
                 client.hdel(scripts.parts_hash(key), *others)
         return found >= set(names)
+
+    def drop_parts(self, key: Key, life: str) -> None:
+        with self._connection() as client:
+            client.unlink(scripts.parts_hash(key))
+
+    def usage(self) -> Usage:
+        with self._connection() as client:
+            keys, pipeline = list(map(_key, client.zrange(scripts.AGES, 0, -1))), client.pipeline(transaction=False)
+            for key in keys:
+                pipeline.memory_usage(scripts.session_hash(key), samples=0)
+                pipeline.memory_usage(scripts.parts_hash(key), samples=0)
+                pipeline.hget(scripts.session_hash(key), "life")
+            answers = pipeline.execute()
+        found = zip(keys, answers[2::3], answers[1::3], strict=True)
+        parts = [(key, life.decode(), size) for key, life, size in found if life and size]
+        return Usage(sum(filter(None, answers[::3])), parts)
 
     def delete(self, key: Key) -> bool:
         return self._delete(key)

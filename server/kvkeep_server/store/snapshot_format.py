@@ -101,6 +101,12 @@ def encode_manifest(snapshot: Snapshot, blocks: Sequence[Block], identity: str, 
     return _sealed(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
 
 
+def with_identity(manifest: bytes, identity: str) -> bytes:
+    """The same manifest, for a copy of its session."""
+    tensors = safetensors.numpy.load(bytes(_unsealed(manifest)))
+    return _sealed(safetensors.numpy.save(tensors | {"identity": np.frombuffer(identity.encode(), np.uint8)}))
+
+
 class Manifest:
     """Its methods raise ValueError, saying why, if the snapshot cannot be used."""
 

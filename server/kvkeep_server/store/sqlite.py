@@ -5,11 +5,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvkeep_server.store import sqlite_schema
-from kvkeep_server.store.base import ConflictError, Head, Key, StoreError
+from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, Usage
 from kvkeep_server.store.part_files import PartFiles
 
 HEAD = "life, revision, summary, chat_key, created, updated"
@@ -27,6 +27,7 @@ BUSY_SECONDS = 10
 class SqliteStore:
     def __init__(self, location: str) -> None:
         path, self._lock = Path(location).expanduser(), threading.Lock()
+        self._path = path.resolve()
         self._has_deleted = True  # an earlier server may have been killed before it could erase
         try:
             if location == ":memory:":
@@ -41,6 +42,7 @@ class SqliteStore:
             sqlite_schema.prepare(self.db, self._parts, location)
             for setting in SETTINGS:
                 self.db.execute(f"PRAGMA {setting}")
+            self.db.execute(f"PRAGMA user_version = {FORMAT}")  # a write, so that a read-only store fails now
             # A crash between deleting a session and deleting its files leaves the files behind.
             for life in self._parts.lives() - {life for (life,) in self.db.execute("SELECT life FROM sessions")}:
                 self._parts.delete(life)
@@ -105,6 +107,20 @@ class SqliteStore:
 
     def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
         return self._parts.keep(life, prefix, names)
+
+    def drop_parts(self, key: Key, life: str) -> None:
+        self._parts.delete(life)
+
+    def usage(self) -> Usage:
+        self._has_deleted = True
+        self.erase_deleted()  # which empties the write-ahead log, unless a backup is reading it
+        with self._transaction() as db:
+            sessions = db.execute("SELECT owner, id, life FROM sessions ORDER BY updated").fetchall()
+            logs = db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
+        with suppress(OSError):
+            logs += sum(Path(f"{self._path}-{name}").stat().st_size for name in ("wal", "shm"))
+        sizes = self._parts.sizes()
+        return Usage(logs, [(Key(owner, id), life, sizes[life]) for owner, id, life in sessions if life in sizes])
 
     def delete(self, key: Key) -> bool:
         with self._transaction(write=True) as db:

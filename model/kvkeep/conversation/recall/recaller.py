@@ -1,49 +1,68 @@
 """Adds recalled text to a turn's request, as far as its policy allows."""
 
 import dataclasses
-import threading
 from array import array
-from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from kvkeep.conversation.recall.held import held_after
 from kvkeep.conversation.recall.index import Index
+from kvkeep.conversation.recall.meaning import Embedder
+from kvkeep.conversation.recall.ranking import Ranking, rank
 from kvkeep.conversation.recall.selection import Selector
+from kvkeep.conversation.recall.source import Source
 from kvkeep.conversation.recall.terms import asks
+from kvkeep.conversation.transcript import Transcript
 from kvkeep.engine.log import Recall
 from kvkeep.engine.request import TurnRequest, pinned_beside, session_pins
 from kvkeep.engine.session import Session
 from kvkeep.engine.spans import Span, without
 from kvkeep.text.vocabulary import Vocabulary
 
-# Limits on all cached indexes together. The least recently used are dropped, and rebuilt from their logs when needed.
-MOST_INDEXES, MOST_TOKENS = 256, 1 << 23
 # Frames for recalled text: (prefix, separator after each span, suffix). A small model answers more often when the
 # context and the question are labelled.
 PLAIN, FOR_A_QUESTION = ("", "\n", "\n"), ("Context:", "\n", "\nQuestion: ")
 
 
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    index: Index  # brought up to date
+    ranking: Ranking
+    unembedded: int  # the passages that could be compared only by their words
+
+
 class Recaller:
-    """Finds evicted text for turns, and caches a search index for each session.
+    """Finds evicted text for turns. It keeps nothing of any session, and is thread-safe."""
 
-    It is thread-safe, as long as no two threads work on the same session.
-    """
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, embedder: Embedder | None = None) -> None:
+        self._vocabulary, self.embedder = vocabulary, embedder
         self._plain, self._for_a_question = (
             [array("I", vocabulary.tokenizer.encode(text)) for text in frame] for frame in (PLAIN, FOR_A_QUESTION)
         )
-        self._indexes = WeakKeyDictionary[Session, Index]()  # an index is taken out while a thread uses it
-        self._lock = threading.Lock()
+
+    def look_up(self, index: Index, source: Source, query: str, barred: Span = (0, 0)) -> Lookup:
+        """`index` is any earlier one of the session's, or an empty one. Nothing from `barred` is a match."""
+        tokenizer, unembedded = self._vocabulary.tokenizer, 0
+        index = index.following(self._vocabulary, source)
+        if self.embedder and index.chunks:
+            index = self.embedder.catch_up(index, source, tokenizer)
+            unembedded = int(np.count_nonzero(index.column("scales") == 0))
+        return Lookup(index, rank(index, query, tokenizer, self.embedder, index.passages_in(barred)), unembedded)
 
     def add_recall(
-        self, session: Session, request: TurnRequest, question: range | None = None, barred: Span = (0, 0)
-    ) -> TurnRequest:
+        self,
+        session: Session,
+        request: TurnRequest,
+        question: range | None = None,
+        barred: Span = (0, 0),
+        transcript: Transcript | None = None,
+        index: Index | None = None,
+    ) -> tuple[TurnRequest, Lookup | None]:
         """Return the request with a `Recall` of the evicted text that matches `question`, to be read just before it.
 
         The request's policy must be resolved. `question` is a range of the prompt's tokens. A chat passes its message's
-        range, and the default is the whole prompt. The part of the prompt before the question is searched too.
-        Nothing is recalled from `barred`.
+        range, and the default is the whole prompt. The part of the prompt before the question is searched too, and
+        `transcript` has its messages as well as the session's.
         """
         policy, prompt, tokens = request.policy, request.prompt, session.log.tokens
         in_chat, question = question is not None, range(len(prompt)) if question is None else question
@@ -52,21 +71,25 @@ class Recaller:
         window = policy.recall_window - pinned_beside(policy, without(session_pins(session, request), [(at, end)]))
         room = min(policy.recall_tokens, window - (end - at))
         if not question or room <= sum(map(len, self._plain)) or policy.pinned.start < at < policy.pinned.stop:
-            return request
+            return request, None
         if request.skims and at < request.skims[-1][1]:
-            return request
+            return request, None
         # Token ids outside the vocabulary cannot be decoded. The turn will refuse them later.
         if not 0 <= min(prompt) <= max(prompt) < self._vocabulary.tokenizer.size:
-            return request
+            return request, None
         if (held := held_after(session, request)) == [(0, end)]:
-            return request
-        with self._lock:
-            index = self._indexes.pop(session, None) or Index(self._vocabulary)
-        index.follow(tokens + array("I", prompt[: question.start]))
+            return request, None
+        transcript = transcript or Transcript()
+        source = Source(tokens + array("I", prompt[: question.start]), transcript.messages, transcript.places)
         query = self._vocabulary.tokenizer.decode(prompt[question.start : question.stop])
+        found = self.look_up(index or Index(), source, query, barred)
+        if found.ranking.verdict != "good_match":
+            return request, found
         framed = in_chat and asks(query) and room >= 4 * sum(map(len, self._for_a_question))
         opening, separator, closing = self._for_a_question if framed else self._plain
-        selector = Selector(self._vocabulary, index, query, room - len(opening) - len(closing), len(separator), barred)
+        room -= len(opening) + len(closing)
+        matches, out_of_reach = found.ranking.matches, found.index.passages_in(barred)
+        selector = Selector(self._vocabulary, source, found.index, query, matches, out_of_reach, room, len(separator))
         if spans := selector.select(held):
             # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
             revised = selector.select(held_after(session, request, selector.cost(spans)))
@@ -74,22 +97,7 @@ class Recaller:
                 spans = revised
         read = opening[:]
         for start, stop in spans:
-            read += index.tokens[start:stop] + separator
-        self._put_back(session, index)
-        return dataclasses.replace(request, recall=Recall(at, tuple(spans), read + closing)) if spans else request
-
-    def hand_over(self, source: Session, branch: Session) -> None:
-        """Move the index of `source` to `branch`, which shares most of its stream and is more likely to continue."""
-        with self._lock:
-            if index := self._indexes.pop(source, None):
-                self._indexes[branch] = index
-
-    def _put_back(self, session: Session, index: Index) -> None:
-        """Cache the index as the most recently used, and drop the oldest ones that exceed the limits."""
-        with self._lock:
-            tokens = len(index.tokens)
-            for rank, (other, kept) in enumerate(reversed(list(self._indexes.items())), 2):
-                tokens += len(kept.tokens)
-                if rank > MOST_INDEXES or tokens > MOST_TOKENS:
-                    del self._indexes[other]
-            self._indexes[session] = index
+            read += array("I", selector.label(start)) + source.tokens[start:stop] + separator
+        return dataclasses.replace(
+            request, recall=Recall(at, tuple(spans), read + closing)
+        ) if spans else request, found

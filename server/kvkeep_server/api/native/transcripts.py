@@ -15,7 +15,7 @@ from kvkeep.conversation.saving.file import decode_file, encode_file
 from kvkeep.text.stream import LOOK_BACK
 from kvkeep_server import limits
 from kvkeep_server.api.native.sessions import SessionReply, get_session
-from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller, read_limited
+from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller
 from kvkeep_server.api.sending import whole
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
@@ -85,8 +85,9 @@ async def export_session(key: KeyInPath, caller: PlainCaller) -> Response:
 async def import_session(key: KeyInPath, caller: PlainCaller, request: Request) -> SessionReply:
     """Make a new session from an exported file. Its first turn reads the log again."""
     service = caller.service
-    data = await read_limited(request, limits.FILE_BYTES, "open it with the library, and rewind it to a shorter one")
-    state = await service.workers.run(len(data), partial(decode_file, service.toolkit, data))
+    remedy = "open it with the library, and rewind it to a shorter one"
+    async with service.bodies.read(request, limits.FILE_BYTES, remedy) as data:
+        state = await service.workers.run(len(data), partial(decode_file, service.toolkit, data))
     await asyncio.shield(service.directory.create(key, state))
     return await get_session(key, caller)
 

@@ -1,0 +1,80 @@
+"""Keeps a store within `--store-size`, by dropping the parts of its oldest sessions. Logs are never dropped."""
+
+import math
+import threading
+import time
+
+from kvkeep_server.store.base import Key, Store, StoreError
+
+# Shares of the limit. Past HIGH, parts are dropped down to LOW. The rest is for logs that are written meanwhile.
+HIGH, LOW = 0.95, 0.85
+RECORD_OVERHEAD, PART_OVERHEAD = 32 << 10, 8 << 10  # pages of the write-ahead log; a file's last block and its folder
+REFRESH_SECONDS = 60  # other servers may write to the store too
+
+
+class Quota:
+    """Measuring a store is slow. So each write is added to an estimate, which is too high if anything, and the store is
+    measured only when that reaches the limit. It is thread-safe.
+    """
+
+    def __init__(self, store: Store, limit: int | None) -> None:
+        self._store, self.limit, self._lock = store, limit or 0, threading.Lock()
+        self._measured_logs = self.parts = 0
+        self._appended = self._appended_when_measured = 0  # only the thread that commits adds to the first
+        self._measured_at, self._measuring_seconds = -math.inf, 0.0
+        self.tidy()
+
+    @property
+    def logs(self) -> int:
+        return self._measured_logs + self._appended - self._appended_when_measured
+
+    @property
+    def may_be_full(self) -> bool:
+        return bool(self.limit) and self.logs >= HIGH * self.limit
+
+    def is_full(self) -> bool:
+        """Whether logs alone fill the store. It is measured again first, unless that would take much of the time."""
+        with self._lock:
+            if self.may_be_full and time.monotonic() - self._measured_at > 10 * self._measuring_seconds:
+                self._trim(0)
+            return bool(self.limit) and self._measured_logs >= HIGH * self.limit
+
+    def could_hold(self, size: int) -> bool:
+        """Whether parts of this size would fit if all others went."""
+        return not self.limit or self._measured_logs + size <= LOW * self.limit
+
+    def count_record(self, size: int) -> None:
+        self._appended += (size + RECORD_OVERHEAD) * bool(self.limit)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.limit and self.parts) and self.logs + self.parts > HIGH * self.limit
+
+    def tidy(self) -> None:
+        with self._lock:
+            if self.is_over or (self.limit and time.monotonic() - self._measured_at > REFRESH_SECONDS):
+                self._trim(0)
+
+    def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
+        if not self.limit:
+            return self._store.save_part(key, life, name, data)
+        size = len(data) + PART_OVERHEAD
+        with self._lock:
+            if self.could_hold(size) and self.logs + self.parts + size > HIGH * self.limit:
+                self._trim(size, sparing=life)
+            if self.logs + self.parts + size > HIGH * self.limit:
+                raise StoreError("--store-size leaves no room for it")
+            self.parts += size
+            self._store.save_part(key, life, name, data)
+
+    def _trim(self, wanted: int, sparing: str = "") -> None:
+        began, appended = time.monotonic(), self._appended
+        usage = self._store.usage()
+        self._measured_logs, self._appended_when_measured = usage.logs, appended
+        self.parts = sum(size for _, _, size in usage.parts)
+        for key, life, size in usage.parts:
+            if life != sparing and self.logs + self.parts + wanted > LOW * self.limit:
+                self._store.drop_parts(key, life)
+                self.parts -= size
+        self._measured_at = time.monotonic()
+        self._measuring_seconds = self._measured_at - began
