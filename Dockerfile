@@ -10,7 +10,7 @@ COPY constraints.txt ./
 RUN python3 -m venv /opt/kvkeep \
     && /opt/kvkeep/bin/pip install --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . ./
-RUN /opt/kvkeep/bin/pip install --constraint constraints.txt '.[redis]'
+RUN /opt/kvkeep/bin/pip install --constraint constraints.txt '.[meaning,redis]'
 
 
 FROM python:3.11-slim-bookworm

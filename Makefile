@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COMPOSE = docker compose --file docker/compose.yaml $(if $(filter cuda,$(DEVICE)),--file docker/compose.cuda.yaml)
+# TORCH=cpu takes torch's build without CUDA.
+INSTALL_TORCH = $(if $(TORCH),$(BIN)/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/$(TORCH) torch)
 
 .PHONY: run test lint up down
 
@@ -24,13 +26,17 @@ up:
 down:
 	$(COMPOSE) down
 
+# The check comes first, so that too old a Python leaves no .venv behind.
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvkeep needs Python 3.11 or later: add PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	$(INSTALL_TORCH)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[meaning]'
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL_TORCH)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/.run

@@ -4,60 +4,107 @@ python benchmarks/recall_lookup.py TEXT    # the text is repeated as often as it
 """
 
 import argparse
+import asyncio
 import statistics
+import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from kvkeep.conversation.recall.recaller import Recaller
-from kvkeep.engine.engine import Engine
-from kvkeep.engine.request import TurnRequest
-from kvkeep.engine.session import Session
-from kvkeep.engine.turn import Turn
+import numpy as np
+
+from kvkeep.conversation.recall.index import Index
+from kvkeep.conversation.requests import Generate
+from kvkeep.conversation.searching import source_of
 from kvkeep.models.load import load_model
-from kvkeep.policies.positional import Sink
 from kvkeep.quality.facts import invent, plant
 from kvkeep.text.files import read_text
-from kvkeep.text.vocabulary import Vocabulary
+from kvkeep_server.service import Service
+from kvkeep_server.sessions.indexes import Indexes
+from kvkeep_server.sessions.job import Job
+from kvkeep_server.settings import Settings
+from kvkeep_server.store.base import Key
 
-TOKENS = 1_000_000
+TOKENS, TURN_TOKENS, RESTARTS = 1_000_000, 250_000, 5
+KEY, POLICY = Key("", "long"), ["sink:window=252,recall=100"]
+look_ups: list[float] = []
+
+
+def time_look_ups() -> None:
+    """That is all that recall adds before a turn: loading the index, indexing what is new, searching and choosing."""
+    add_recall = Indexes.add_recall
+
+    async def timed(*arguments: object) -> object:
+        began, planned = time.perf_counter(), await add_recall(*arguments)
+        look_ups.append(time.perf_counter() - began)
+        return planned
+
+    Indexes.add_recall = timed
+
+
+async def turn(service: Service, prompt: str | list[int], **more: object) -> Job:
+    await (job := service.start(KEY, Generate(prompt, policies=POLICY, **more))).finished()
+    return job
+
+
+def fill_vectors(service: Service) -> None:
+    """Embedding a million tokens takes minutes. Random vectors cost as much to load and to search."""
+    conversation, recaller = service.memory.named[KEY].conversation, service.toolkit.recaller
+    size, chance = len(recaller.embedder.embed("query", "a")[0]), np.random.default_rng(0)
+    chunks = Index().following(service.toolkit.vocabulary, source_of(conversation.state)).chunks
+    vectors = (chance.integers(-127, 127, (len(chunk), size), np.int8) for chunk in chunks)
+    filled = (
+        replace(chunk, vectors=own, scales=np.full(len(chunk), 1 / 1440, "f4"))
+        for chunk, own in zip(chunks, vectors, strict=True)
+    )
+    conversation.index = Index(tuple(filled))
+
+
+def show(name: str, times: list[float]) -> None:
+    print(f"{name}: median {statistics.median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.1f} ms")
+
+
+async def measure(flags: argparse.Namespace, settings: Settings) -> None:
+    model, text, facts = load_model(weights=flags.weights), read_text(flags.text), invent(20, seed=7)
+    tokens = model.tokenizer.encode(text)
+    stream = model.tokenizer.encode(plant(text, [fact.statement for fact in facts], len(text)))
+    stream += tokens * (TOKENS // len(tokens))
+    async with (service := Service(settings, model)).running():
+        for start in range(0, TOKENS, TURN_TOKENS):
+            await turn(service, stream[start : start + TURN_TOKENS], skim=512, may_recall=False)
+        if flags.recall_by == "meaning":
+            fill_vectors(service)
+        await turn(service, "Who is Darcy?")
+        show("the first look-up ever, which indexes all", look_ups)
+        recalls = [(await turn(service, fact.question)).turn.request.recall for fact in facts]
+        show("a question", look_ups[1:])
+        found = sum(
+            fact.statement in model.tokenizer.decode(each.tokens)
+            for fact, each in zip(facts, recalls, strict=True)
+            if each
+        )
+        print(
+            f"facts found: {found} of 20; the index has {service.memory.named[KEY].conversation.index.nbytes >> 20} MiB"
+        )
+        reads = [(await turn(service, tokens[at : at + 32], may_recall=False)).turn for at in range(0, 640, 32)]
+        show("reading 32 tokens", [each.ended_at - each.began_at for each in reads])
+        await turn(service, "Who is Darcy?")
+    look_ups.clear()
+    for fact in facts[:RESTARTS]:
+        async with (service := Service(settings, model)).running():
+            await turn(service, fact.question)
+    show("the first after a restart", look_ups)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--weights", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--recall-by", choices=["words", "meaning"], default="words")
     flags = parser.parse_args()
-    model, text, facts = load_model(weights=flags.weights), read_text(flags.text), invent(20, seed=7)
-    encode, policy = model.tokenizer.encode, Sink(window=252, recall=100).resolve(model.shape.context)
-    tokens, long, short = encode(text), Session(), Session()
-    long.log.tokens.extend(encode(plant(text, [fact.statement for fact in facts], len(text))))
-    while len(long.log.tokens) < TOKENS:
-        long.log.tokens.extend(tokens)
-    del long.log.tokens[TOKENS:]
-    recaller, engine = Recaller(Vocabulary(model.tokenizer)), Engine(model)
-
-    def look_up(prompt: list[int]) -> tuple[float, str]:
-        """All that a turn does: index what the last turn added, search, and choose the spans."""
-        long.log.tokens.extend(tokens[:100])
-        began = time.perf_counter()
-        recall = recaller.add_recall(long, TurnRequest(prompt, policy)).recall
-        return time.perf_counter() - began, model.tokenizer.decode(recall.tokens) if recall else ""
-
-    def read(count: int) -> float:
-        began = time.perf_counter()
-        engine.run([Turn(model, short, TurnRequest(tokens[:count], policy))])
-        return time.perf_counter() - began
-
-    print(f"indexing it all, once: {look_up(tokens[:8])[0]:.1f} s")
-    read(300)
-    asked, found = zip(*(look_up(encode(fact.question)) for fact in facts), strict=True)
-    # The text's own sentences are the hard case: they have many words, and common ones.
-    prose = [look_up(tokens[at : at + 100])[0] for at in range(0, len(tokens), len(tokens) // 20)]
-    reading = statistics.median(read(32) for _ in range(20))
-    print(f"reading 32 tokens: {reading * 1e3:.1f} ms")
-    for name, times in (("a question", asked), ("100 tokens of the text", prose)):
-        print(f"looking up {name}: median {statistics.median(times) * 1e3:.1f} ms, most {max(times) * 1e3:.1f} ms")
-    print(f"facts found: {sum(fact.statement in each for fact, each in zip(facts, found, strict=True))} of 20")
+    time_look_ups()
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(measure(flags, Settings(store=f"{folder}/sessions.db", recall_by=flags.recall_by)))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ Serve with --speculate off, to time the constraint alone.
 import argparse
 import json
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
-import jsonschema
+from jsonschema import Draft202012Validator
 
 SAMPLES, TIMED_TOKENS = 10, 100
 TEXT, WHOLE, NUMBER, FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))
@@ -64,9 +65,10 @@ def main() -> None:
     parser.add_argument("url")
     client, valid, cut = httpx.Client(base_url=parser.parse_args().url, timeout=600), 0, 0
     for subject, schema in SCHEMAS.items():
-        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-        for seed in range(SAMPLES):
-            reply = ask(client, subject, schema, seed=seed, max_tokens=2048)
+        validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
+        with ThreadPoolExecutor(SAMPLES) as pool:
+            replies = [pool.submit(ask, client, subject, schema, seed=seed, max_tokens=400) for seed in range(SAMPLES)]
+        for seed, reply in enumerate(each.result() for each in replies):
             if reply["finish_reason"] == "stop" and validator.is_valid(json.loads(reply["text"])):
                 valid += 1
             else:

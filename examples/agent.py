@@ -12,6 +12,7 @@ from typing import Any
 from openai import OpenAI
 
 MOST_STEPS = 8
+SYSTEM = {"role": "system", "content": "Use a tool when the request needs one. Otherwise just reply."}
 notes: list[str] = []
 
 
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("questions", nargs="+")
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     flags = parser.parse_args()
-    client, history = OpenAI(base_url=flags.url, api_key="unused"), []
+    client, history = OpenAI(base_url=flags.url, api_key="unused"), [SYSTEM]
     for question in flags.questions:
         print(f"> {question}")
         history.append({"role": "user", "content": question})

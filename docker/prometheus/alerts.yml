@@ -67,6 +67,16 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests get a 429 or 503 from {{ $labels.instance }}"
           description: Add a replica or lower the load.
 
+      # Snapshots give way by themselves, so only logs can fill the store.
+      - alert: KvkeepStoreFull
+        expr: max by (job) (kvkeep_store_log_bytes / (kvkeep_store_capacity_bytes > 0)) > 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Logs take {{ $value | humanizePercentage }} of --store-size"
+          description: At 95% turns are refused. Delete sessions, lower --expire-seconds, or raise --store-size.
+
       # Audits are few and vary widely, so this averages over replicas and half an hour, and waits for ten of them.
       - alert: KvkeepCostlyEviction
         expr: |

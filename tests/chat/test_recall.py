@@ -76,7 +76,7 @@ def test_a_fact_is_found_whole(fact, question):
 
 @pytest.mark.parametrize("question", ["parseRate", "parse_rate", "How is the rate parsed?"])
 def test_a_function_with_a_blank_line_is_found_whole(question):
-    assert recalled(f"Here it is\n{CODE}\nprint(1)", question, "sink:window=200,recall=70") == [CODE]
+    assert recalled(f"Here it is\n{CODE}\n\nThat is all.", question) == [f"Here it is\n{CODE}"]
 
 
 @pytest.mark.parametrize("question", ["Explain photosynthesis.", "What is it?", "?!", "river of France, Spain or Peru"])

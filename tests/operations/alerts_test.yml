@@ -129,3 +129,21 @@ tests:
             exp_annotations:
               summary: Eviction under window costs 0.80 nats a token
               description: Raise the budget, or choose another policy with `kvkeep compare`.
+
+  - name: a full store
+    interval: 1m
+    input_series:
+      - {series: 'kvkeep_store_log_bytes{job="full"}', values: 90x10}
+      - {series: 'kvkeep_store_capacity_bytes{job="full"}', values: 100x10}
+      - {series: 'kvkeep_store_log_bytes{job="roomy"}', values: 50x10}
+      - {series: 'kvkeep_store_capacity_bytes{job="roomy"}', values: 100x10}
+      - {series: 'kvkeep_store_log_bytes{job="unlimited"}', values: 90x10}
+      - {series: 'kvkeep_store_capacity_bytes{job="unlimited"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: KvkeepStoreFull
+        exp_alerts:
+          - exp_labels: {job: full, severity: warning}
+            exp_annotations:
+              summary: Logs take 90% of --store-size
+              description: At 95% turns are refused. Delete sessions, lower --expire-seconds, or raise --store-size.

@@ -81,7 +81,7 @@ def prometheus(folder, servers):
 def watched(tmp_path_factory):
     """Two replicas on one store, each of which has been under `kvkeep load` and then holds one session."""
     folder = tmp_path_factory.mktemp("monitoring")
-    settings = {"store": str(folder / "sessions.db"), "audit": 1}
+    settings = {"store": str(folder / "sessions.db"), "audit": 1, "store_size": "1GiB"}
     with (
         serve(tiny(), **settings) as one,
         serve(tiny(), **settings) as two,

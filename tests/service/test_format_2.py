@@ -1,4 +1,7 @@
-"""format-2/ holds a store, and format-1 of the session file. Once released they are never made again."""
+"""format-2/ holds two stores, and format 1 of the session file and of the index.
+
+Once released they are never made again.
+"""
 
 import json
 import shutil
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from kvkeep.conversation.recall.chunk import Chunk
 from kvkeep.models.load import load_model
 from serving import serve
 from tiny import CHATML
@@ -56,3 +60,16 @@ def test_every_session_file_opens_and_goes_on(model):
             data = (FOLDER / "files" / "format-1" / f"{expected['session_id']}.kvkeep").read_bytes()
             assert client.put(f"/sessions/{expected['session_id']}", content=data).status_code == 200
             check(client, expected["session_id"], expected)
+
+
+def test_responses_with_tools_and_their_index_open_and_go_on(model, tmp_path, monkeypatch):
+    folder = shutil.copytree(FOLDER / "agent", tmp_path / "copy")
+    expected, cut, of = json.loads((folder / "expected.json").read_text()), [], Chunk.of.__func__
+    monkeypatch.setattr(Chunk, "of", classmethod(lambda *given: cut.extend(given[1]) or of(*given)))
+    with serve(model, store=str(folder / "sessions.db"), expire_seconds=0) as client:
+        for response in expected["responses"]:
+            assert response.items() <= client.get(f"/v1/responses/{response['id']}").json().items()
+        found = client.ok(f"/sessions/{expected['session_id']}/search", query="locker")
+        assert "48213" in found["passages"][0]["text"] and not any("48213" in each.text for each in cut)
+        reply = client.ok("/v1/responses", **expected["request"])
+        assert (reply["session_id"], reply["cache"]["pins"]) == (expected["session_id"], expected["pins"])

@@ -33,9 +33,10 @@ class Quota:
         return bool(self.limit) and self.logs >= HIGH * self.limit
 
     def is_full(self) -> bool:
-        """Whether logs alone fill the store. It is measured again first, unless that would take much of the time."""
+        """Whether logs alone fill the store. While they do, it is measured again for a tenth of the time at most."""
         with self._lock:
-            if self.may_be_full and time.monotonic() - self._measured_at > 10 * self._measuring_seconds:
+            is_due = time.monotonic() - self._measured_at > 10 * self._measuring_seconds
+            if self.may_be_full and (is_due or self._measured_logs < HIGH * self.limit):
                 self._trim(0)
             return bool(self.limit) and self._measured_logs >= HIGH * self.limit
 

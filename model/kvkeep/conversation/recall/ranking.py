@@ -28,6 +28,7 @@ COMMON_TOKENS = 12_000  # a word that is one token with an id below this is comm
 PERSONAL = re.compile(
     r"\b(?:my|mine|our|earlier|(?:am|did|do|was|were|have|had) (?:I|we)|did you|you said)\b", re.IGNORECASE
 )
+REQUEST = re.compile(r"\?|\b(?:what|who|whe(?:n|re)|which|tell|remind|show|give|find|repeat|list)\b", re.IGNORECASE)
 HOW_TO = re.compile(r"\bhow do (?:I|we)\b", re.IGNORECASE)
 # The cosine at which a passage is a good match by meaning, for any query and for a personal one. E5 gives unrelated
 # texts about 0.75.
@@ -81,7 +82,8 @@ def rank(
     by_words *= is_allowed / (1 + LENGTH_EFFECT * (index.column("word_counts") / np.float32(USUAL_WORDS) - 1))
     by_words /= by_words.max() or 1
     asks_of_someone = is_personal and bool(last_question(query))
-    is_small_talk = PLEASANTRIES.issuperset(set(words) - speakers.keys()) and not asks_of_someone
+    topics = set(words) - speakers.keys() - PLEASANTRIES
+    is_small_talk = not asks_of_someone and (not topics or _is_remark(query, topics, tokenizer))
     cosines = np.zeros(count, np.float32)
     if embedder and not is_small_talk:
         cosines = embedder.similarities(index, query) * is_allowed
@@ -106,7 +108,7 @@ def _mixed(by_words: Floats, cosines: Floats) -> Floats:
         return by_words
     usual = min(cosines[cosines > 0].mean(), cosines.max() - SMALLEST_SPREAD)
     by_meaning = np.maximum(0, (cosines - usual) / (cosines.max() - usual))
-    return by_words + MEANING_WEIGHT * np.where(cosines == 0, by_words, by_meaning)
+    return (by_words + MEANING_WEIGHT * np.where(cosines == 0, by_words, by_meaning)).astype(np.float32)
 
 
 def _weigh_speakers(scores: Floats, traits: NDArray[np.uint8], by_named: list[Integers]) -> None:
@@ -146,7 +148,7 @@ def _by_words(
         for at, group in enumerate(groups):
             scores[at] += gains if word in group or word is None else 0
             totals[at] += full if word in group else 0
-        if word and len(exact) and _is_telling(word, tokenizer):
+        if word and len(exact) and _is_rare(word, tokenizer):
             shares[exact] = min(good_share, LOW_SHARE)
     needed = shares * np.minimum(totals, MOST_WEIGHT * _rarity(0, count))[:, None]
     return scores.sum(0), np.logical_or.reduce((scores >= needed) & (scores > 0))
@@ -167,14 +169,20 @@ def _best(scores: Floats) -> list[int]:
     return newest_first[np.argsort(-scores[newest_first], kind="stable")][:MOST_MATCHES].tolist()
 
 
-def _is_telling(word: str, tokenizer: Tokenizer) -> bool:
-    """Whether the word is rare in the language at large, judging by the tokenizer.
+def _is_remark(query: str, topics: set[str], tokenizer: Tokenizer) -> bool:
+    """A short sentence of everyday words that asks for nothing, such as "Sleep tight!"."""
+    is_statement = query.rstrip().endswith((".", "!")) and not REQUEST.search(query) and not PERSONAL.search(query)
+    return is_statement and len(topics) <= 2 and all(_is_rare(word, tokenizer) is False for word in topics)
+
+
+def _is_rare(word: str, tokenizer: Tokenizer) -> bool | None:
+    """Whether the word is rare in the language at large, judging by the tokenizer. None if that cannot tell.
 
     A tokenizer learns the commonest words first, so a rare word has a high id or takes several tokens. A small
     vocabulary has too few whole words to judge by.
     """
     if tokenizer.size <= COMMON_TOKENS or not word.isascii():
-        return False
+        return None
     token, *more = tokenizer.encode(f" {word}")
     return bool(more) or token >= COMMON_TOKENS
 
