@@ -91,7 +91,8 @@ class Service:
         """Start a turn, or refuse it at once. `size` is that of the request's body, in bytes."""
         if isinstance(request, Generate):
             limits.check_generation(request)
-        self.admission.check_room()
+        if not isinstance(request, Alternative):  # room was found for those together with their first
+            self.admission.check_room(1 + request.alternatives if isinstance(request, Generate) else 1)
         job = Job(self._context, target, request, size)
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.remove(job))

@@ -9,8 +9,9 @@ ASK = [{"role": "user", "content": "A long question. " * 12}]
 
 
 @pytest.mark.parametrize("policy", ["sink:window=40", "fade:budget=48,recall=8"])
-def test_each_choice_is_what_its_seed_gives_alone_and_the_prompt_is_read_once(model, policy):
-    body = {"max_tokens": 12, "ignore_eos": True, "policy": policy}
+@pytest.mark.parametrize("length", [1, 12])
+def test_each_choice_is_what_its_seed_gives_alone_and_the_prompt_is_read_once(model, policy, length):
+    body = {"max_tokens": length, "ignore_eos": True, "policy": policy}
     with serve(model, reuse_prefixes=False) as server:
         for path, prompt in (
             ("/v1/chat/completions", {"messages": ASK}),
@@ -20,7 +21,7 @@ def test_each_choice_is_what_its_seed_gives_alone_and_the_prompt_is_read_once(mo
             reply = server.ok(path, n=4, seed=7, **body, **prompt)
             header = len("_assistant\n") if "chat" in path else 1
             assert server.metric("prompt_tokens_total") - before == reply["usage"]["prompt_tokens"] + 3 * header
-            assert reply["usage"]["completion_tokens"] == 48
+            assert reply["usage"]["completion_tokens"] == 4 * length
             for index, choice in enumerate(reply["choices"]):
                 assert choice == server.ok(path, seed=7 + index, **body, **prompt)["choices"][0] | {"index": index}
 
@@ -45,3 +46,9 @@ def test_max_tokens_past_the_context_has_openais_code(client, server):
     body = {"prompt": "a" * 20, "max_tokens": 4090, "policy": "full"}
     codes = [server.post(path, json=body).json()["error"]["code"] for path in ("/v1/completions", "/generate")]
     assert codes == ["context_length_exceeded", "invalid_input"]
+
+
+def test_choices_that_fit_the_queue_all_run_and_more_are_refused_at_once(model):
+    with serve(model, max_running=2, max_queue=4) as server:
+        statuses = [server.post("/v1/completions", json={"prompt": "a", "n": n}).status_code for n in (6, 7)]
+    assert statuses == [200, 400]

@@ -46,6 +46,12 @@ STYLES = {
         template(AT_START, "[CALL]{{ c.name }}[ARGS]{{ c.arguments | tojson }}"),
         f"[CALL]weather[ARGS]{OSLO}[CALL]clock[ARGS]{{}}",
     ),
+    "a space before text only": (
+        template(AT_START, "[CALL]{{ c.name }}[ARGS]{{ c.arguments | tojson }}").replace(
+            "{% else %}{{ m.content }}", "{% else %}{{ ' ' if m.content }}{{ m.content }}"
+        ),
+        f"[CALL]weather[ARGS]{OSLO}[CALL]clock[ARGS]{{}}",
+    ),
     "bare JSON, one call": (
         template(
             AT_START,

@@ -1,5 +1,7 @@
 """/v1/responses, through the `openai` package."""
 
+import json
+
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
@@ -160,3 +162,22 @@ def test_what_is_not_supported_is_refused_by_name(client, body, param, words):
     with pytest.raises(openai.BadRequestError, match=words) as caught:
         client.responses.create(**{"model": "m", "input": "a"} | body)
     assert caught.value.param == param
+
+
+def test_a_client_that_trims_its_input_loses_no_id(server):
+    history, ids = [], []
+    for at, kept in enumerate([7] * 8 + [11]):
+        history.append({"role": "user", "content": f"Question number {at}."})
+        response = server.ok("/v1/responses", input=history[-kept:], policy="sink:window=32", **GREEDY)
+        history, ids = history + response["output"], [*ids, response["id"]]
+    assert {server.get(f"/v1/responses/{id}").status_code for id in ids} == {200}
+
+
+def test_a_response_that_could_not_be_stored_or_read_back_is_refused(model):
+    with serve(model, max_sessions=1) as server:
+        item = {"type": "function_call", "name": "a", "call_id": "\ud83d"}
+        assert server.post("/v1/responses", content=json.dumps({"input": [item], **GREEDY})).status_code == 400
+        server.generate("a", session_id="named")
+        assert (
+            server.post("/v1/responses", json={"input": "a", **GREEDY}).json()["error"]["code"] == "too_many_sessions"
+        )

@@ -107,3 +107,10 @@ def test_a_started_reply_cannot_be_constrained(client):
     with pytest.raises(openai.BadRequestError, match="started"):
         messages = [*ASK, {"role": "assistant", "content": "Well"}]
         client.chat.completions.create(model="m", messages=messages, response_format={"type": "json_object"})
+
+
+def test_a_property_that_is_required_beside_a_reference_is_allowed(client, model):
+    schema = {"$defs": {"d": {"type": "object", "properties": {"a": DIGIT}}}, "$ref": "#/$defs/d", "required": ["b"]}
+    with writing(model, '{"a": 1, "b": 2}'):
+        reply = client.chat.completions.create(model="m", messages=ASK, response_format=format_of(schema))
+    assert reply.choices[0].message.content == '{"a": 1, "b": 2}'

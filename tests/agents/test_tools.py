@@ -206,8 +206,22 @@ def test_bad_tools_are_refused_by_name(client, body, param, words):
     assert caught.value.param == param
 
 
-def test_an_optional_tool_may_have_keywords_that_cannot_be_enforced(client):
-    create(client, tools=[tool("odd", a={"type": "array", "uniqueItems": True})], max_tokens=1)
+@pytest.mark.parametrize("odd", [{"type": "array", "uniqueItems": True}, {"pattern": "^(?!a)"}, {"type": "any"}])
+def test_an_optional_tool_may_have_keywords_that_cannot_be_enforced(client, model, odd):
+    with writing(model, call("odd", '{"a": [1]}')):
+        (made,) = create(client, tools=[tool("odd", a=odd), CLOCK]).choices[0].message.tool_calls
+    assert made.function.arguments == '{"a": [1]}'
+
+
+def test_another_pin_leaves_the_question_pinned_and_a_rewind_to_the_start_leaves_no_tools(client, server, model):
+    history = [{"role": "user", "content": "Pins"}]
+    with writing(model, *[call("clock", "{}")] * 2):
+        first = create(client, history)
+        path, (question,) = f"/sessions/{first.session_id}", first.cache["pins"]
+        server.ok(f"{path}/pins", start=question[1] + 1)
+        assert question in create(client, [*history, *answering(first.choices[0].message, "noon")]).cache["pins"]
+    server.ok(f"{path}/rewind", position=0)
+    assert server.generate("a", session_id=first.session_id)["usage"]["prompt_tokens"] == 1
 
 
 def test_the_example_agent_runs(server, model, capsys, monkeypatch):

@@ -187,3 +187,20 @@ def test_silent_and_half_sent_connections_end_and_a_shutdown_is_quiet():
         client.process.send_signal(signal.SIGTERM)
         client.process.wait(20)
         assert "Traceback" not in client.log()
+
+
+def test_no_turn_starts_on_a_cache_that_the_turn_before_it_is_having_saved(slow_snapshots):
+    begun, may_go = slow_snapshots
+    settings = {"cache_memory": 90 * ENTRY_BYTES, "max_running": 1, "reuse_prefixes": False}
+    with serve(tiny(), **settings) as client, ThreadPoolExecutor(2) as pool:
+        client.generate(random_tokens(70), session_id="big", policy="window:window=60")
+        with client.endless(**SMALL):
+            turns = []
+            for body in ({"policy": "window:window=60"}, {"session_id": "big"}):
+                turns.append(pool.submit(client.generate, "a", **body))
+                wait_until(lambda: client.service.admission.waiting == len(turns))
+        wait_until(lambda: begun)
+        time.sleep(0.2)
+        had_started = turns[1].done() or client.service.admission.running
+        may_go.set()
+        assert not had_started and all(each.result()["token_ids"] for each in turns)

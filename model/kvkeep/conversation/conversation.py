@@ -155,6 +155,7 @@ class Conversation:
             roles=draft.roles(),
             unread=draft.unread,
             checkpoint_at=self._checkpoint_position(request, draft) or None,
+            shares_checkpoint=request.alternatives > 0,
             observer=Scorer(draft.prompt, request.top_logprobs) if request.score_prompt else None,
         )
         turn, is_history = Turn(toolkit.model, session, turn_request), request.history is not None
@@ -220,7 +221,7 @@ class Conversation:
 
     def _checkpoint_position(self, request: Generate, draft: Draft) -> int:
         """Where to keep a copy of the cache, so that taking the newest message back needs no replay. 0: nowhere."""
-        if request.has_alternatives:
+        if request.alternatives:
             return max(draft.kept_tokens, min(draft.start_of(None), draft.end - 1))
         if request.history:
             return draft.start_of(draft.unsettled) if draft.rendered else 0
@@ -283,7 +284,7 @@ class Conversation:
         log.shorten_last_skim(is_final=True)
         session.go_back(log, read_limit=position - log.unread_at(position))
         session.first, session.state = state.first if position else None, None
-        change = Change(log.size, len(state.transcript.within((0, position))), erased=True)
+        change = Change(log.size, len(state.transcript.within((0, position))) if position else 0, erased=True)
         return PlannedTurn(self.toolkit, state, session, change, self._catching_up(), None)
 
     def _catching_up(self) -> Turn | None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.requests import Generate, Pin, Unpin
@@ -58,23 +59,27 @@ def _lasting_pins(log: Log, position: int) -> tuple[Span, ...]:
 def changing_pins(state: ConversationState, request: Pin | Unpin) -> TurnRequest:
     """The turn that adds or removes one pin. If the cache has lost some of what it pins, it is a rebuild."""
     log, position = state.log, state.size.tokens
-    pins, policy, unread = _lasting_pins(log, position), log.policy, log.unread_at(position)
+    pins, policy, unread = log.pins_before(position), log.policy, log.unread_at(position)
     if isinstance(request, Unpin):
-        if policy is None or request.start not in dict(log.pins_before(position)):
+        if policy is None or request.start not in dict(pins):
             starts = ", ".join(str(start) for start, _ in pins[:20]) or "nowhere"
             problem = f"no pin begins at {request.start}; this session's pins begin at {starts}"
             raise UnknownPinError(f"{problem}. What the policy itself pins stays until it is switched", "start")
-        return TurnRequest([], policy, pins=tuple(pin for pin in pins if pin[0] != request.start), unread=unread)
-    span = _span_to_pin(state, request)
+        pins = tuple(pin for pin in pins if pin[0] != request.start)
+        question = log.question_pin if log.question_pin and log.question_pin[0] != request.start else None
+        return TurnRequest([], policy, pins=pins, question_pin=question, unread=unread)
+    span, question = _span_to_pin(state, request), log.question_pin
     assert policy
+    if question and common([question], [span]):  # the lasting pin takes its place
+        pins, question = _lasting_pins(log, position), None
     if span not in pins and (overlap := common(pins, [span])):
         raise InputError(f"the positions from {overlap[0][0]} on are pinned already; let that pin go first", "start")
-    pins = tuple(sorted({*pins, span}))
+    changed = TurnRequest([], policy, pins=(pins := tuple(sorted({*pins, span}))), question_pin=question, unread=unread)
     if not without([span], state.held()):
-        return TurnRequest([], policy, pins=pins, unread=unread)
+        return changed
     size = default_skim(policy, pins) if request.skim is None else request.skim
     skims = unpinned([(0, max(0, position - unread - size))], policy, pins) if size else []
-    return TurnRequest([], policy, rebuild=True, pins=pins, skims=skims, unread=unread)
+    return replace(changed, rebuild=True, skims=skims)
 
 
 def _span_to_pin(state: ConversationState, request: Pin) -> Span:

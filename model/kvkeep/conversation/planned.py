@@ -133,7 +133,7 @@ class PlannedTurn:
     def _read_part(self, messages: Sequence[Message], places: Sequence[Place]) -> tuple[list[Message], list[Place]]:
         """Those of the messages that the stream holds. If it ends inside one, that one is cut short."""
         tokens = self.session.log.tokens
-        whole = sum(place.end <= len(tokens) for place in places)
+        whole = sum(place.end <= len(tokens) for place in places) if tokens else 0
         found = list(messages[:whole]), list(places[:whole])
         if whole < len(places) and places[whole].content_start < len(tokens):
             content = self.toolkit.model.tokenizer.decode(tokens[places[whole].content_start :])

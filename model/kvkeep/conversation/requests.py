@@ -29,7 +29,7 @@ class Generate:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     rules: ReplyRules = field(default_factory=ReplyRules)
     receipt: Receipt | None = None  # to be filled in, and kept with the reply
-    has_alternatives: bool = False  # other replies to the same prompt will follow. See `Alternative`.
+    alternatives: int = 0  # the other replies to the same prompt that will follow. See `Alternative`.
     expect_position: int | None = None
     max_tokens: int | None = 0  # None: `DEFAULT_REPLY_TOKENS`, or as many as the context has room for
     sampling: Sampling = field(default_factory=Sampling)

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from kvkeep.engine.prefix import Prefix
-from kvkeep.engine.reader import Reader
+from kvkeep.engine.reader import Reader, Snapshot
 from kvkeep.engine.session import Session
 
 FEWEST_SAVED = 64  # a prefix is taken only if it saves this many tokens more than the last copy does
 
 
 class Copier:
-    def __init__(self, checkpoint_at: int | None) -> None:
-        self.checkpoint_at = checkpoint_at
+    def __init__(self, checkpoint_at: int | None, shares_checkpoint: bool) -> None:
+        self.checkpoint_at, self._shares_checkpoint = checkpoint_at, shares_checkpoint
+        self.shared: Snapshot | None = None
         # If the turn ends before it reaches one of these positions, the copy is taken where it ends.
         self.prefixes_at: Sequence[int] = ()
         self.on_prefix: Callable[[Prefix], None] | None = None
@@ -34,7 +35,7 @@ class Copier:
             session.checkpoint = None  # first, so that two are never in memory at once
         snapshot = reader.snapshot()
         if is_checkpoint:
-            session.checkpoint = snapshot
+            session.checkpoint, self.shared = snapshot, snapshot if self._shares_checkpoint else None
         if self.on_prefix and reader.position in self.prefixes_at:
             self._last_copy = reader.position
             self.on_prefix(Prefix.of(reader, snapshot))

@@ -52,6 +52,7 @@ class TurnRequest:
     roles: Sequence[RoleStart] = ()  # of the prompt's messages, and of the reply
     unread: int = 0  # with max_tokens 0: leave this many of the stream's last tokens for the next turn to read
     checkpoint_at: int | None = None  # when the reader is at this position, keep a copy of the cache
+    shares_checkpoint: bool = False  # `Turn.branch` has that copy even after the session has dropped it
     observer: Observer | None = None  # for the prompt's tokens after its first `observe_after`
     observe_after: int = 1
     background: bool = False  # runs only while no other turn does

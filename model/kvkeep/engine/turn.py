@@ -60,8 +60,8 @@ class Turn:
         self.has_drafts = False  # in the chunk that it has staged
         self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
         self.skims: list[Span] = []  # what it passes over from there on, while replaying earlier turns too
-        self.copier = Copier(request.checkpoint_at)
-        self.size_before = session.log.size
+        self.copier = Copier(request.checkpoint_at, request.shares_checkpoint)
+        self._log, self.size_before = session.log, session.log.size
         self.start = self.size_before.tokens  # the prompt's first position
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
         self._before = session.first, session.state
@@ -88,7 +88,7 @@ class Turn:
 
     def branch(self) -> Session:
         """A copy of the session from before this turn, which shares the checkpoint. Any thread may call it."""
-        return Session(self.session.log.copy(self.size_before), *self._before, resume=self.session.checkpoint)
+        return Session(self._log.copy(self.size_before), *self._before, resume=self.copier.shared)
 
     def peak_bytes(self) -> int:
         return peak_bytes(self.model, self.session, self.request, self.policy)

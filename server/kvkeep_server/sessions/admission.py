@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from kvkeep.engine.prefix import Prefix
 from kvkeep.engine.turn import Turn
+from kvkeep.errors import InputError
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Record
@@ -48,9 +49,11 @@ class Admission:
     def waiting(self) -> int:
         return len(self._short) + len(self._long)
 
-    def check_room(self) -> None:
+    def check_room(self, turns: int = 1) -> None:
         can_start_now = max(0, self._max_running - len(self.running) - self.waiting)
-        if self.waiting + self.preparing >= self.max_queue + can_start_now:
+        if turns > (most := self.max_queue + self._max_running):
+            raise InputError(f"n is {turns}, and this server takes {most} turns at once; ask for fewer", "n")
+        if self.waiting + self.preparing + turns > self.max_queue + can_start_now:
             raise ApiError(429, "queue_full", "the queue is full; try again shortly, or send fewer at once", retry=True)
 
     def join(self, ticket: Ticket) -> None:
@@ -104,8 +107,7 @@ class Admission:
         memory = self._memory
         while await memory.changed.wait():
             memory.changed.clear()
-            # These wait for a snapshot to be written, and others may go ahead of them.
-            passed = {ticket for ticket in (*self._short, *self._long) if ticket.record.saving}
+            passed = set[Ticket]()  # they wait for snapshots to be written, and others may go ahead of them
             while ticket := self._next(passed):
                 try:
                     if self._make_room(ticket):
@@ -123,7 +125,8 @@ class Admission:
 
     def _next(self, passed: set[Ticket]) -> Ticket | None:
         """The ticket to serve now, or None if all must wait."""
-        short, long = ([each for each in lane if each not in passed] for lane in (self._short, self._long))
+        lanes = self._short, self._long
+        short, long = ([each for each in lane if each not in passed and not each.record.saving] for lane in lanes)
         if len(self.running) >= self._max_running or (ticket := self._first_in_line(short, long)) is None:
             return None
         memory, size = self._memory, self._size(ticket)

@@ -117,6 +117,8 @@ class Chats:
             return False
         if not found.history.trimmed:
             return True
+        if request.receipt:  # starting its stream anew would lose the receipts of the trimmed messages
+            return False
         may_skim = skim_size(self._toolkit, request, state.cache.policy, state.cache.pins)
         return bool(may_skim) and has_let_go(state, found.history, found.chat.session.reader)
 

@@ -106,14 +106,18 @@ class Directory:
     async def make_room_in_store(self, record: Record) -> bool:
         """Count a new session against --max-sessions, deleting the oldest chats if need be. False if it cannot fit."""
         async with self._counting:
+            if record in self._new:
+                return True
             excess = await self.count() + sum(not each.head for each in self._new) + 1 - self._settings.max_sessions
             if excess > 0 and len(await self._expire(0, chats_only=True, most=excess)) < excess:
                 return False
             self._new.add(record)
             return True
 
-    async def check_new(self, record: Record) -> None:
-        if record.key and not record.exists and not record.is_chat and not await self.make_room_in_store(record):
+    async def check_new(self, record: Record, must_be_stored: bool = False) -> None:
+        """A chat is refused only if it `must_be_stored`."""
+        is_new = record.key and not record.exists and (must_be_stored or not record.is_chat)
+        if is_new and not await self.make_room_in_store(record):
             problem = f"the store holds its limit of {self._settings.max_sessions} sessions"
             raise ApiError(
                 429, "too_many_sessions", f"{problem}; delete some, or raise --max-sessions", "session_id", retry=True

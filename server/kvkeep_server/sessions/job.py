@@ -158,7 +158,7 @@ class Job:
             request = replace(request, logprobs=True)
         planned = await self._plan(record, request)
         try:
-            await context.directory.check_new(record)
+            await context.directory.check_new(record, must_be_stored=bool(planned.receipt and record.may_store))
             starter = await self._wait_for_admission(record, planned.turn) if planned.turn else None
             if starter and planned.is_history and starter.has_lost_cache:
                 # Its cache was dropped while it waited. A new plan skims, where this one would replay the whole log.

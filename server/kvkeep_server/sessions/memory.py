@@ -54,6 +54,7 @@ class Memory:
         if record.saving:
             record.saving.cancel()
             record.saving = None
+            self.changed.set()
         record.conversation.unload()
         self.settle(record)
 

@@ -107,7 +107,9 @@ class Renderer:
         return Rendered(tokens[closed:], places[:-1], places[-1], max(DEFAULT_FIRST, first))
 
     def _check(self, message: Message, where: str) -> None:
-        calls = (call.name + json.dumps(call.parsed_arguments(), ensure_ascii=False) for call in message.calls)
+        calls = (
+            call.name + call.id + json.dumps(call.parsed_arguments(), ensure_ascii=False) for call in message.calls
+        )
         try:
             self._tokenizer.check("".join([message.content, message.name, *calls]), where)
         except InputError as error:
@@ -123,7 +125,7 @@ class Renderer:
         """
         reply = next((index for index, message in enumerate(messages) if message.role == "assistant"), 0)
         has_system = reply >= 2 and messages[0].role == "system"
-        if not (has_system and tools and self.tool_style.has_tools):
+        if not (has_system and tools):
             text, edges = self._render(messages, kwargs, tools)
             if not has_system or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
                 return text, edges

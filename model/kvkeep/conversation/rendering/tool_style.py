@@ -81,7 +81,7 @@ def find_tool_style(template: Template, closer: re.Pattern[str]) -> ToolStyle:
     if "described_tool" not in render(tools=[tool]) or "some_result" not in one:
         return ToolStyle()
     # The calls begin where a plain reply's text would, and end at the token that closes the message.
-    header = render_reply("some_reply").partition("some_reply")[0]
+    header = render_reply("some_reply").partition("some_reply")[0].rstrip()
     written = re.escape(json.dumps(arguments))
     call = re.match(f"{re.escape(header)}\\s*(.+?)first_tool(.+?){written}(.*?)(?:{closer.pattern})", one, re.DOTALL)
     if not call:  # it renders no calls, or their arguments are not JSON

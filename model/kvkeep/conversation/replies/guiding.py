@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvkeep.backends.base import Floats
 from kvkeep.conversation.replies.grammar import GrammarWriter, arguments_schema, triggers
-from kvkeep.conversation.replies.rules import ReplyForm
+from kvkeep.conversation.replies.rules import ReplyForm, Tool
 from kvkeep.conversation.replies.schemas import for_grammar
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
@@ -66,6 +67,10 @@ class Guides:
         }
         plain_tags = {name: id for name, id in tags.items() if not added[id].special}
         matcher = _matcher(tokenizer, GrammarWriter(form, tags, plain_tags).write())
+        if matcher.is_error() and form.rules.calling == "auto":
+            tools = tuple(_usable(tokenizer, tool) for tool in form.rules.tools)
+            form = replace(form, rules=replace(form.rules, tools=tools))
+            matcher = _matcher(tokenizer, GrammarWriter(form, tags, plain_tags).write())
         if matcher.is_error():
             raise _fault(tokenizer, form, matcher)
         return partial(Guide, matcher, tokenizer, form)
@@ -88,6 +93,12 @@ def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # some faults show only now
     return matcher
+
+
+def _usable(tokenizer: LLTokenizer, tool: Tool) -> Tool:
+    """An optional tool whose schema cannot be compiled even leniently takes any object, unless it is strict."""
+    is_faulty = _matcher(tokenizer, f"start: %json {arguments_schema(tool, is_required=False)}").is_error()
+    return tool._replace(parameters={"additionalProperties": True}) if is_faulty and not tool.is_strict else tool
 
 
 def _fault(tokenizer: LLTokenizer, form: ReplyForm, whole: LLMatcher) -> InputError:

@@ -12,8 +12,7 @@ OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "any
 
 def for_grammar(schema: Mapping[str, Any], is_lenient: bool = False) -> str:
     """With `is_lenient`, keywords that cannot be enforced are skipped. Otherwise they are an error."""
-    text = json.dumps(schema)
-    prepared = schema if '"allOf"' in text else _closed(schema)
+    prepared = schema if _combines(schema) else _closed(schema)
     return json.dumps({**prepared, "x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}})
 
 
@@ -23,9 +22,9 @@ def _closed(schema: Any) -> Any:
         return schema
     closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
     for key in ("properties", "$defs", "definitions"):
-        if isinstance(schema.get(key), dict) and (key == "properties" or not _extends_a_definition(schema)):
+        if isinstance(schema.get(key), dict):
             closed[key] = {name: _closed(each) for name, each in schema[key].items()}
-    for key in ("prefixItems",) if listed else ("prefixItems", "anyOf"):
+    for key in ("prefixItems", "anyOf"):
         if isinstance(schema.get(key), list):
             closed[key] = list(map(_closed, schema[key]))
     if "items" in schema:
@@ -38,7 +37,9 @@ def _closed(schema: Any) -> Any:
     return closed
 
 
-def _extends_a_definition(schema: Any) -> bool:
+def _combines(schema: Any) -> bool:
+    """Whether any object gets its properties from several places. Closing one of them could rule out the others'."""
     if isinstance(schema, Mapping):
-        return ("$ref" in schema and "properties" in schema) or any(map(_extends_a_definition, schema.values()))
-    return isinstance(schema, list) and any(map(_extends_a_definition, schema))
+        extends = {"$ref", "anyOf"} & schema.keys() and {"properties", "required", "minProperties"} & schema.keys()
+        return bool(extends) or "allOf" in schema or any(map(_combines, schema.values()))
+    return isinstance(schema, list) and any(map(_combines, schema))

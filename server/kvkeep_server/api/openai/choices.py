@@ -17,7 +17,7 @@ T = TypeVar("T")
 class Choices:
     def __init__(self, caller: Caller, target: Target, request: Generate, count: int) -> None:
         self._caller, self._count = caller, count
-        self.first = caller.service.start(target, replace(request, has_alternatives=count > 1), caller.size)
+        self.first = caller.service.start(target, replace(request, alternatives=count - 1), caller.size)
         self.jobs = [self.first]
 
     async def whole(self) -> None:
