@@ -1,17 +1,30 @@
-"""The playground in headless Chromium, against real servers."""
+"""The playground in a headless browser, against real servers: what it shows, and its controls."""
 
-import contextlib
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import (
+    choose,
+    expected,
+    figure,
+    fork,
+    idle,
+    launch,
+    make_chat_model,
+    new_chat,
+    pinned_and_window,
+    said,
+    say,
+    set_reply_length,
+    shown,
+    visit,
+)
 from kvkeep.models.load import load_model
-from programs import need
 from serving import serve, wait_until
-from tiny import CHATML, make_checkpoint, tiny
+from tiny import tiny
 
 SYSTEM = "You are a helpful assistant. Answer briefly."
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; </p><script>document.title=2</script>'
@@ -30,83 +43,27 @@ class Loud(ScoredPolicy):
         return entries.values.abs().amax(-1) ** self.power
 '''
 PYRAMID = Path(__file__).parents[2] / "examples" / "pyramid_kv.py"
-expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"))
+    with launch() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
-    model = make_checkpoint(folder, max_position_embeddings=2048)
-    Path(model, "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML, "eos_token": "<|im_end|>"}))
     (folder / "loud_playground.py").write_text(PLUGIN)
     plugins = [str(folder / "loud_playground.py"), str(PYRAMID)]
-    with serve(load_model(model, device="cpu", threads=1), plugin=plugins) as client:
+    with serve(load_model(make_chat_model(folder), device="cpu", threads=1), plugin=plugins) as client:
         yield client
-
-
-@contextlib.contextmanager
-def visit(browser, server, **options):
-    """Every visit must stay on its server, within the page's security policy, and free of script errors."""
-    with browser.new_context(**options) as context:
-        page, faults, requests = context.new_page(), [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: requests.append(request))
-        page.sessions = lambda: list(dict.fromkeys(filter(None, (r.headers.get("x-session-id") for r in requests))))
-        page.goto(server.url)
-        yield page
-        assert faults == []
-        assert [request.url for request in requests if not request.url.startswith(f"{server.url}/")] == []
 
 
 @pytest.fixture
 def page(browser, server):
-    with visit(browser, server) as page:
-        expect(page.locator(".pane")).to_have_count(1)
-        set_reply_length(page, 12)
+    with new_chat(browser, server) as page:
         yield page
-
-
-def set_reply_length(page, tokens):
-    page.locator("#max-tokens").evaluate("(input, tokens) => input.value = tokens", tokens)
-
-
-def idle(page):
-    expect(page.locator("#panes")).to_have_attribute("aria-busy", "false")
-
-
-def say(page, text):
-    page.locator("#message").fill(text)
-    page.locator("#message").press("Enter")
-    idle(page)
-
-
-def choose(pane, name, **parameters):
-    pane.locator("select").first.select_option(name)
-    for parameter, value in parameters.items():
-        pane.locator(f"input[name={parameter}]").fill(str(value))
-
-
-def shown(pane):
-    """[(character, state)] of the whole transcript, the template's tokens included."""
-    spans = pane.locator(".message span").evaluate_all("all => all.map(span => [span.textContent, span.classList[0]])")
-    return [(character, state) for text, state in spans for character in text]
-
-
-def expected(server, session, state):
-    pieces = server.get(f"/sessions/{session}/tokens").json()["pieces"]
-    return [(character, state(position, len(pieces))) for position, piece in enumerate(pieces) for character in piece]
-
-
-def pinned_and_window(pins, window):
-    """From the policies' definition. The last token has been sampled but not read, so it is beside the window."""
-    return lambda at, length: "pinned" if at in pins else "kept" if at >= length - 1 - window else "evicted"
 
 
 def held_by_head(server, session):
@@ -154,16 +111,6 @@ def assert_map_is_the_routes(pane, server, session):
     return entries
 
 
-def said(pane, role):
-    return pane.locator(f".message.{role} p").evaluate_all(
-        "all => all.map(p => [...p.querySelectorAll('span:not(.template)')].map(span => span.textContent).join(''))"
-    )
-
-
-def figure(pane, name):
-    return pane.locator(f"[data-figure={name}]").inner_text()
-
-
 def test_the_tour_evicts_and_every_character_has_its_positions_shade(page, server):
     for step in page.locator("#tour [data-message]").all():
         step.click()
@@ -173,8 +120,8 @@ def test_the_tour_evicts_and_every_character_has_its_positions_shade(page, serve
     first = len(f"_system\n{SYSTEM}_\n")  # the tokenizer has a token for each byte
     assert cache["policy"] == {"name": "sink", "first": first, "window": 96, "recall": 0}
     assert shown(page) == expected(server, session, pinned_and_window(range(first), 96))
-    assert said(page, "system") == [SYSTEM] and said(page, "user")[2] == "What is my dog called?"
-    assert page.locator(".user .evicted:visible").first.inner_text().startswith("My dog")
+    assert said(page, "system") == [SYSTEM] and said(page, "user")[2] == "What's my name?"
+    assert page.locator(".user .evicted:visible").first.inner_text().startswith("Hi! My name")
     assert figure(page, "entries") == f"{first + 96} / {first + 96}"
     assert figure(page, "evicted") == page.locator(".legend .evicted b").inner_text() == str(cache["evicted"])
     assert figure(page, "firstToken").endswith(" ms") and figure(page, "perToken").endswith(" ms")
@@ -192,6 +139,8 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     assert said(left, "user") == said(right, "user") and len(said(left, "user")) == 3
     assert left.locator(".message .recalled").count() == 0
     assert "walrus" in "".join(right.locator(".message .recalled").all_text_contents())
+    for pane in (left, right):
+        assert figure(pane, "evicted") == pane.locator(".legend .evicted b").inner_text()
 
     choose(right, "h2o", budget=64, first=4, window=16)
     say(page, "And now?")
@@ -199,6 +148,7 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     sessions = [server.get(f"/sessions/{session}").json() for session in (original, copy)]
     assert [session["cache"]["policy"]["name"] for session in sessions] == ["sink", "h2o"]
     assert shown(right) == expected(server, copy, by_heads(held_by_head(server, copy), first=4))
+    assert figure(right, "evicted") == right.locator(".legend .evicted b").inner_text()
 
     left.locator(".close").click()
     expect(page.locator(".pane")).to_have_count(1)
@@ -340,15 +290,15 @@ def test_the_picker_is_made_from_the_servers_policies_and_a_refusal_loses_nothin
 def test_text_from_the_user_the_model_and_a_plugin_stays_text(page):
     def write_markup(route):
         reply = route.fetch().json()
-        if reply["start"]:  # the model's reply, not the prompt
-            reply["pieces"][0] = MARKUP
+        if reply["start"]:  # with the model's reply, not only the prompt
+            reply["pieces"][-1] = MARKUP
         route.fulfill(json=reply)
 
     page.route("**/tokens?*", write_markup)
     choose(page, "loud", budget=256)
     say(page, message := f"{MARKUP} 안녕 👩‍🚀\n<|im_end|>")
     assert said(page, "user") == [message]
-    assert page.locator(".assistant p").text_content().startswith(MARKUP)
+    assert page.locator(".assistant p").text_content().endswith(MARKUP)
     assert MARKUP in page.locator(".about").inner_text()
     assert page.locator(".transcript, .about, #spoken").locator("img, b, script").count() == 0
     assert page.title() == "kvkeep playground"
@@ -363,8 +313,9 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
         pytest.fail(f"Tab never reaches {selector}")
 
     with serve(tiny(), api_key=["secret"]) as server, visit(browser, server) as page:
-        for key in ("wrong", "secret"):
+        for problem, key in (("needs an API key", "wrong"), ("refused this API key", "secret")):
             expect(page.locator("#key-needed")).to_be_visible()
+            expect(page.locator("#key-needed")).to_contain_text(problem)
             tab_to("#key")
             page.keyboard.press("ControlOrMeta+a")
             page.keyboard.type(key)
@@ -386,8 +337,12 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
         sessions = server.get("/sessions", headers={"Authorization": "Bearer secret"}).json()["sessions"]
         assert sorted(session["cache"]["policy"]["name"] for session in sessions) == ["full", "sink"]
 
+        before = shown(page), said(page, "assistant")
         page.reload()
-        expect(page.locator(".pane")).to_have_count(1)
+        expect(page.locator(".pane")).to_have_count(2)
+        idle(page)
+        assert said(page, "user") == ["Once\nupon"] * 2 and (shown(page), said(page, "assistant")) == before
+        page.locator("#reset").press("Enter")
         wait_until(lambda: server.metric("stored_sessions") == 0)
 
 
@@ -430,3 +385,42 @@ def test_a_click_pins_an_evicted_message_and_another_lets_it_go(page, server):
     idle(page)
     button.click()
     expect(text).to_have_class("evicted")
+
+
+@pytest.mark.parametrize("size", [(844, 340), (360, 560), (360, 300)], ids=str)
+def test_on_a_small_screen_the_reply_and_an_error_are_in_view(browser, server, size):
+    with new_chat(browser, server, viewport={"width": size[0], "height": size[1]}) as page:
+        choose(page, "fade", budget=128, first=4)  # it has the most fields, and a warning
+        page.locator("summary").click()
+        say(page, "This message takes several lines of a small screen. " * 6)
+        expect(page.locator(".assistant p")).to_be_in_viewport(ratio=0.9)
+
+        left, right = fork(page)
+        choose(left, "fade", budget="many")
+        right.locator("select").first.focus()
+        say(page, "Hello")
+        expect(left.locator(".error")).to_contain_text("budget")
+        expect(left.locator(".error")).to_be_in_viewport(ratio=0.99)
+        expect(page.locator("#send")).to_be_in_viewport(ratio=1)
+
+
+def test_a_repeated_press_counts_once_and_enter_in_a_policy_field_does_nothing(page, server):
+    posts = []
+    page.on("request", lambda request: request.method != "GET" and posts.append(request.url.rpartition("/")[2]))
+    page.locator("#message").fill("user")  # the template has this word too
+    page.locator("#send").dblclick()
+    idle(page)
+    page.locator("#message").fill("Again")
+    page.locator("#send").focus()
+    for _ in range(3):  # a key that is held down
+        page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
+    idle(page)
+    assert said(page, "user") == ["user", "Again"] and len(said(page, "assistant")) == 2
+    assert page.locator(".user .template").first.text_content() == "<|im_start|>user\n"
+
+    page.locator("input[name=window]").press("Enter")
+    _, right = fork(page)
+    right.locator(".close").dblclick()  # the other side's Rebuild moves under the pointer
+    idle(page)
+    assert posts == [*["generate"] * 4, "fork", page.sessions()[1]]

@@ -1,69 +1,109 @@
 // The server's routes. Paths are relative, so that the page works below a proxy's prefix.
 
+// A network cut often gives no error, only silence. While it reads a prompt, the server sends a line every 2 seconds.
+const LONGEST_SILENCE_MS = 20_000;
+const TOKENS_A_PAGE = 8192;
+
 export class ApiError extends Error {
-  constructor(message, status, param) {
+  /** `status` is undefined if the server gave no answer. `code` and `param` are the server's. */
+  constructor({ message, status, code, param }) {
     super(message);
-    this.status = status;
-    this.param = param;
+    Object.assign(this, { status, code, param });
+  }
+
+  /** Whether the same request may succeed later. */
+  get isTemporary() {
+    return !this.status || this.status === 429 || this.status >= 500 || this.code === "session_busy";
   }
 }
 
+const connectionFailed = () => new ApiError({ message: "The connection to the server failed." });
+
 export const access = { key: "", onRefused() {} };
 
-async function request(method, path, { session, body, ...options } = {}) {
+/** Yields the response's body as it arrives. With `mayBeSilent`, the server may take any time to answer. */
+async function* request(method, path, { session, body, signal, mayBeSilent, keepalive } = {}) {
   const headers = { "Content-Type": "application/json" };
   if (access.key) headers.Authorization = `Bearer ${access.key}`;
   // Balancers route by this header.
   if (session) headers["X-Session-ID"] = session;
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), ...options }).catch(lost);
-  if (response.ok) return response;
-  if (response.status === 401) access.onRefused();
-  const { error } = await response.json().catch(() => ({}));
-  throw new ApiError(error?.message ?? `The server answered ${response.status}.`, response.status, error?.param);
+
+  const silence = new AbortController();
+  const waitFor = async (promise) => {
+    const timer = mayBeSilent ? undefined : setTimeout(() => silence.abort(), LONGEST_SILENCE_MS);
+    try {
+      return await promise;
+    } catch {
+      signal?.throwIfAborted();
+      throw connectionFailed();
+    } finally {
+      clearTimeout(timer);
+    }
+  };
+
+  const either = AbortSignal.any([silence.signal, signal].filter(Boolean));
+  const response = await waitFor(fetch(path, { method, headers, body: JSON.stringify(body), signal: either, keepalive }));
+  if (!response.ok) {
+    const { status } = response;
+    const { error } = await waitFor(response.json()).catch(() => ({}));
+    if (status === 401) access.onRefused();
+    throw new ApiError({ message: `The server answered ${status}.`, ...error, status });
+  }
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let chunk; !(chunk = await waitFor(reader.read())).done; ) yield chunk.value;
 }
 
-function lost(error) {
-  throw error.name === "AbortError" ? error : new ApiError("The server cannot be reached. Is it still running?");
+async function json(method, path, options) {
+  let text = "";
+  for await (const chunk of request(method, path, options)) text += chunk;
+  return JSON.parse(text);
 }
 
-const json = async (...parts) => (await request(...parts)).json().catch(lost);
+const look = (session, path, signal) => json("GET", `sessions/${session}${path}`, { session, signal });
+// These may have to read the whole session again, and they send nothing meanwhile.
+const change = (method, session, path, body, signal) =>
+  json(method, `sessions/${session}${path}`, { session, body, signal, mayBeSilent: true });
 
 export const health = () => json("GET", "health");
 export const policies = async () => (await json("GET", "policies")).policies;
-export const describe = (session) => json("GET", `sessions/${session}`, { session });
-export const heads = (session) => json("GET", `sessions/${session}/heads`, { session });
-export const generate = (session, body, signal) => json("POST", "generate", { session, body, signal });
-export const pin = (session, body, signal) => json("POST", `sessions/${session}/pins`, { session, body, signal });
-export const unpin = (session, start, signal) => json("DELETE", `sessions/${session}/pins/${start}`, { session, signal });
-export const forget = (session) => request("DELETE", `sessions/${session}`, { session, keepalive: true });
-export const fork = (session, copy) => json("POST", `sessions/${session}/fork`, { session, body: { session_id: copy } });
+export const describe = (session, signal) => look(session, "", signal);
+export const heads = (session, signal) => look(session, "/heads", signal);
+export const pin = (session, range, signal) => change("POST", session, "/pins", range, signal);
+export const unpin = (session, start, signal) => change("DELETE", session, `/pins/${start}`, undefined, signal);
+export const rewind = (session, position, signal) => change("POST", session, "/rewind", { position }, signal);
+export const fork = (session, copy, signal) => change("POST", session, "/fork", { session_id: copy }, signal);
+export const forget = (session) => json("DELETE", `sessions/${session}`, { session, keepalive: true });
 
 /** The text of each token in [start, end). */
-export async function pieces(session, start, end) {
+export async function pieces(session, start, end, signal) {
   let found = [];
-  for (let from = start; from < end; from += 8192) {
-    const path = `sessions/${session}/tokens?start=${from}&end=${Math.min(end, from + 8192)}`;
-    found = found.concat((await json("GET", path, { session })).pieces);
+  for (let from = start; from < end; from += TOKENS_A_PAGE) {
+    const page = await look(session, `/tokens?start=${from}&end=${Math.min(end, from + TOKENS_A_PAGE)}`, signal);
+    found = found.concat(page.pieces);
   }
   return found;
 }
 
-/** Calls `onToken` with each token's event, and gives the last event. */
-export async function stream(session, body, signal, onToken) {
-  const response = await request("POST", "generate", { session, body: { ...body, stream: true }, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+/** The session's messages, without the first `skip` of them. */
+export async function messages(session, skip, signal) {
+  const page = await look(session, `/messages?after=${skip}&limit=1000`, signal);
+  return page.next === null ? page.messages : page.messages.concat(await messages(session, page.next, signal));
+}
+
+/** Runs a turn as a stream. Calls `onToken` with each token's event, and returns the last event. */
+export async function generate(session, body, signal, onToken = () => {}) {
   let pending = "";
   let last;
-  for (let chunk; !(chunk = await reader.read().catch(lost)).done; ) {
-    const lines = (pending + chunk.value).split("\n");
+  for await (const chunk of request("POST", "generate", { session, body: { ...body, stream: true }, signal })) {
+    const lines = (pending + chunk).split("\n");
     pending = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(event.error.message);
+      if (event.error) throw new ApiError(event.error);
       if (event.done) last = event;
       else onToken(event);
     }
   }
-  if (!last) throw new ApiError("The reply was cut off.");
+  if (!last) throw connectionFailed();
   return last;
 }

@@ -1,178 +1,200 @@
-// One session on the server, and what the page knows of it.
+// One session on the server, and what the page does to it.
+//
+// Sending a message takes two requests: `read`, and then `reply`. They give the same tokens as a single request, and
+// between the two the page learns where the prompt ends and what was recalled, so it can shade while it streams.
+// The message counts as sent only after `confirm`. Until then, `refresh` removes it from the session again.
 
 import * as api from "./api.js";
-import { contentRange, toMessages } from "./messages.js";
-import { heldByAny, pinAt } from "./shading.js";
+import { contentRange } from "./messages.js";
+import { pinAt } from "./shading.js";
+import { describeWhenFree, EMPTY, endOfMessages, fetchSnapshot } from "./snapshot.js";
 
-const SETTLE_TRIES = 100;
 // Not randomUUID, which a page served over plain HTTP to a phone does not have.
 const newId = () => `playground-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+const NO_TURN = { recalled: [], warnings: [] };
 
 export class Chat {
-  id = newId();
-  messages = [];
-  /** The reply as it is streamed. The server's log then replaces it: a stopped turn has more, a failed one nothing. */
+  snapshot = EMPTY;
+  /** Whether the server may hold something else than `snapshot`, as after a stopped or failed request. */
+  isStale = false;
+  /** The reply as it is streamed: a message, with the cache's `entries`. The next snapshot replaces it. */
   draft = null;
-  /** The session as the server last gave it: {cache, kept, held}. All heads hold `kept`, and at least one `held`. */
-  session = null;
-  /** What each head held at that time, or null if the server did not say. */
-  heads = null;
-  /** The server's warnings about the last turn. */
-  warnings = [];
-  /** Its figures as of the newest token: {position, entries, evicted, bytes, firstToken, perToken}. */
-  now = { position: 0 };
-  hasTemplate = true;
   onChange = () => {};
-  /** The request for `heads`, while it is in flight. It holds the session, so whatever else needs the session waits. */
-  #listing = null;
+  /** The snapshot and the last turn from before the unconfirmed message. */
+  #before = null;
 
-  /** The tokens that `messages` hold. */
-  get position() {
-    return this.session?.cache.position ?? 0;
+  /** `saved` is what `toJSON` gave. The messages are not in it, and `refresh` fetches them. */
+  constructor(saved = {}) {
+    this.id = saved.id ?? newId();
+    this.hasSent = saved.hasSent ?? false;
+    /** Null while the model has a chat template. Otherwise the page has to note where each message lies. */
+    this.plainPlaces = saved.plainPlaces ?? null;
+    /** What only a turn's own response tells: {questionEnd, recalled, warnings, firstToken, perToken}. */
+    this.lastTurn = saved.lastTurn ?? NO_TURN;
+    /** {rewindTo, latestStart}: where the earlier messages end, and where this message's latest request began. */
+    this.unconfirmed = saved.unconfirmed ?? null;
+    this.isStale = this.#mayExist;
   }
 
-  /**
-   * A turn is two requests, one to read and one to generate. That gives the same tokens as a single request, and
-   * between the two the page learns where the prompt ends and what was recalled, so it can shade while it streams.
-   */
-  async say(text, policy, { system, ...sampling }, signal) {
-    const said = [{ role: "user", content: text }];
-    if (system && !this.position && this.hasTemplate) said.unshift({ role: "system", content: system });
-    await this.#listing;
-    // After a lost connection, the server may hold more or less of the last reply than was shown.
-    if (this.draft) await this.#catchUp([{ role: "assistant" }]);
-    const began = performance.now();
-    let read;
-    try {
-      read = await this.#read(said, policy, signal);
-    } catch (error) {
-      if (signal.aborted) await this.#catchUp(this.hasTemplate ? said : said.slice(-1));
+  toJSON() {
+    const { id, hasSent, plainPlaces, lastTurn, unconfirmed } = this;
+    return { id, hasSent, plainPlaces, lastTurn, unconfirmed };
+  }
+
+  get position() {
+    return this.snapshot.cache.position;
+  }
+
+  get hasTemplate() {
+    return !this.plainPlaces;
+  }
+
+  get #mayExist() {
+    return this.hasSent || Boolean(this.unconfirmed);
+  }
+
+  /** Removes an unconfirmed message from the session, and fetches the session again if it has changed. */
+  async refresh(signal) {
+    if (!this.#mayExist) return;
+    const wasStale = this.isStale;
+    this.isStale = true;
+    let session = await describeWhenFree(this.id, signal).catch((error) => {
+      // A first message that was refused, or stopped early, leaves no session.
+      if (error.code === "unknown_session" && !this.hasSent) return { cache: EMPTY.cache };
       throw error;
-    }
-    const reading = performance.now() - began;
-    this.warnings = read.cache.warnings ?? [];
-    await this.#catchUp(this.hasTemplate ? said : said.slice(-1), read.cache.recalled);
-    return this.#reply(sampling, signal, reading);
+    });
+    if (this.#endsInUnconfirmed(session)) session = await api.rewind(this.id, this.unconfirmed.rewindTo, signal);
+    // The stopped request may still be on its way to the server, so the next refresh looks for it again.
+    if (this.unconfirmed) this.unconfirmed.latestStart = this.unconfirmed.rewindTo;
+    if (wasStale || session.cache.position !== this.position) await this.#show(session, EMPTY, signal);
+    this.isStale = false;
+  }
+
+  /** Adds the message to the session, without a reply. Call `refresh` first. */
+  async read(text, policy, system, signal) {
+    const began = performance.now();
+    this.#before = { snapshot: this.snapshot, lastTurn: this.lastTurn };
+    this.unconfirmed = { rewindTo: endOfMessages(this.snapshot), latestStart: this.position };
+    this.isStale = true;
+    const { cache } = await this.#readAsMessageOrPrompt(text, policy, system, signal);
+    const reading = (performance.now() - began) / 1000;
+    this.#notePlain("user", text, cache.position);
+    await this.#showOwnChange(signal);
+    this.lastTurn = { ...this.lastTurn, recalled: cache.recalled, warnings: cache.warnings ?? [], reading };
+  }
+
+  /** Streams the reply to the message just read, and returns its text. */
+  async reply(sampling, onFirstToken, signal) {
+    const { position } = this;
+    const began = performance.now();
+    const parts = [];
+    let first;
+    const onToken = ({ text, entries }) => {
+      first ??= performance.now();
+      parts.push({ position: position + parts.length, text, template: false });
+      this.draft = { role: "assistant", parts, entries };
+      this.lastTurn.firstToken = this.lastTurn.reading + (first - began) / 1000;
+      if (parts.length > 1) this.lastTurn.perToken = (performance.now() - first) / 1000 / (parts.length - 1);
+      else onFirstToken();
+      this.onChange();
+    };
+    this.unconfirmed.latestStart = position;
+    this.isStale = true;
+    const { cache } = await api.generate(this.id, { ...sampling, expect_position: position }, signal, onToken);
+    const text = parts.map((part) => part.text).join("");
+    this.lastTurn.warnings = [...new Set([...this.lastTurn.warnings, ...(cache.warnings ?? [])])];
+    this.#notePlain("assistant", text, cache.position);
+    await this.#showOwnChange(signal);
+    return text;
+  }
+
+  /** The message stays in the session, whatever becomes of its reply. */
+  confirm() {
+    this.unconfirmed = this.#before = null;
+    this.hasSent = true;
+  }
+
+  /** Shows the chat as it was before the unconfirmed message, even if the server cannot be reached. */
+  withdraw() {
+    if (!this.#before) return;
+    Object.assign(this, this.#before, { isStale: true });
+    this.#before = null;
+    this.onChange();
   }
 
   async rebuild(policy, signal) {
-    await this.#listing;
-    try {
-      const { cache } = await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
-      this.warnings = cache.warnings ?? [];
-    } finally {
-      await this.#catchUp([{ role: "assistant" }]);
-    }
+    await this.refresh(signal);
+    this.isStale = true;
+    const { cache } = await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
+    this.lastTurn = { ...this.lastTurn, recalled: [], warnings: cache.warnings ?? [] };
+    await this.#showOwnChange(signal);
   }
 
   /** Pins the message, or lets its pin go. */
   async togglePin(message, signal) {
-    await this.#listing;
+    await this.refresh(signal);
     const [start, end] = contentRange(message);
-    const pin = pinAt(this.session, start);
-    try {
-      if (pin) await api.unpin(this.id, pin[0], signal);
-      // Without a template the server knows no messages, and so needs the end too.
-      else await api.pin(this.id, this.hasTemplate ? { start } : { start, end }, signal);
-    } finally {
-      await this.#catchUp([{ role: "assistant" }]);
-    }
+    const pin = pinAt(this.snapshot, start);
+    this.isStale = true;
+    if (pin) await api.unpin(this.id, pin[0], signal);
+    // Without a template the server knows no messages, and so needs the end too.
+    else await api.pin(this.id, this.hasTemplate ? { start } : { start, end }, signal);
+    this.lastTurn = { ...this.lastTurn, recalled: [] };
+    await this.#showOwnChange(signal);
   }
 
-  async fork() {
-    await this.#listing;
-    const copy = new Chat();
-    const { messages, draft, session, heads, warnings, now, hasTemplate } = this;
-    if (this.position) await api.fork(this.id, copy.id);
-    // The listing of heads can be megabytes and is never changed, so the two chats share it.
-    return Object.assign(copy, structuredClone({ messages, draft, session, warnings, now, hasTemplate }), { heads });
+  async fork(signal) {
+    await this.refresh(signal);
+    const { plainPlaces, lastTurn } = this;
+    const copy = new Chat(structuredClone({ plainPlaces, lastTurn }));
+    if (this.position) await api.fork(this.id, copy.id, signal);
+    return Object.assign(copy, { snapshot: this.snapshot, hasSent: this.position > 0 });
   }
 
   /** If this fails, the session expires on the server in time. */
   forget() {
-    if (this.#listing) this.#listing.then(() => this.forget());
-    else if (this.position) api.forget(this.id).catch(() => {});
+    if (this.#mayExist) api.forget(this.id).catch(() => {});
   }
 
-  async #read(said, policy, signal) {
+  /** A duplicate of this tab shares the session. A turn that began after this tab's latest request is that tab's. */
+  #endsInUnconfirmed({ cache, last_turn }) {
+    if (!this.unconfirmed || !last_turn) return false;
+    return cache.position > this.unconfirmed.rewindTo && last_turn.start <= this.unconfirmed.latestStart;
+  }
+
+  async #readAsMessageOrPrompt(text, policy, system, signal) {
     const body = { policy, max_tokens: 0, expect_position: this.position };
     if (this.hasTemplate) {
+      const messages = [{ role: "user", content: text }];
+      if (system && !this.position) messages.unshift({ role: "system", content: system });
       try {
-        return await api.generate(this.id, { ...body, messages: said }, signal);
+        return await api.generate(this.id, { ...body, messages }, signal);
       } catch (error) {
         // Other faults of `messages`, such as a system message past the budget, are the user's to see.
         if (error.param !== "messages" || !error.message.includes("no chat template")) throw error;
-        this.hasTemplate = false;
+        this.plainPlaces = [];
       }
     }
-    return api.generate(this.id, { ...body, prompt: said.at(-1).content }, signal);
+    return api.generate(this.id, { ...body, prompt: text }, signal);
   }
 
-  async #reply(sampling, signal, reading) {
-    const before = this.now;
-    const reply = { role: "assistant", parts: [] };
-    const unread = before.position - ((this.session.held ?? this.session.kept).at(-1)?.[1] ?? 0);
-    const began = performance.now();
-    let first;
-    this.draft = reply;
-    const onToken = ({ text, entries }) => {
-      const count = reply.parts.push({ position: this.now.position, text, template: false });
-      first ??= performance.now();
-      this.now = {
-        position: before.position + count,
-        entries,
-        evicted: before.evicted + before.entries + unread + count - 1 - entries,
-        bytes: (before.bytes / before.entries) * entries,
-        firstToken: (reading + first - began) / 1000,
-        perToken: count > 1 ? (performance.now() - first) / 1000 / (count - 1) : undefined,
-      };
-      this.onChange();
-    };
-    const text = () => reply.parts.map((part) => part.text).join("");
-    let ended;
-    try {
-      ended = await api.stream(this.id, { ...sampling, expect_position: before.position }, signal, onToken);
-      this.warnings = [...new Set([...this.warnings, ...(ended.cache.warnings ?? [])])];
-      return text();
-    } finally {
-      await this.#catchUp([{ role: "assistant", content: ended ? text() : undefined }], this.session.cache.recalled);
-    }
+  #notePlain(role, content, end) {
+    this.plainPlaces?.push({ role, content, start: this.position, end });
   }
 
-  /** Adds the tokens that the session has gained, as the messages `said`. */
-  async #catchUp(said, recalled = []) {
-    const session = await this.#settled();
-    if (!session) return;
-    const { position, entries, evicted, bytes } = session.cache;
-    const pieces = await api.pieces(this.id, this.position, position);
-    this.heads = await this.#listHeads();
-    this.messages.push(...toMessages(pieces, this.position, said));
+  /** After a request that succeeded, the earlier messages are known to be unchanged. */
+  async #showOwnChange(signal) {
+    await this.#show(await describeWhenFree(this.id, signal), this.snapshot, signal);
+    this.isStale = false;
+  }
+
+  async #show(session, known, signal) {
+    this.snapshot = await fetchSnapshot(session, known, this.plainPlaces, signal);
+    const { places } = this.snapshot;
+    if (this.plainPlaces) this.plainPlaces = [...places];
+    const questionEnd = places.findLast(({ role }) => role === "user")?.end;
+    if (questionEnd !== this.lastTurn.questionEnd) this.lastTurn = { ...NO_TURN, questionEnd };
     this.draft = null;
-    this.session = { kept: session.kept, held: this.heads && heldByAny(this.heads), cache: { ...session.cache, recalled } };
-    this.now = { ...this.now, position, entries, evicted, bytes };
     this.onChange();
-  }
-
-  /** Gives null on a failure, since the chat can go on without its map. */
-  async #listHeads() {
-    this.#listing = api.heads(this.id).catch(() => null);
-    const heads = await this.#listing;
-    this.#listing = null;
-    return heads;
-  }
-
-  /** The server needs a moment to notice that a turn was stopped. Stopped early, a first turn leaves no session. */
-  async #settled() {
-    for (let tries = 0; tries < SETTLE_TRIES; tries++) {
-      try {
-        const session = await api.describe(this.id);
-        if (!session.busy) return session;
-      } catch (error) {
-        if (error.status === 404 && !this.position) return null;
-        throw error;
-      }
-      await new Promise((resolve) => setTimeout(resolve, 100));
-    }
-    throw new api.ApiError("The server is still busy with this chat. Start a new one.");
   }
 }

@@ -2,41 +2,51 @@
 
 import * as api from "./api.js";
 import { Chat } from "./chat.js";
+import { Composer } from "./composer.js";
+import { explain } from "./errors.js";
 import { Pane } from "./pane.js";
-import { setUpSettings, turnSettings } from "./settings.js";
+import { settingsToSave, setUpSettings, turnSettings } from "./settings.js";
+import { loadState, saveState } from "./storage.js";
+import { RETRY_MS, Work } from "./work.js";
 
 const byId = (id) => document.getElementById(id);
 const forkButtons = [byId("fork"), byId("tour-fork")];
+const saved = loadState();
+const composer = new Composer(byId("composer"), saved.unsent ?? "");
+const work = new Work(update);
 const panes = [];
 let policies;
-let running = null; // stops the work in progress
+let nextConnect;
 
 async function connect() {
+  clearTimeout(nextConnect);
   try {
     policies = await api.policies();
-    if (!panes.length) addPane(new Chat(), { name: "sink" });
+    if (!panes.length) {
+      for (const { chat, spec, showsHeads } of saved.panes ?? [{}]) addPane(new Chat(chat), spec, showsHeads);
+    }
+    const stale = panes.filter(({ chat }) => chat.isStale);
+    if (!work.isRunning) work.run(stale);
     byId("model").textContent = (await api.health()).model;
     byId("error").hidden = true;
   } catch (error) {
-    const text = error.status === 401 ? "This server needs an API key. Enter it under Settings." : error.message;
-    Object.assign(byId("error"), { textContent: text, hidden: false });
+    Object.assign(byId("error"), { textContent: explain(error), hidden: false });
+    if (error.isTemporary) nextConnect = setTimeout(connect, RETRY_MS);
   }
-  updateControls();
 }
 
-function addPane(chat, spec) {
-  const pane = new Pane(chat, policies, spec);
-  pane.find(".picker").addEventListener("submit", (event) => {
-    event.preventDefault();
-    if (!running && pane.chat.position) work([pane], (_, signal) => pane.chat.rebuild(pane.picker.spec, signal));
-  });
-  pane.transcript.onPin = (message) => running || work([pane], ({ chat }, signal) => chat.togglePin(message, signal));
-  pane.find(".close").addEventListener("click", () => {
-    if (running) return;
-    pane.chat.forget();
+function addPane(chat, spec, showsHeads) {
+  const pane = new Pane(chat, policies, spec, showsHeads);
+  const act = (label, action) => work.run([pane], () => work.step([pane], label, (_, signal) => action(signal)));
+  onPress(pane.find(".rebuild"), () => act("Rebuilding…", (signal) => pane.chat.rebuild(pane.picker.spec, signal)));
+  pane.transcript.onPin = (message) => {
+    if (!work.isRunning) act("Changing the pin…", (signal) => pane.chat.togglePin(message, signal));
+  };
+  onPress(pane.find(".close"), () => {
+    deleteChat(pane);
     pane.element.remove();
     panes.splice(panes.indexOf(pane), 1);
-    updateControls();
+    update();
     byId("fork").focus();
   });
   panes.push(pane);
@@ -44,49 +54,48 @@ function addPane(chat, spec) {
   return pane;
 }
 
-/** Runs `task` for each of `some` panes at once. A fault shows in its pane, and does not stop the other. */
-async function work(some, task) {
-  running = new AbortController();
-  updateControls();
-  const attempt = async (pane) => {
-    pane.complain("");
-    try {
-      return await task(pane, running.signal);
-    } catch (error) {
-      if (error.name !== "AbortError") pane.complain(explain(error));
-    }
-  };
-  const results = await Promise.all(some.map(attempt));
-  running = null;
-  for (const pane of panes) pane.draw();
-  updateControls();
-  return results;
+function deleteChat(pane) {
+  work.stopRetrying(pane);
+  pane.chat.forget();
 }
 
-function explain({ status, param, message }) {
-  const lost = status === 404 || param === "expect_position";
-  return lost ? "This chat has changed or is gone on the server. Start a new one." : message;
-}
-
-/** Whether any side took the message. */
+/** The message counts as sent once a reply has begun. If none does, no side keeps it, and typed text comes back. */
 async function send(text) {
-  const settings = turnSettings();
-  const before = panes.map(({ chat }) => chat.position);
+  const { system, ...sampling } = turnSettings();
+  const replies = [];
+  const refresh = ({ chat }, signal) => chat.refresh(signal);
+  const read = ({ chat, picker }, signal) => chat.read(text, picker.spec, system, signal);
+  const reply = async (pane, signal) => {
+    const onFirstToken = () => {
+      pane.progress.stop();
+      for (const { chat } of panes) chat.confirm();
+      composer.markSent();
+      save();
+    };
+    replies[panes.indexOf(pane)] = await pane.chat.reply(sampling, onFirstToken, signal);
+  };
+
   for (const pane of panes) pane.transcript.follow();
-  const replies = await work(panes, ({ chat, picker }, signal) => chat.say(text, picker.spec, settings, signal));
+  await work.run(panes, async () => {
+    const isReady = await work.step(panes, "Waiting for the server…", refresh, { allOrNone: true });
+    const isRead = isReady && (await work.step(panes, "Reading your message…", read, { allOrNone: true }));
+    if (isRead) await work.step(panes, "Waiting for the reply…", reply);
+    // Neither does anything if a reply has begun.
+    for (const { chat } of panes) chat.withdraw();
+    composer.giveBack();
+  });
   byId("spoken").textContent = replies.filter(Boolean).join(" The other side: ");
-  return panes.some(({ chat }, side) => chat.position !== before[side]);
 }
 
 async function fork() {
   const [source] = panes;
-  const [chat] = await work([source], () => source.chat.fork());
-  if (!chat) return;
-  const pane = addPane(chat, contrast(source.picker.spec));
-  pane.find(".heads").open = source.find(".heads").open;
-  updateControls();
-  pane.find("select").focus();
-  pane.element.scrollIntoView({ block: "nearest", inline: "center" });
+  let pane;
+  const addCopy = async ({ chat, picker }, signal) => {
+    pane = addPane(await chat.fork(signal), contrast(picker.spec), source.find(".heads").open);
+  };
+  await work.run([source], () => work.step([source], "Forking…", addCopy));
+  pane?.find("select").focus();
+  pane?.reveal();
 }
 
 /** The change that shows most in a short chat: recall turned on, or off. */
@@ -96,54 +105,63 @@ function contrast(spec) {
   return window > 1 ? { ...spec, recall: spec.recall ? 0 : Math.floor(window / 2) } : spec;
 }
 
-/** aria-disabled, since a disabled button would lose the keyboard's focus. */
-function updateControls() {
-  const off = Boolean(running) || !panes.length;
+/** Updates the controls and saves the state. It uses aria-disabled, since a disabled button would lose the focus. */
+function update() {
+  const off = work.isRunning || !panes.length;
   for (const button of document.querySelectorAll("#tour button, #reset, .close")) button.ariaDisabled = off;
   for (const pane of panes) pane.find(".rebuild").ariaDisabled = off || !pane.chat.position;
   for (const button of forkButtons) button.ariaDisabled = off || panes.length > 1;
   byId("send").ariaDisabled = !panes.length;
-  byId("send").textContent = running ? "Stop" : "Send";
-  byId("panes").ariaBusy = Boolean(running);
+  byId("send").textContent = work.isRunning ? "Stop" : "Send";
+  byId("panes").ariaBusy = work.isRunning;
+  save();
+}
+
+function save() {
+  // There are no panes until the server has answered, and the saved ones must outlast that wait.
+  return saveState({ panes: panes.length ? panes : saved.panes, unsent: composer.unsent, settings: settingsToSave() });
 }
 
 function onPress(button, action) {
   button.addEventListener("click", () => button.ariaDisabled === "true" || action());
 }
 
+/** A press often changes what its button does, or which button is under the pointer. So only the first one counts. */
+function ignoreRepeatedPress(event) {
+  const isRepeat = event.detail > 1 || (event.repeat && event.key === "Enter");
+  if (!isRepeat || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["click", "keydown"]) addEventListener(type, ignoreRepeatedPress, { capture: true });
 for (const button of forkButtons) onPress(button, fork);
+for (const step of document.querySelectorAll("[data-message]")) onPress(step, () => send(step.dataset.message));
 onPress(byId("reset"), () => {
   for (const pane of panes) {
-    pane.chat.forget();
+    deleteChat(pane);
     pane.show(new Chat());
   }
-  updateControls();
+  update();
 });
-for (const step of document.querySelectorAll("[data-message]")) onPress(step, () => send(step.dataset.message));
-
-byId("composer").addEventListener("submit", async (event) => {
+onPress(byId("send"), () => (work.isRunning ? work.stop() : byId("composer").requestSubmit()));
+byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (running) return running.abort();
-  const box = byId("message");
-  const typed = box.value;
-  if (!typed.trim() || !panes.length) return;
-  box.value = "";
+  if (work.isRunning || !panes.length || !composer.unsent.trim()) return;
+  const typed = composer.take();
   // Chat templates trim a message, while a model without one goes on from exactly what was typed.
-  const taken = await send(panes[0].chat.hasTemplate ? typed.trim() : typed);
-  if (!taken) box.value = typed + box.value;
-});
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
+  send(panes[0].chat.hasTemplate ? typed.trim() : typed);
 });
 addEventListener("keydown", ({ key }) => {
-  if (key === "Escape" && !byId("settings").open) running?.abort();
-});
-addEventListener("pagehide", ({ persisted }) => {
-  if (!persisted) for (const { chat } of panes) chat.forget();
+  if (key === "Escape" && !byId("settings").open) work.stop();
 });
 
-setUpSettings((confirmed) => confirmed && connect());
-updateControls();
+for (const type of ["input", "pagehide"]) addEventListener(type, save);
+// If the text cannot be saved, the browser asks before it leaves the page.
+addEventListener("beforeunload", (event) => {
+  if (!save() && composer.unsent) event.preventDefault();
+});
+
+setUpSettings(saved.settings ?? {}, connect);
+update();
 connect();

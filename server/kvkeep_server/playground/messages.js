@@ -1,38 +1,43 @@
-// Cuts a turn's tokens into messages, without knowing the chat template.
+// Cuts a session's tokens into messages, without knowing the chat template.
 // A message is {role, parts}, and a part is {position, text, template}: a token, or a share of one.
 
-/** `said` is [{role, content}]. What lies around their contents is the template's. */
-export function toMessages(pieces, start, said) {
-  const whole = pieces.join("");
-  const offsets = [0];
-  for (const piece of pieces) offsets.push(offsets.at(-1) + piece.length);
-  const parts = (from, to, template) =>
-    pieces.flatMap((piece, index) => {
-      const text = piece.slice(Math.max(0, from - offsets[index]), Math.max(0, to - offsets[index]));
-      return text ? [{ position: start + index, text, template }] : [];
+/** `places` is [{role, content, start, end}]. What lies around their contents is the template's. */
+export function toMessages(pieces, places) {
+  const messages = places.map(({ role, content, start, end }, index) => {
+    const first = index ? start : 0;
+    const [from, to] = locate(content, pieces.slice(first, end));
+    const parts = [];
+    let offset = 0;
+    pieces.slice(first, places[index + 1]?.start).forEach((piece, count) => {
+      const [own, after] = [Math.max(0, from - offset), Math.max(0, to - offset)];
+      const add = (text, template) => text && parts.push({ position: first + count, text, template });
+      add(piece.slice(0, own), true);
+      add(piece.slice(own, after), false);
+      add(piece.slice(after), true);
+      offset += piece.length;
     });
-
-  const edges = new Set(offsets);
-  const messages = [];
-  let done = 0;
-  for (const { role, content } of said) {
-    // A turn that was stopped, or a tokenizer that changes text, leaves nothing to find: then all is shown.
-    const found = content === undefined ? -1 : locate(whole, content, done, edges);
-    const [from, to] = found < 0 ? [done, whole.length] : [found, found + content.length];
-    messages.push({ role, parts: [...parts(done, from, true), ...parts(from, to, false)] });
-    done = to;
-  }
-  messages.at(-1).parts.push(...parts(done, whole.length, true));
+    return { role, parts };
+  });
   return messages.filter(({ parts }) => parts.length);
 }
 
-/** Prefers whole tokens, so that the message "a" is not found inside the template's "assistant". */
-function locate(whole, content, from, edges) {
-  const first = whole.indexOf(content, from);
-  for (let at = first; at >= 0; at = whole.indexOf(content, at + 1)) {
-    if (edges.has(at) && edges.has(at + content.length)) return at;
+/** The [from, to) characters of the joined pieces that are the message's content. All of them, if it is unknown. */
+function locate(content, pieces) {
+  const whole = pieces.join("");
+  if (content === undefined) return [0, whole.length];
+  const edges = [0];
+  for (const piece of pieces) edges.push(edges.at(-1) + piece.length);
+  // The content comes after the header, which may have the same word: "user". Whole tokens are preferred, so that the
+  // reply "end" is not found inside the token "<|im_end|>".
+  const atEdge = edges.findLast((edge) => whole.startsWith(content, edge) && edges.includes(edge + content.length));
+  const at = atEdge ?? whole.lastIndexOf(content);
+  if (at >= 0) return [at, at + content.length];
+  // A reply's content lacks any special tokens in its middle, and a tokenizer may change text. Then look for its start.
+  for (let length = content.length >> 1; length; length >>= 1) {
+    const start = whole.indexOf(content.slice(0, length));
+    if (start >= 0) return [start, whole.length];
   }
-  return first;
+  return [0, whole.length];
 }
 
 /** The [start, end) positions of a message's own text, or undefined if it has only the template's tokens. */

@@ -3,6 +3,7 @@
 import { HeadsMap } from "./heads.js";
 import { contentRange, withRecalled } from "./messages.js";
 import { Picker } from "./picker.js";
+import { Progress } from "./progress.js";
 import { limit, pinAt, shade } from "./shading.js";
 import { Transcript } from "./transcript.js";
 
@@ -14,11 +15,17 @@ export class Pane {
   element = document.querySelector("#pane").content.firstElementChild.cloneNode(true);
   transcript = new Transcript(this.find(".transcript"));
   headsMap = new HeadsMap(this.find(".heads"));
+  progress = new Progress(this.find(".progress"));
   #frame = null;
 
-  constructor(chat, policies, spec) {
+  constructor(chat, policies, spec, showsHeads) {
     this.picker = new Picker(this.find(".picker"), policies, spec);
+    this.find(".heads").open = showsHeads;
     this.show(chat);
+  }
+
+  toJSON() {
+    return { chat: this.chat, spec: this.picker.spec, showsHeads: this.find(".heads").open };
   }
 
   find(selector) {
@@ -34,43 +41,54 @@ export class Pane {
   }
 
   complain(message) {
-    Object.assign(this.find(".error"), { textContent: message, hidden: !message });
+    setText(this.find(".error"), message);
+  }
+
+  /** On a small screen, the other side may be the one in view. */
+  reveal() {
+    this.element.scrollIntoView({ block: "nearest", inline: "center" });
   }
 
   draw() {
     this.#frame = null;
-    const { messages, draft, session, heads, warnings, now } = this.chat;
-    const runs = session ? shade(session, now.position) : [];
-    const rows = withRecalled(messages, session?.cache.recalled ?? []);
+    const { snapshot, draft, lastTurn, position } = this.chat;
+    const runs = position ? shade(snapshot, lastTurn.recalled, position + (draft?.parts.length ?? 0)) : [];
+    const rows = position ? withRecalled(snapshot.messages, lastTurn.recalled) : [];
     const pinOf = (message) => {
       const range = message !== draft && message.role !== "recall" && contentRange(message);
-      return range ? Boolean(pinAt(session, range[0])) : undefined;
+      return range ? Boolean(pinAt(snapshot, range[0])) : undefined;
     };
-    this.transcript.draw(draft?.parts.length ? [...rows, draft] : rows, runs, pinOf);
-    this.#drawOverview(runs);
-    this.#drawWarnings(warnings);
-    this.headsMap.show(heads, session ? "Could not be loaded. The next turn tries again." : "Nothing is held yet.");
-    const most = session && limit(session.cache.policy);
-    const entries = (number) => (most ? `${count(number)} / ${count(most)}` : count(number));
-    const formats = { entries, evicted: count, bytes: size, firstToken: milliseconds, perToken: milliseconds };
-    for (const [name, format] of Object.entries(formats)) {
-      this.find(`[data-figure=${name}]`).textContent = now[name] === undefined ? "–" : format(now[name]);
+    this.transcript.draw(draft ? [...rows, draft] : rows, runs, pinOf);
+    const totals = { pinned: 0, kept: 0, partial: 0, evicted: 0, recalled: 0 };
+    for (const { start, end, state } of runs) totals[state] += end - start;
+    this.#drawFigures(totals.evicted);
+    this.#drawOverview(runs, totals);
+    setText(this.find(".warnings"), lastTurn.warnings.join("\n"));
+    const absence = position ? "Could not be loaded. The next turn tries again." : "Nothing is held yet.";
+    this.headsMap.show(snapshot.heads, absence);
+  }
+
+  /** `evicted` counts the chat's tokens, as the legend does. The server's count has recalled copies in it too. */
+  #drawFigures(evicted) {
+    const { snapshot, draft, lastTurn, position } = this.chat;
+    for (const figure of this.element.querySelectorAll("[data-figure]")) figure.textContent = "–";
+    if (!position) return;
+    const set = (name, text) => (this.find(`[data-figure=${name}]`).textContent = text);
+    const { cache } = snapshot;
+    const { entries } = draft ?? cache;
+    const most = limit(cache.policy);
+    set("entries", most ? `${count(entries)} / ${count(most)}` : count(entries));
+    set("evicted", count(evicted));
+    set("bytes", size((cache.bytes / (cache.entries || 1)) * entries));
+    for (const name of ["firstToken", "perToken"]) {
+      if (lastTurn[name] !== undefined) set(name, milliseconds(lastTurn[name]));
     }
   }
 
-  #drawWarnings(warnings) {
-    const element = this.find(".warnings");
-    const text = warnings.join("\n");
-    // A screen reader would announce the same text again each time that it is set.
-    if (element.textContent !== text) Object.assign(element, { textContent: text, hidden: !text });
-  }
-
-  #drawOverview(runs) {
-    const totals = { pinned: 0, kept: 0, partial: 0, evicted: 0, recalled: 0 };
+  #drawOverview(runs, totals) {
     const map = this.find(".map");
     map.replaceChildren();
     for (const { start, end, state } of runs) {
-      totals[state] += end - start;
       const bar = map.appendChild(document.createElement("span"));
       bar.className = state;
       bar.style.flexGrow = end - start;
@@ -78,4 +96,9 @@ export class Pane {
     for (const [state, total] of Object.entries(totals)) this.find(`.legend .${state} b`).textContent = count(total);
     this.find(".legend .partial").hidden = !totals.partial;
   }
+}
+
+/** Hides the element if there is no text. A screen reader would announce the same text each time that it is set. */
+function setText(element, text) {
+  if (element.textContent !== text) Object.assign(element, { textContent: text, hidden: !text });
 }

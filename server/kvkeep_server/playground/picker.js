@@ -1,7 +1,8 @@
-// A form for a policy's spec, made from the JSON schemas that /policies gives.
+// The fields of a policy's spec, made from the JSON schemas that /policies gives.
 
 // Far below the server's defaults, so that the second message already evicts.
 const SMALL = { window: 96, budget: 128, start: 0, size: 24 };
+const FIRST_SPEC = { name: "sink" };
 
 export class Picker {
   #policies;
@@ -9,14 +10,15 @@ export class Picker {
   #parameters;
   #about;
 
-  constructor(form, policies, spec) {
+  constructor(element, policies, spec = FIRST_SPEC) {
     this.#policies = policies;
-    this.#select = form.querySelector("select");
-    this.#parameters = form.querySelector(".parameters");
-    this.#about = form.querySelector(".about");
+    this.#select = element.querySelector("select");
+    this.#parameters = element.querySelector(".parameters");
+    this.#about = element.querySelector(".about");
     this.#select.append(...policies.map(({ name }) => new Option(name)));
     this.#select.addEventListener("change", () => this.#show({ name: this.#select.value }));
-    this.#show(spec);
+    // A spec from before a reload may name a plug-in that the server no longer has.
+    this.#show(policies.some(({ name }) => name === spec.name) ? spec : FIRST_SPEC);
   }
 
   /** An empty field is left to the server, which also judges the values. */

@@ -38,11 +38,11 @@ export function limit(policy) {
 }
 
 /**
- * [{start, end, state}] that cover the first `length` positions, from the server's last word on the session.
+ * [{start, end, state}] that cover the first `length` positions, from the session's last snapshot.
  * What has been sampled since counts as kept. It moves a positional policy's window on, which needs no word from the
  * server; what a scored policy has evicted meanwhile shows when the turn ends.
  */
-export function shade({ cache: { policy, recalled, pins = [] }, kept, held }, length) {
+export function shade({ cache: { policy, pins = [] }, kept, held }, recalled, length) {
   const own = policyPins(policy);
   const pinned = [own, ...pins];
   const scored = policy.budget !== undefined;
