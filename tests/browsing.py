@@ -1,6 +1,7 @@
 """Drives the playground in a headless browser, and reads what it shows.
 
 The browser is Chromium. With TEST_BROWSER=firefox-esr, or another Firefox on PATH, it is that program.
+docs/playground.md names the release of Playwright that this needs.
 """
 
 import contextlib
@@ -65,8 +66,23 @@ def idle(page):
     expect(page.locator("#panes")).to_have_attribute("aria-busy", "false")
 
 
+def ignore_end_tokens(page):
+    """Replies go on to their full length, until the page is loaded again."""
+    page.evaluate("""() => {
+        const send = fetch;
+        const endless = (options) => ({ ...options, body: options.body.replace("{", '{"ignore_eos": true,') });
+        fetch = (path, options) => send(path, path === "generate" ? endless(options) : options);
+    }""")
+
+
+def paste(page, text):
+    """In Firefox `fill` types key by key, which is slow and sends the message at a line break."""
+    put = "(box, text) => { box.value = text; box.dispatchEvent(new InputEvent('input', { bubbles: true })); }"
+    page.locator("#message").evaluate(put, text)
+
+
 def say(page, text):
-    page.locator("#message").fill(text)
+    paste(page, text)
     page.locator("#message").press("Enter")
     idle(page)
 

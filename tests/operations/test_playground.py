@@ -7,11 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 from browsing import (
+    IS_FIREFOX,
     choose,
     expected,
     figure,
     fork,
     idle,
+    ignore_end_tokens,
     launch,
     make_chat_model,
     new_chat,
@@ -173,10 +175,11 @@ def test_the_map_of_heads_follows_turns_forks_and_policies(page, server):
     page.locator(".rows").press("ArrowUp")
     expect(page.locator(".readout")).to_have_text(f"Layer 0, head 1: {entries[1]} entries")
 
-    colour = "canvas => canvas.getContext('2d').getImageData(0, 0, 1, 1).data.join()"
-    light = page.locator(".positions").evaluate(colour)
-    page.emulate_media(color_scheme="dark")
-    wait_until(lambda: page.locator(".positions").evaluate(colour) != light)
+    if not IS_FIREFOX:  # Playwright cannot change its theme
+        colour = "canvas => canvas.getContext('2d').getImageData(0, 0, 1, 1).data.join()"
+        light = page.locator(".positions").evaluate(colour)
+        page.emulate_media(color_scheme="dark")
+        wait_until(lambda: page.locator(".positions").evaluate(colour) != light)
 
     page.locator("#fork").click()
     left, right = page.locator(".pane").nth(0), page.locator(".pane").nth(1)
@@ -244,10 +247,7 @@ def test_rebuild_shades_the_same_chat_by_another_policy(page, server):
 
 
 def test_text_is_shaded_while_it_streams_and_a_stopped_chat_goes_on(page, server):
-    def endless(route):
-        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
-
-    page.route("**/generate", endless)
+    ignore_end_tokens(page)
     set_reply_length(page, 60_000)
     page.locator("#message").fill("Go on for ever.")
     page.locator("#send").click()
@@ -306,10 +306,13 @@ def test_text_from_the_user_the_model_and_a_plugin_stays_text(page):
 
 def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(browser):
     def tab_to(selector):
+        # In Firefox, Tab does not wrap around from the page's end to its start.
+        is_earlier = "to => document.activeElement.compareDocumentPosition(to) & Node.DOCUMENT_POSITION_PRECEDING"
+        key = "Shift+Tab" if page.locator(selector).evaluate(is_earlier) else "Tab"
         for _ in range(40):
             if page.locator(f"{selector}:focus").count():
                 return
-            page.keyboard.press("Tab")
+            page.keyboard.press(key)
         pytest.fail(f"Tab never reaches {selector}")
 
     with serve(tiny(), api_key=["secret"]) as server, visit(browser, server) as page:
@@ -346,6 +349,7 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
         wait_until(lambda: server.metric("stored_sessions") == 0)
 
 
+@pytest.mark.skipif(IS_FIREFOX, reason="Playwright cannot tap in Firefox")
 def test_it_fits_a_phone(browser, server):
     with visit(browser, server, viewport={"width": 360, "height": 640}, is_mobile=True, has_touch=True) as page:
         expect(page.locator(".pane")).to_have_count(1)

@@ -3,7 +3,20 @@
 import pytest
 from playwright.sync_api import expect
 
-from browsing import choose, fork, idle, launch, make_chat_model, new_chat, said, say, set_reply_length, shown
+from browsing import (
+    choose,
+    fork,
+    idle,
+    ignore_end_tokens,
+    launch,
+    make_chat_model,
+    new_chat,
+    paste,
+    said,
+    say,
+    set_reply_length,
+    shown,
+)
 from kvkeep.models.load import load_model
 from serving import free_port, serve, serve_process, wait_until
 from tiny import tiny
@@ -65,7 +78,7 @@ def assert_both_have(page, server, *texts):
 
 def start_reading_slowly(page):
     choose(page, "slow", budget=256)
-    page.locator("#message").fill(PASTED)
+    paste(page, PASTED)
     page.locator("#send").click()
     expect(page.locator(".progress")).to_be_visible()
     expect(page.locator(".progress")).to_contain_text("Reading your message")
@@ -83,28 +96,25 @@ def reload(page, panes=1):
     idle(page)
 
 
-class Network:
-    """Fails the page's requests, from the moment of `cut` until `mend`."""
+def cut_network(page, at_request, is_delivered):
+    """Fail the page's requests from this one to /generate on, counting from 1.
 
-    def __init__(self, page):
-        self._is_cut, self._turns_left, self._is_delivered = False, None, False
-        page.route("**/generate", self._on_turn)
-        page.route("**/sessions/**", lambda route: route.abort() if self._is_cut else route.continue_())
+    If that one `is_delivered`, the server runs it and only its response is lost. It is done in the page, because in
+    Firefox Playwright cannot forward a request's body.
+    """
+    script = """([left, isDelivered]) => {
+        window.uncutFetch = fetch;
+        fetch = async (path, options) => {
+            if (path === "generate" && --left === 0 && isDelivered) await (await uncutFetch(path, options)).text();
+            if (left <= 0) throw new TypeError("Failed to fetch");
+            return uncutFetch(path, options);
+        };
+    }"""
+    page.evaluate(script, [at_request, is_delivered])
 
-    def cut(self, at_request, is_delivered):
-        """Cut at this request to /generate, counting from 1. If it `is_delivered`, only its response is lost."""
-        self._turns_left, self._is_delivered = at_request, is_delivered
 
-    def mend(self):
-        self._is_cut = False
-
-    def _on_turn(self, route):
-        if self._turns_left:
-            self._turns_left -= 1
-            self._is_cut = not self._turns_left
-            if self._is_cut and self._is_delivered:
-                route.fetch()
-        return route.abort() if self._is_cut else route.continue_()
+def mend_network(page):
+    page.evaluate("() => { fetch = uncutFetch; }")
 
 
 def test_a_reload_and_the_metrics_link_keep_both_sides_the_settings_and_unsent_text(page, server):
@@ -118,7 +128,7 @@ def test_a_reload_and_the_metrics_link_keep_both_sides_the_settings_and_unsent_t
     say(page, "What's my name?")
     assert right.locator(".message.recall").count()
     choose(left, "h2o", budget=277)
-    page.locator("#message").fill("Not sent\nyet")
+    paste(page, "Not sent\nyet")
     page.locator("#open-settings").click()
     page.locator("#system").fill("Be kind.")
     before = everything()
@@ -138,17 +148,15 @@ def test_a_reload_and_the_metrics_link_keep_both_sides_the_settings_and_unsent_t
 def test_a_reload_gives_back_a_message_that_is_being_read_and_keeps_one_whose_reply_has_begun(page, server):
     say(page, "Hello")
     start_reading_slowly(page)
-    page.locator("#message").fill("Typed meanwhile")
+    paste(page, "Typed meanwhile")
     reload(page)
     expect(page.locator("#message")).to_have_value(f"{PASTED}\nTyped meanwhile")
     assert_both_have(page, server, "Hello")
 
     choose(page, "sink")
     set_reply_length(page, 60_000)
-    page.route(
-        "**/generate", lambda route: route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
-    )
-    page.locator("#message").fill("Go on for ever.")
+    ignore_end_tokens(page)
+    paste(page, "Go on for ever.")
     page.locator("#send").click()
     expect(page.locator(".assistant")).to_have_count(2)
     reload(page)
@@ -195,15 +203,15 @@ def test_a_message_that_one_side_refuses_or_that_gets_no_reply_stays_on_neither(
 
 
 def test_after_a_network_cut_before_the_first_token_the_chat_goes_on_with_the_message_once(page, server):
-    network, texts = Network(page), []
+    texts = []
     # The first request reads the message, and the second replies.
     for at_request, is_delivered in ((1, True), (1, False), (2, False), (2, True)):
-        network.cut(at_request, is_delivered)
+        cut_network(page, at_request, is_delivered)
         say(page, text := f"Message {len(texts)}")
         expect(page.locator(".pane .error")).to_contain_text("connection")
         expect(page.locator("#message")).to_have_value(text)
         assert said(page, "user") == texts
-        network.mend()
+        mend_network(page)
         send_again(page)
         texts.append(text)
         assert_both_have(page, server, *texts)
@@ -211,12 +219,10 @@ def test_after_a_network_cut_before_the_first_token_the_chat_goes_on_with_the_me
 
 def test_a_model_without_a_chat_template_gets_a_cut_message_once_too(browser):
     with serve(tiny()) as server, new_chat(browser, server) as page:
-        network = Network(page)
         say(page, "Once")
-        network.cut(at_request=2, is_delivered=True)
+        cut_network(page, at_request=2, is_delivered=True)
         say(page, " upon")
-        network.mend()
-        reload(page)
+        reload(page)  # which mends the network
         send_again(page)
         assert said(page, "user") == ["Once", " upon"]
         stream = "".join(server.get(f"/sessions/{page.sessions()[0]}/tokens").json()["pieces"])
@@ -227,7 +233,7 @@ def test_a_connection_that_only_goes_silent_is_given_up(page, server):
     page.clock.install()
     unanswered = []
     page.route("**/generate", lambda route: unanswered.append(route), times=1)
-    page.locator("#message").fill("Hello")
+    paste(page, "Hello")
     page.locator("#send").click()
     wait_until(lambda: page.title() and unanswered)  # Playwright runs its handlers only during a call
     page.clock.fast_forward(21_000)
@@ -260,13 +266,12 @@ def test_after_sigterm_while_a_message_is_read_the_page_reconnects_and_the_chat_
 def test_what_another_tab_has_added_is_kept_and_a_deleted_chat_loses_no_text(page, server):
     say(page, "Hello")
     [session] = page.sessions()
-    network = Network(page)
-    network.cut(at_request=1, is_delivered=False)
+    cut_network(page, at_request=1, is_delivered=False)
     say(page, "Mine")
     # A duplicate of this tab would make these two requests.
     server.ok("/generate", session_id=session, messages=[{"role": "user", "content": "Theirs"}], max_tokens=0)
     server.ok("/generate", session_id=session, max_tokens=4)
-    network.mend()
+    mend_network(page)
     send_again(page)
     assert_both_have(page, server, "Hello", "Theirs", "Mine")
 

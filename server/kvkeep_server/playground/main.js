@@ -5,6 +5,7 @@ import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
 import { explain } from "./errors.js";
 import { Pane } from "./pane.js";
+import { ignoreRepeatedPresses, onPress } from "./presses.js";
 import { settingsToSave, setUpSettings, turnSettings } from "./settings.js";
 import { loadState, saveState } from "./storage.js";
 import { RETRY_MS, Work } from "./work.js";
@@ -122,19 +123,7 @@ function save() {
   return saveState({ panes: panes.length ? panes : saved.panes, unsent: composer.unsent, settings: settingsToSave() });
 }
 
-function onPress(button, action) {
-  button.addEventListener("click", () => button.ariaDisabled === "true" || action());
-}
-
-/** A press often changes what its button does, or which button is under the pointer. So only the first one counts. */
-function ignoreRepeatedPress(event) {
-  const isRepeat = event.detail > 1 || (event.repeat && event.key === "Enter");
-  if (!isRepeat || !event.target.closest("button")) return;
-  event.preventDefault();
-  event.stopPropagation();
-}
-
-for (const type of ["click", "keydown"]) addEventListener(type, ignoreRepeatedPress, { capture: true });
+ignoreRepeatedPresses();
 for (const button of forkButtons) onPress(button, fork);
 for (const step of document.querySelectorAll("[data-message]")) onPress(step, () => send(step.dataset.message));
 onPress(byId("reset"), () => {
