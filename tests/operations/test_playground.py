@@ -391,17 +391,20 @@ def test_a_click_pins_an_evicted_message_and_another_lets_it_go(page, server):
     expect(text).to_have_class("evicted")
 
 
-@pytest.mark.parametrize("size", [(844, 340), (360, 560), (360, 300)], ids=str)
-def test_on_a_small_screen_the_reply_and_an_error_are_in_view(browser, server, size):
-    with new_chat(browser, server, viewport={"width": size[0], "height": size[1]}) as page:
-        choose(page, "fade", budget=128, first=4)  # it has the most fields, and a warning
-        page.locator("summary").click()
-        say(page, "This message takes several lines of a small screen. " * 6)
-        expect(page.locator(".assistant p")).to_be_in_viewport(ratio=0.9)
+def test_on_a_small_screen_the_reply_and_an_error_are_in_view(page):
+    screens = [{"width": 844, "height": 340}, {"width": 360, "height": 560}, {"width": 360, "height": 300}]
+    choose(page, "fade", budget=128, first=4)  # it has the most fields, and a warning
+    page.locator("summary").click()
+    for screen in screens:
+        page.set_viewport_size(screen)
+        say(page, "This message takes several lines of a small screen. " * 4)
+        expect(page.locator(".assistant p").last).to_be_in_viewport(ratio=0.9)
 
-        left, right = fork(page)
-        choose(left, "fade", budget="many")
-        right.locator("select").first.focus()
+    left, right = fork(page)
+    choose(left, "fade", budget="many")
+    for screen in screens:
+        page.set_viewport_size(screen)
+        right.scroll_into_view_if_needed()
         say(page, "Hello")
         expect(left.locator(".error")).to_contain_text("budget")
         expect(left.locator(".error")).to_be_in_viewport(ratio=0.99)

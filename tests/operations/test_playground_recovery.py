@@ -217,6 +217,26 @@ def test_after_a_network_cut_before_the_first_token_the_chat_goes_on_with_the_me
         assert_both_have(page, server, *texts)
 
 
+def test_after_a_network_cut_in_mid_reply_the_message_stays_and_the_page_catches_up_by_itself(page, server):
+    page.evaluate("""() => {
+        const send = fetch;
+        window.connection = new AbortController();
+        fetch = (path, options) => send(path, { ...options, signal: connection.signal });
+    }""")
+    ignore_end_tokens(page)
+    set_reply_length(page, 60_000)
+    paste(page, "Go on for ever.")
+    page.locator("#send").click()
+    expect(page.locator(".assistant")).to_have_count(1)
+    page.evaluate("connection.abort()")
+    expect(page.locator(".pane .error")).to_contain_text("Trying again")
+    expect(page.locator("#message")).to_have_value("")
+    page.evaluate("connection = new AbortController()")
+    assert_both_have(page, server, "Go on for ever.")
+    evicted = server.get(f"/sessions/{page.sessions()[0]}").json()["cache"]["evicted"]
+    expect(page.locator(".legend .evicted b")).to_have_text(f"{evicted:,}")
+
+
 def test_a_model_without_a_chat_template_gets_a_cut_message_once_too(browser):
     with serve(tiny()) as server, new_chat(browser, server) as page:
         say(page, "Once")

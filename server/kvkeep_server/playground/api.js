@@ -42,7 +42,8 @@ async function* request(method, path, { session, body, signal, mayBeSilent, keep
   };
 
   const either = AbortSignal.any([silence.signal, signal].filter(Boolean));
-  const response = await waitFor(fetch(path, { method, headers, body: JSON.stringify(body), signal: either, keepalive }));
+  const options = { method, headers, body: JSON.stringify(body), signal: either, keepalive };
+  const response = await waitFor(fetch(path, options));
   if (!response.ok) {
     const { status } = response;
     const { error } = await waitFor(response.json()).catch(() => ({}));
