@@ -1,6 +1,7 @@
 """The playground's static files."""
 
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Response
 from fastapi.responses import FileResponse
@@ -10,9 +11,18 @@ FOLDER = Path(__file__).parents[2] / "playground"
 HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'", "Cache-Control": "no-cache"}
 
 
+class CheckedFiles(StaticFiles):
+    """A browser must ask before it reuses one of these, or after an upgrade it would mix old and new modules."""
+
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers["Cache-Control"] = "no-cache"
+        return response
+
+
 def add_pages(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:
         return FileResponse(FOLDER / "index.html", headers=HEADERS)
 
-    app.mount("/playground", StaticFiles(directory=FOLDER, check_dir=False))
+    app.mount("/playground", CheckedFiles(directory=FOLDER, check_dir=False))
