@@ -30,6 +30,7 @@ class Trait(IntFlag):
     ONLY_ASKS = 4  # and it states nothing before that
     CORRECTS = 8
     BY_ASSISTANT = 16  # who has no name, and so is not one of several people
+    NAMED = 32  # its speaker has a name
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +151,8 @@ def _traits(passage: Passage) -> int:
         traits |= Trait.ASKS if ". " in text or "! " in text else Trait.ASKS | Trait.ONLY_ASKS
     if CORRECTION.search(text):
         traits |= Trait.CORRECTS
-    if message and message.role == "assistant" and not name_of(message):
+    if message and name_of(message):
+        traits |= Trait.NAMED
+    elif message and message.role == "assistant":
         traits |= Trait.BY_ASSISTANT
     return traits

@@ -1,5 +1,6 @@
 """The index of one stream's passages. It is never changed: following the stream gives a new one with shared chunks."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvkeep.backends.base import Integers
 from kvkeep.conversation.recall.chunk import Chunk
-from kvkeep.conversation.recall.passages import LOOK_AHEAD, cut
+from kvkeep.conversation.recall.passages import cut, settled_before
 from kvkeep.conversation.recall.source import Source
 from kvkeep.engine.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
@@ -24,7 +25,7 @@ class Index:
     chunks: tuple[Chunk, ...] = ()
 
     def __len__(self) -> int:
-        return sum(map(len, self.chunks))
+        return (len(self.chunks) - 1) * CHUNK_PASSAGES + len(self.chunks[-1]) if self.chunks else 0
 
     @cached_property
     def nbytes(self) -> int:
@@ -42,8 +43,9 @@ class Index:
         """The passages that have any of the span's tokens."""
         if span[0] >= span[1] or not self.chunks:
             return range(0)
-        starts, stops = self.column("spans").T
-        return range(int(stops.searchsorted(span[0], "right")), int(starts.searchsorted(span[1])))
+        every = range(len(self))
+        first = bisect_right(every, span[0], key=lambda passage: self.span(passage)[1])
+        return range(first, bisect_left(every, span[1], key=lambda passage: self.span(passage)[0]))
 
     def hits(self, keys: Sequence[int]) -> list[Integers]:
         """For each key, the passages that have it."""
@@ -60,7 +62,7 @@ class Index:
 
     def following(self, vocabulary: Vocabulary, source: Source) -> "Index":
         """The index of `source`. What it shares with this one's stream is not cut again, nor embedded again."""
-        start = self._restart(source)
+        start = self._restart(vocabulary, source)
         count = self.passages_in((0, start)).stop
         whole, rest = divmod(count, CHUNK_PASSAGES)
         chunks = [*self.chunks[:whole], *([self.chunks[whole].first(rest)] if rest else [])]
@@ -71,22 +73,21 @@ class Index:
             rest = 0
         return Index((*chunks[:whole], *_with_known_vectors(chunks[whole:], self.chunks[whole:])))
 
-    def _restart(self, source: Source) -> int:
+    def _restart(self, vocabulary: Vocabulary, source: Source) -> int:
         """The position from which passages may have changed."""
         stream, same = np.frombuffer(source.tokens, np.uint32), 0
         for chunk in self.chunks:
             theirs = stream[same : chunk.end]
-            differ = chunk.tokens[: len(theirs)] != theirs
-            same += int(differ.argmax()) if differ.any() else len(theirs)
-            if same < chunk.end:
+            if theirs.tobytes() != chunk.tokens.tobytes():
+                same += int(np.append(chunk.tokens[: len(theirs)] != theirs, True).argmax())
                 break
-        earlier = self.passages_in((0, same - LOOK_AHEAD))
+            same = chunk.end
+        earlier = self.passages_in((0, settled_before(vocabulary, source, same)))
         message = source.index_at(same - 1)  # no passage reaches from one message into the next
         message_start = source.places[message].content_start if message >= 0 else 0
         passage_start = self.span(earlier[-1])[0] if earlier else 0
-        is_between = (
-            not self.passages_in((message_start, message_start + 1)) or message_start in self.column("spans")[:, 0]
-        )
+        holding = self.passages_in((message_start, message_start + 1))
+        is_between = not holding or self.span(holding[0])[0] == message_start
         return max(passage_start, message_start if is_between else 0)
 
 

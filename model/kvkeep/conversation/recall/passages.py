@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from kvkeep.conversation.messages import Message
 from kvkeep.conversation.recall.source import Source
+from kvkeep.text.stream import PARTIAL
 from kvkeep.text.vocabulary import Vocabulary
 
 LONGEST, LONGEST_MESSAGE, LONGEST_CODE = 240, 440, 1000  # characters
-LOOK_AHEAD = 1400  # tokens. Where a passage ends does not depend on any that are further on.
+DECIDING_CHARACTERS = 500  # where a passage ends depends on no more than so many after its end
+LOOK_AHEAD = 1400  # tokens. No whole message has so many, and a piece's last so many are cut with the next piece.
 PIECE_TOKENS = 1 << 15  # a long text is decoded this many at a time
 SPECIAL = "\0"  # placeholder for a special token; no passage contains one
 # Text that is skipped between passages: whitespace, and a chat template's special tokens and role names.
@@ -47,6 +49,16 @@ def cut(vocabulary: Vocabulary, source: Source, start: int) -> Iterator[Passage]
         yield from _cut_part(vocabulary, source, begin, end, source.messages[index], may_be_whole)
     if places:
         yield from _cut_part(vocabulary, source, max(start, places[-1].end), length)
+
+
+def settled_before(vocabulary: Vocabulary, source: Source, position: int) -> int:
+    """The passages that end before the result stay as they are, whatever comes from `position` on."""
+    characters, earliest = 0, max(0, position - 4 * DECIDING_CHARACTERS)
+    while position > earliest and characters < DECIDING_CHARACTERS:
+        position -= 1
+        token = source.tokens[position]
+        characters += 1 if token in vocabulary.special else len(vocabulary[token].strip().replace(PARTIAL, ""))
+    return position
 
 
 def _cut_part(

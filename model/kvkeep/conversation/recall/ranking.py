@@ -73,7 +73,8 @@ def rank(
     is_allowed = np.ones(count, bool)
     is_allowed[barred.start : barred.stop] = False
     # A word is a speaker's name if they said a good part of the chat.
-    spoken = dict(zip(words, index.hits(list(map(speaker_key, words))), strict=True))
+    has_names = (traits & Trait.NAMED.value).any()
+    spoken = dict(zip(words, index.hits(list(map(speaker_key, words))), strict=True)) if has_names else {}
     speakers = {word: hits for word, hits in spoken.items() if len(hits) > max(1, count / 50)}
     words = [word for word in words if word not in speakers] or words
     is_personal = bool(speakers or PERSONAL.search(HOW_TO.sub("", query)))
