@@ -23,7 +23,7 @@ from kvkeep.backends.cpu.memory import (
 )
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
-from kvkeep.backends.cpu.unpacking import STEP_WEIGHTS, UNPACKERS, Block, Group
+from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, STEP_WEIGHTS, UNPACKERS, Block, Group
 from kvkeep.backends.cpu.vectors import (
     FLOATS,
     LANES,
@@ -94,10 +94,10 @@ def emit_product(b: Any, dots: Dots, form: Format, rows: int, *arguments: Any) -
     out, left, left_stride, panel, strip_stride, depth = arguments
     step_weights = STEP_WEIGHTS.get(form, form.weights)
     steps, step_bytes = form.weights // step_weights, STRIP * form.size * step_weights // form.weights
-    with (
-        cgutils.for_range(b, b.udiv(depth, I64(step_weights))) as step,
-        cgutils.for_range(b, I64(PANEL // STRIP)) as strip,
-    ):
+    counts = b.udiv(depth, I64(step_weights)), I64(PANEL // STRIP)
+    order = slice(None, None, -1 if READS_ONE_STREAM else 1)  # the loops follow the weights' order in memory
+    with cgutils.for_range(b, counts[order][0]) as outer, cgutils.for_range(b, counts[order][1]) as inner:
+        step, strip = (outer, inner)[order]
         start = b.add(panel, b.mul(strip.index, strip_stride))
         address = b.add(start, b.mul(b.udiv(step.index, I64(steps)), I64(STRIP * form.size)))
         block = Block(b, form, address, b.add(start, b.mul(step.index, I64(step_bytes))), step_bytes)

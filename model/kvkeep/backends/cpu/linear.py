@@ -103,7 +103,7 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
         source = scratch + SUMS_BYTES
     if op.is_quantised:
         source, stride, tile_rows = source + stride, rounded_stride(op), INTEGER_ROWS
-    weights, strip_stride = op.weights + panel * op.strip_bytes, op.panels * op.strip_bytes
+    weights, strip_stride = op.weights + panel * op.panel_stride, op.strip_stride
     for first in range(0, rows, tile_rows):
         count, left = min(tile_rows, rows - first), source + first * stride
         if op.is_quantised:

@@ -1,7 +1,7 @@
 """Packs weight matrices into the layout that the tile kernels read.
 
 A matrix is [strips per panel, panels, a strip's bytes], padded with zeros. A strip of floats is [inputs, STRIP]. For a
-quantised strip, see `unpacking.py`.
+quantised strip, see `unpacking.py`. With `READS_ONE_STREAM`, a quantised panel's strips lie together in memory.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from torch import Tensor
 from kvkeep.backends.base import Floats
 from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
-from kvkeep.backends.cpu.unpacking import WORD_ORDERS
+from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, WORD_ORDERS
 from kvkeep.backends.formats import Format
 from kvkeep.backends.matrices import Bytes, Part, decode
 
@@ -49,8 +49,8 @@ class Packed:
         """Look rows up in a quantised matrix that is not gated, as an embedding does."""
         assert isinstance(self.kind, Format)
         panel, column = np.divmod(outputs, PANEL)
-        starts = (column // STRIP * self.strips.shape[1] + panel) * self.strips.shape[2]
-        blocks = self.strips.ravel()[starts[:, None] + self._places[column % STRIP]]
+        starts = column // STRIP * self.strips.strides[0] + panel * self.strips.strides[1]
+        blocks = self.strips.ravel("K")[starts[:, None] + self._places[column % STRIP]]
         return decode(blocks, self.kind, self.inputs).numpy()
 
     @cached_property
@@ -68,7 +68,11 @@ def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     rows = part.contiguous().view(torch.uint8).numpy() if isinstance(part, Tensor) else part.read()
     row_bytes = rows.shape[1] if isinstance(kind, Format) else depth * kind.itemsize
     order = panel_order(outputs, gated).reshape(-1, PANEL)
-    strips = arena.take(order.size * row_bytes).reshape(PANEL // STRIP, len(order), -1)
+    room = arena.take(order.size * row_bytes)
+    if READS_ONE_STREAM and isinstance(kind, Format):
+        strips = room.reshape(len(order), PANEL // STRIP, -1).swapaxes(0, 1)
+    else:
+        strips = room.reshape(PANEL // STRIP, len(order), -1)
     count = max(1, PIECE_BYTES // (PANEL * row_bytes))
     for first in range(0, len(order), count):
         wanted = order[first : first + count].ravel()

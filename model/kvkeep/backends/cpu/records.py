@@ -19,7 +19,8 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
 # If `is_quantised`, `kind` is an index into `FORMATS`. `rotary` is the index of the layer's table of rotations.
 OP = record(
     "code source source_stride target target_stride norm "
-    "weights is_quantised kind panels strip_bytes inputs outputs depth bias norm_bias activation accumulate "
+    "weights is_quantised kind panels strip_stride panel_stride inputs outputs depth bias norm_bias "
+    "activation accumulate "
     "layer rotary reach key_norm",
     "eps scale",
 )

@@ -25,7 +25,7 @@ LINE = 64  # each counter has a cache line to itself
 # INSIDE counts the threads that are working on that step, and CURRENT holds the step's address.
 PHASE, INSIDE, CURRENT = 0, LINE, 2 * LINE
 SPINS = 2000  # polls of a counter before a waiting thread starts to yield its core
-AHEAD_BYTES = 64 << 10  # the most to prefetch per strip; a panel's four strips must fit in the L2 cache together
+AHEAD_BYTES = 256 << 10  # the most to prefetch, which must fit in the L2 cache
 IDLE_YIELDS = 3000  # before a helper sleeps: 1 to 2 ms, longer than the Python code between two steps takes
 
 
@@ -49,7 +49,7 @@ def wait_for(counter: int, value: int) -> None:
 def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetched: int) -> int:
     """Prefetch this thread's share of the next linear layer's weights, until the counter `done` reaches `total`.
 
-    This keeps the memory bus busy while other threads finish. `fetched` is how many bytes of each strip have been
+    This keeps the memory bus busy while other threads finish. `fetched` is how many bytes of each stream have been
     prefetched already. Returns the new count, or 0 if the next operation is the one that uses those weights.
     """
     following = index + 1
@@ -58,10 +58,13 @@ def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetch
     if following == step.ops or step.row_count > BAND:
         return 0
     op = op_at(step.program, following)
-    first = op.weights + -(-op.panels * thread // step.threads) * op.strip_bytes
-    while fetched < min(op.panels // step.threads * op.strip_bytes, AHEAD_BYTES) and atomic_get(done) != total:
-        for strip in range(PANEL // STRIP):
-            prefetch(first + strip * op.panels * op.strip_bytes + fetched)
+    first = op.weights + -(-op.panels * thread // step.threads) * op.panel_stride
+    streams = 1 if op.strip_stride < op.panel_stride else PANEL // STRIP
+    while (
+        fetched < min(op.panels // step.threads * op.panel_stride, AHEAD_BYTES // streams) and atomic_get(done) != total
+    ):
+        for stream in range(streams):
+            prefetch(first + stream * op.strip_stride + fetched)
         fetched += LINE
     return 0 if following == index + 1 else fetched
 

@@ -19,8 +19,9 @@ from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, FLOATS, LANES, emit_f
 from kvkeep.backends.formats import Format
 
 EACH_BYTE = 0x01010101
-# With AVX-512, weights are used up so quickly that they must be asked for earlier. 512 bytes halve Zen 5's speed.
-AHEAD_BYTES = 2048 if HAS_AVX512 else 512
+# On Zen 5, Q4_K weights arrive 1.6 times as fast in one stream, asked for early, as in a panel's four strips at once.
+READS_ONE_STREAM = HAS_AVX512
+AHEAD_BYTES = 4096 if READS_ONE_STREAM else 512
 # Memory is read fastest in order, so Q6_K's words are stored in the order in which its two steps first use them.
 Q6_K_STEP = [48, 49, *(word for at in range(8) for word in (32 + at, at)), *range(8, 16)]
 WORD_ORDERS = {
@@ -59,7 +60,7 @@ class Block:
     def _prefetch(self) -> None:
         """Ask for one later cache line with each load. All at once would stall the CPU, and then leave memory idle."""
         for offset in itertools.islice(self._to_prefetch, 1):
-            emit_prefetch(self.b, self._step_address, AHEAD_BYTES + offset, into_l1=HAS_AVX512)
+            emit_prefetch(self.b, self._step_address, AHEAD_BYTES + offset, into_l1=READS_ONE_STREAM)
 
     def bits(self, words: Any, shift: Any, mask: int) -> Any:
         count = like(words, shift) if isinstance(shift, int) else emit_splat(self.b, self.b.trunc(shift, I32))

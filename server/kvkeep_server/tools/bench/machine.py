@@ -69,7 +69,7 @@ def _read(address: int, size: int) -> float:
     for first in range(address, address + size // STREAMS, 64):
         for stream in range(STREAMS):
             line = first + stream * (size // STREAMS)
-            prefetch(line + AHEAD_BYTES)
+            prefetch(line + min(AHEAD_BYTES, 2048))
             total = total + load(line, 0)
     return lane_sum(total)
 
