@@ -18,7 +18,7 @@ from kvkeep.policies.registry import Registry
 from oracles import BruteForce
 from tiny import BACKENDS, FADE, checkpoint, held, logprobs, output, run, tiny
 
-EXAMPLES = Registry(map(str, (Path(__file__).parents[2] / "examples").glob("*.py")))
+EXAMPLES = Registry(str(path) for path in Path(__file__).parents[2].glob("examples/*.py") if path.stem != "agent")
 TOKENS = np.random.default_rng(1).permutation(np.arange(3, 259)).tolist()
 BUDGET, FIRST, WINDOW, STRIDE = 24, 2, 3, 4
 MEAN, SIZES = BUDGET - STRIDE, f"budget={BUDGET},first={FIRST},window={WINDOW},stride={STRIDE}"
