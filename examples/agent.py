@@ -12,7 +12,10 @@ from typing import Any
 from openai import OpenAI
 
 MOST_STEPS = 8
-SYSTEM = {"role": "system", "content": "Use a tool when the request needs one. Otherwise just reply."}
+INSTRUCTIONS = (
+    "You are a friendly assistant. Answer greetings and small talk in plain words, without tools. "
+    "For arithmetic, the date or time, and notes, always call the matching tool."
+)
 notes: list[str] = []
 
 
@@ -70,7 +73,7 @@ def main() -> None:
     parser.add_argument("questions", nargs="+")
     parser.add_argument("--url", default="http://127.0.0.1:8000/v1")
     flags = parser.parse_args()
-    client, history = OpenAI(base_url=flags.url, api_key="unused"), [SYSTEM]
+    client, history = OpenAI(base_url=flags.url, api_key="unused"), [{"role": "system", "content": INSTRUCTIONS}]
     for question in flags.questions:
         print(f"> {question}")
         history.append({"role": "user", "content": question})
