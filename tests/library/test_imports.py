@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 ORDER = [
+    "kvkeep.sealing",
     *(f"kvkeep.{name}" for name in ("errors", "defaults", "text", "backends", "models", "policies", "cache", "engine")),
     *(f"kvkeep.{name}" for name in ("conversation", "runtime", "training", "quality", "calibration")),
     "kvkeep",

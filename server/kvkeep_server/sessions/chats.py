@@ -153,12 +153,9 @@ class Chats:
                 await self._archive.call(self._archive.store.delete, record.key)
                 record.head = None
             return
-        is_due = record.key.session_id.startswith(WITH_RECEIPTS) or (is_continuation and cache and cache.evicted)
-        if (
-            not record.key.session_id.startswith(WITH_RECEIPTS)
-            and (record.head or is_due)
-            and await self._archive.is_full()
-        ):
+        has_receipts = record.key.session_id.startswith(WITH_RECEIPTS)
+        is_due = has_receipts or (is_continuation and cache and cache.evicted)
+        if not has_receipts and (record.head or is_due) and await self._archive.is_full():
             raise StoreError("logs fill --store-size")
         if record.head or (is_due and await self._directory.make_room_in_store(record)):
             await self._archive.commit(record, change)

@@ -101,8 +101,7 @@ class Job:
         """
         await self._queued.wait()
         await _wait(self._started, self.arrived_at + patience - time.perf_counter())
-        if self.error and not self._reached_engine:
-            raise self.error
+        self._raise_if_refused()
 
     async def has_output(self, patience: float | None = None) -> bool:
         """Wait for the first token or the job's end. False if `patience` seconds pass first."""
@@ -111,6 +110,9 @@ class Job:
     async def planned_or_raise(self) -> None:
         """Wait until `planned` can be used."""
         await self._started.wait()
+        self._raise_if_refused()
+
+    def _raise_if_refused(self) -> None:
         if self.error and not self._reached_engine:
             raise self.error
 

@@ -19,6 +19,7 @@ from kvkeep.backends.host import HostSlab
 from kvkeep.cache.contents import Contents
 from kvkeep.engine.log import Log
 from kvkeep.engine.reader import Snapshot
+from kvkeep.sealing import is_intact, sealed
 
 MANIFEST, BLOCK_PREFIX = "snapshot", "snapshot-"
 BLOCK_BYTES = 4 << 20
@@ -81,7 +82,7 @@ def entry_keys(contents: Contents) -> Integers:
 
 def encode_block(contents: Contents, keys: Integers, indexes: Integers) -> bytes:
     rows = contents.slab.read(contents.all_slots()[indexes]).cpu().numpy()
-    return _sealed(keys[indexes].astype("<i8").data, rows.data)
+    return sealed(keys[indexes].astype("<i8").data, rows.data)
 
 
 def encode_manifest(snapshot: Snapshot, blocks: Sequence[Block], identity: str, log: Log) -> bytes:
@@ -98,13 +99,13 @@ def encode_manifest(snapshot: Snapshot, blocks: Sequence[Block], identity: str, 
     }
     for prefix, arrays in ((EXTRA, contents.extras), (CARRIED, contents.carried)):
         tensors |= {prefix + name: array for name, array in arrays.items()}
-    return _sealed(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
+    return sealed(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
 
 
 def with_identity(manifest: bytes, identity: str) -> bytes:
     """The same manifest, for a copy of its session."""
     tensors = safetensors.numpy.load(bytes(_unsealed(manifest)))
-    return _sealed(safetensors.numpy.save(tensors | {"identity": np.frombuffer(identity.encode(), np.uint8)}))
+    return sealed(safetensors.numpy.save(tensors | {"identity": np.frombuffer(identity.encode(), np.uint8)}))
 
 
 class Manifest:
@@ -169,16 +170,7 @@ def _checksum(log: Log, position: int) -> int:
     return zlib.crc32(log.tokens[:position])
 
 
-def _sealed(*pieces: bytes | memoryview) -> bytes:
-    """Join the pieces, and add their CRC-32."""
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    return b"".join([*pieces, checksum.to_bytes(4, "little")])
-
-
 def _unsealed(data: bytes) -> memoryview:
-    body = memoryview(data)[:-4]
-    if not body or zlib.crc32(body).to_bytes(4, "little") != data[-4:]:
+    if not is_intact(data):
         raise ValueError("it is damaged")
-    return body
+    return memoryview(data)[:-4]

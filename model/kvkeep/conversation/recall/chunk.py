@@ -17,6 +17,7 @@ from kvkeep.conversation.recall.keys import implied_keys, index_keys, owned_keys
 from kvkeep.conversation.recall.passages import Passage
 from kvkeep.conversation.recall.source import Source, name_of
 from kvkeep.conversation.recall.terms import asks, terms
+from kvkeep.sealing import is_intact, sealed
 
 FORMAT = 1  # of a stored chunk. Raise it whenever passages or keys come to be made in another way.
 CORRECTION = re.compile(
@@ -115,12 +116,12 @@ class Chunk:
         data = safetensors.numpy.save(
             {name: array for name, array in self._arrays().items() if name != "tokens"} | {"check": check}
         )
-        return data + zlib.crc32(data).to_bytes(4, "little")
+        return sealed(data)
 
     @classmethod
     def decode(cls, data: bytes, source: Source, start: int, embedder: str) -> Self | None:
         """None if it is damaged, or does not fit the stream from `start` on. Another embedder's vectors are dropped."""
-        if len(data) < 12 or zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "little") != data[-4:]:
+        if len(data) < 12 or not is_intact(data):
             return None
         arrays = safetensors.numpy.load(data[:-4])
         format, length, checksum, made_by = arrays.pop("check").tolist()

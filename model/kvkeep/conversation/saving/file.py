@@ -1,7 +1,6 @@
 """The session file, which `Session.save` writes and the export route sends. It holds the log, and no K/V."""
 
 import re
-import zlib
 
 from pydantic import ValidationError
 
@@ -11,6 +10,7 @@ from kvkeep.conversation.saving.records import Summary, decode_state, encode_rec
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.errors import InputError
+from kvkeep.sealing import is_intact, sealed
 
 FORMAT = 1
 
@@ -19,7 +19,7 @@ def encode_file(toolkit: Toolkit, state: ConversationState) -> bytes:
     """A line with the format, a line with the summary, one record, and the CRC-32 of all that."""
     summary = summarise(toolkit, state).model_dump_json().encode()
     data = b"\n".join([b"kvkeep session %d" % FORMAT, summary, encode_record(state, Change())])
-    return data + zlib.crc32(data).to_bytes(4, "little")
+    return sealed(data)
 
 
 def decode_file(toolkit: Toolkit, data: bytes) -> ConversationState:
@@ -28,7 +28,7 @@ def decode_file(toolkit: Toolkit, data: bytes) -> ConversationState:
         raise InputError("this is not a kvkeep session file; give one that `save` or the export route wrote", "file")
     if int(opening[1]) > FORMAT:
         raise InputError(f"this session file has format {int(opening[1])}, from a later kvkeep; upgrade kvkeep", "file")
-    if zlib.crc32(memoryview(data)[:-4]).to_bytes(4, "little") != data[-4:]:
+    if not is_intact(data):
         remedy = "copy it again, as binary data (with curl, --data-binary)"
         raise InputError(f"this session file is damaged or incomplete: its checksum is wrong; {remedy}", "file")
     summary, _, record = data[opening.end() : -4].partition(b"\n")
