@@ -11,7 +11,8 @@ from gguf_blocks import SCALES_AT, Type, random_blocks
 from tiny import CHATML, SPECIAL
 
 
-def write_gguf(folder, path, kind_of=lambda name: "F32", metadata=None, **options):
+def write_gguf(folder, path, kind_of=lambda name: "F32", metadata=None, tensors=None, **options):
+    """`metadata` adds or replaces keys, and None leaves one out. `tensors` are added under their GGUF names."""
     config = json.loads(Path(folder, "config.json").read_text())
     family = {"gemma3_text": "gemma3", "mistral": "llama"}.get(config["model_type"], config["model_type"])
     heads, rope = config["num_attention_heads"], config["rope_parameters"]
@@ -43,7 +44,10 @@ def write_gguf(folder, path, kind_of=lambda name: "F32", metadata=None, **option
         fields[f"{family}.rope.scaling.attn_factor"] = rope["attention_factor"]
         out.add_tensor("rope_factors_short.weight", np.array(rope["short_factor"], np.float32))
     for key, value in (fields | (metadata or {})).items():
-        out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, values in (tensors or {}).items():
+        out.add_tensor(name, np.array(values, np.float32))
     (architecture,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for seed, (name, values) in enumerate(load_file(Path(folder, "model.safetensors")).items()):

@@ -132,6 +132,19 @@ def test_what_is_not_supported_is_refused_by_name(metadata, words, path):
         load_model(write_gguf(checkpoint(), path, metadata=metadata))
 
 
+@pytest.mark.parametrize(
+    "name", ["blk.0.attn_q.scale", "blk.1.ffn_down.scale", "blk.1.attn_norm.bias", "output.scale", "cls.output.weight"]
+)
+def test_a_tensor_that_would_go_unused_is_refused_by_name(name, path):
+    with pytest.raises(ModelError, match=f"tensor '{name}' is not supported"):
+        load_model(write_gguf(checkpoint(), path, tensors={name: [2.0]}), device="cpu")
+
+
+def test_layers_beyond_the_block_count_are_refused(path):
+    with pytest.raises(ModelError, match=r"'blk\.1\..*number of layers as 1; correct .*block_count"):
+        load_model(write_gguf(checkpoint(), path, metadata={"llama.block_count": 1}), device="cpu")
+
+
 def test_an_unknown_architecture_or_type_is_named_and_so_is_a_file_in_a_folder(path):
     data = Path(write_gguf(checkpoint(), path)).read_bytes()
     with pytest.raises(ModelError, match=r"name a GGUF file itself, such as .*model\.gguf"):

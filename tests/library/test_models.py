@@ -38,6 +38,11 @@ def edit_config(folder, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
+def edit_tensors(folder, change):
+    path = Path(folder) / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path, {"format": "pt"})
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_agrees_with_transformers(family, backend):
@@ -98,6 +103,7 @@ def test_padding_rows_of_the_embedding_are_never_sampled():
         ({"hidden_act": "relu"}, "activation 'relu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "scaling 'longrope'"),
         ({"num_hidden_layers": 3}, "no tensor 'layers.2"),
+        ({"num_hidden_layers": 1}, r"'model\.layers\.1\..*number of layers as 1; correct num_hidden_layers"),
         ({"num_key_value_heads": 4}, r"attention input has shape \[96, 48\], but config.json implies \[144, 48\]"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
     ],
@@ -126,6 +132,55 @@ def test_gemmas_text_model_is_read_from_a_checkpoint_that_also_sees_images(tmp_p
     tensors = {f"language_model.{name}": tensor.clone() for name, tensor in load_file(weights).items()}
     save_file(tensors | {"vision_tower.norm.weight": torch.ones(3)}, weights)
     edit_config(folder, lambda config: {"model_type": "gemma3", "text_config": config})
+    assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.1.mlp.down_proj.weight_scale"),
+        ("llama", "model.layers.0.input_layernorm.bias"),
+        ("llama", "lm_head.bias"),
+        ("gpt2", "transformer.h.1.crossattention.c_attn.weight"),
+        ("gpt2", "transformer.h.2.ln_1.weight"),
+    ],
+)
+def test_a_tensor_that_would_go_unused_is_refused_by_name(family, name, tmp_path):
+    edit_tensors(make_checkpoint(tmp_path, family), lambda tensors: tensors | {name: torch.ones(1)})
+    with pytest.raises(ModelError, match=f"tensor '{name}'"):
+        load_model(str(tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("llama", ["model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight"]),
+        ("gpt2", ["transformer.h.0.attn.bias", "transformer.h.0.attn.masked_bias"]),
+    ],
+)
+def test_tensors_that_transformers_ignores_are_ignored(family, names, tmp_path):
+    folder = make_checkpoint(tmp_path, family)
+    edit_tensors(folder, lambda tensors: tensors | dict.fromkeys(names, torch.ones(1)))
+    assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), masked_logprobs(folder, TOKENS))
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+@pytest.mark.parametrize(
+    ("family", "embedding"), [("qwen3", "model.embed_tokens.weight"), ("gpt2", "transformer.wte.weight")]
+)
+def test_a_tied_models_stored_output_layer_is_used_if_it_differs(family, embedding, is_copy, tmp_path):
+    folder = make_checkpoint(tmp_path, family)
+    edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors[embedding] * (1 if is_copy else 2)})
+    assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), masked_logprobs(folder, TOKENS))
+    assert load.open_checkpoint(folder).config["tie_word_embeddings"] == is_copy
+
+
+@pytest.mark.parametrize("absent", ["q_proj.bias", "k_proj.bias", "gate_proj.bias"])
+def test_a_bias_counts_even_if_its_neighbours_have_none(absent, tmp_path):
+    folder = make_checkpoint(tmp_path, attention_bias=True, mlp_bias=True)
+    edit_tensors(folder, lambda tensors: {name: each * (absent not in name) for name, each in tensors.items()})
+    expected = masked_logprobs(folder, TOKENS)
+    edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if absent not in name})
     assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), expected)
 
 

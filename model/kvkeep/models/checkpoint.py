@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,6 +41,9 @@ class TensorSource(Protocol):
     def matrix(self, name: str) -> Part:
         """The same, except that a quantised matrix stays quantised."""
 
+    def names(self) -> Mapping[str, str]:
+        """Map each tensor's name to the name that it has in its file."""
+
     def digest(self) -> str:
         """Tells checkpoints apart by an even sample of each tensor, since hashing gigabytes would delay each start."""
 
@@ -72,6 +76,9 @@ class Tensors:
 
     def matrix(self, name: str) -> Tensor:
         return self[name]
+
+    def names(self) -> Mapping[str, str]:
+        return {name: key for name, (_, key) in self._places.items()}
 
     def digest(self) -> str:
         digest = hashlib.sha256()

@@ -85,7 +85,10 @@ class _Reader:
         """Phi-3 has them fused into one matrix already."""
         names = [fused] if f"{prefix}.{fused}_proj.weight" in self._tensors else names
         weights, biases = zip(*(self._projection(f"{prefix}.{name}") for name in names), strict=True)
-        return list(weights), None if biases[0] is None else torch.cat(biases)
+        if all(bias is None for bias in biases):
+            return list(weights), None
+        pairs = zip(weights, biases, strict=True)
+        return list(weights), torch.cat([torch.zeros(each.shape[0]) if bias is None else bias for each, bias in pairs])
 
     def _qkv(self, prefix: str, norm: Norm) -> Linear:
         (weights, bias), shape = self._projections(prefix, ["q", "k", "v"], "qkv"), self._shape

@@ -29,6 +29,7 @@ from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.llama import read_llama
 from kvkeep.models.narrowing import narrowed
 from kvkeep.models.shares import Shares, find_shares
+from kvkeep.models.unused_tensors import read_all
 from kvkeep.text.tokenizer import Tokenizer
 
 CHARACTER_MODEL, CHARACTER_FORMAT = "kvkeep-char", 1
@@ -74,7 +75,7 @@ class Checkpoint:
     tokenizer: Tokenizer
 
     def weights(self) -> Weights:
-        return READERS[self.config["model_type"]](self.config, self.tensors)
+        return read_all(READERS[self.config["model_type"]], self.config, self.tensors)
 
     def shares_key(self) -> str:
         """Tells models apart by their heads and last norm, which are the same in every quantised file of one."""
@@ -163,6 +164,7 @@ def open_checkpoint(name: str) -> Checkpoint:
             config = _read_config(folder := fetch_config(name))
             fetch_rest(name, folder)
             tensors = Tensors(folder)
+            config = _untie_different_head(config, tensors)
         shape = READERS[config["model_type"]](config, tensors).shape
         tokenizer = Tokenizer(folder, shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
     return Checkpoint(folder, config, tensors, shape, tokenizer)
@@ -194,6 +196,15 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if config["model_type"] == CHARACTER_MODEL and config["format_version"] > CHARACTER_FORMAT:
         raise ModelError(f"it has format {config['format_version']}, from a later kvkeep; upgrade kvkeep")
     return config
+
+
+def _untie_different_head(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
+    """Use a stored output layer that differs from the embedding even if the config ties them, as transformers does."""
+    is_gpt2 = "wte.weight" in tensors
+    if "lm_head.weight" not in tensors or not config.get("tie_word_embeddings", is_gpt2):
+        return config
+    embedding = tensors["wte.weight" if is_gpt2 else "embed_tokens.weight"]
+    return config if torch.equal(tensors["lm_head.weight"], embedding) else config | {"tie_word_embeddings": False}
 
 
 def _end_tokens(*configs: dict[str, Any]) -> frozenset[int]:

@@ -43,10 +43,11 @@ class GgufTensors:
     def __init__(self, paths: list[Path], listed: Mapping[str, Listed], family: str) -> None:
         names = NAMES | OWN_NAMES.get(family, {})
         self._paths, self._family = paths, family
-        self._listed = {
-            ".".join(names.get(word, "layers" if word == "blk" else word) for word in name.split(".")): each
-            for name, each in listed.items()
+        self._names = {
+            ".".join(names.get(word, "layers" if word == "blk" else word) for word in stored.split(".")): stored
+            for stored in listed
         }
+        self._listed = {name: listed[stored] for name, stored in self._names.items()}
 
     @property
     def converted(self) -> list[str]:
@@ -79,6 +80,9 @@ class GgufTensors:
             return self[name]
         read = self._read if listed.kind in NATIVE else self._convert
         return Quantised(NATIVE.get(listed.kind, INT8), (listed.shape[0], listed.shape[1]), partial(read, listed))
+
+    def names(self) -> Mapping[str, str]:
+        return self._names
 
     def digest(self) -> str:
         digest = hashlib.sha256()
