@@ -37,12 +37,14 @@ def write_gguf(folder, path, kind_of=lambda name: "F32", metadata=None, tensors=
         "tokenizer.ggml.eos_token_id": 2,
         "tokenizer.chat_template": CHATML,
     }
-    if rope["rope_type"] == "linear":
-        fields |= {f"{family}.rope.scaling.type": "linear", f"{family}.rope.scaling.factor": rope["factor"]}
-    if rope["rope_type"] == "longrope":
+    if rope["rope_type"] in ("linear", "yarn"):
+        fields |= {f"{family}.rope.scaling.type": rope["rope_type"], f"{family}.rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("longrope", "yarn"):
         fields[f"{family}.rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "longrope":
         fields[f"{family}.rope.scaling.attn_factor"] = rope["attention_factor"]
-        out.add_tensor("rope_factors_short.weight", np.array(rope["short_factor"], np.float32))
+        for length in ("short", "long"):
+            out.add_tensor(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32))
     for key, value in (fields | (metadata or {})).items():
         if value is not None:
             out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

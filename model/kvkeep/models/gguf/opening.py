@@ -15,7 +15,7 @@ from kvkeep.models.gguf.header import Listed, read_header, shards
 from kvkeep.models.gguf.tensors import GgufTensors
 from kvkeep.models.gguf.tokenizer import build_tokenizer, end_tokens, tokenizer_config, tokenizer_fields
 
-CACHE_FORMAT = 1  # it is part of the folder's name, so that a later release makes its own
+CACHE_FORMAT = 2  # it is part of the folder's name, so that a later release makes its own
 LISTING = "tensors.json"
 
 

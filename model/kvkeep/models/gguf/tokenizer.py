@@ -98,7 +98,7 @@ def _sentencepiece(own: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    has_prefix = own.get("add_space_prefix", True)
+    has_prefix = own.get("add_space_prefix", own["general.architecture"] != "gemma3")  # Ollama's files do not say
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(SPACE)] * has_prefix, normalizers.Replace(" ", SPACE)]
     )
