@@ -6,6 +6,7 @@ import re
 import pytest
 
 from gguf_files import write_gguf
+from kvkeep.conversation.fields import SamplingFields
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf import opening
 from kvkeep.models.gguf.tokenizer import build_tokenizer
@@ -140,3 +141,13 @@ def test_metadata_that_was_cached_in_the_first_format_is_not_used(load):
     versions = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)]
     old = folder.rename(folder.with_name(hashlib.sha256(repr((1, versions)).encode()).hexdigest()[:32]))
     assert load_model(str(path), device="cpu").folder != old
+
+
+def test_the_makers_sampling_settings_are_the_defaults(load):
+    keys = {"temp": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05, "penalty_repeat": 1.1, "mirostat": 0}
+    settings = load(checkpoint(), under("general.sampling", keys)).generation_config
+    assert settings == {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1}
+    sampling = SamplingFields(top_k=3).sampling(settings)
+    assert (sampling.temperature, sampling.top_k) == (0.6, 3)
+    without_penalty = under("general.sampling", {"temp": 0.0, "penalty_repeat": 1.1, "penalty_last_n": 0})
+    assert load(checkpoint(), without_penalty).generation_config == {"temperature": 0.0}

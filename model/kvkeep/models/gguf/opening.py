@@ -12,6 +12,7 @@ from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import read_json
 from kvkeep.models.gguf.config import as_config, family_of
 from kvkeep.models.gguf.header import Listed, read_header, shards
+from kvkeep.models.gguf.sampling import sampling_settings
 from kvkeep.models.gguf.tensors import GgufTensors
 from kvkeep.models.gguf.tokenizer import build_tokenizer, end_tokens, tokenizer_config, tokenizer_fields
 
@@ -46,6 +47,7 @@ def _write_files(paths: list[Path], folder: Path) -> None:
         vocabulary = tokenizer_fields(metadata)
         files = {
             "config.json": json.dumps(as_config(metadata, tensors) | {"eos_token_id": end_tokens(vocabulary)}),
+            "generation_config.json": json.dumps(sampling_settings(metadata)),
             "tokenizer.json": build_tokenizer(vocabulary).to_str(),
             "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary)),
             LISTING: json.dumps(listed),  # last, since it marks the folder as whole
