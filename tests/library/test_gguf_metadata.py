@@ -4,6 +4,7 @@ import hashlib
 import re
 
 import pytest
+from gguf import TokenType
 
 from gguf_files import write_gguf
 from kvkeep.conversation.fields import SamplingFields
@@ -12,7 +13,7 @@ from kvkeep.models.gguf import opening
 from kvkeep.models.gguf.tokenizer import build_tokenizer
 from kvkeep.models.load import load_model
 from oracles import masked_logprobs
-from tiny import checkpoint, logprobs, make_checkpoint, random_tokens
+from tiny import checkpoint, logprobs, make_checkpoint, random_tokens, tiny
 
 TOKENS = random_tokens(60)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
@@ -151,3 +152,21 @@ def test_the_makers_sampling_settings_are_the_defaults(load):
     assert (sampling.temperature, sampling.top_k) == (0.6, 3)
     without_penalty = under("general.sampling", {"temp": 0.0, "penalty_repeat": 1.1, "penalty_last_n": 0})
     assert load(checkpoint(), without_penalty).generation_config == {"temperature": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "kind", "ends"),
+    [
+        ({"eot_token_id": 258}, "ab", TokenType.NORMAL, True),
+        ({"eom_token_id": 258}, "ab", TokenType.NORMAL, True),
+        ({"eos_token_ids": [2, 258]}, "ab", TokenType.NORMAL, True),
+        ({}, "<eos>", TokenType.NORMAL, True),
+        ({}, "</s>", TokenType.CONTROL, True),
+        ({}, "</s>", TokenType.USER_DEFINED, False),
+    ],
+)
+def test_end_tokens_are_found_by_id_and_by_name(keys, text, kind, ends, load):
+    tokens = [*map(tiny().tokenizer.inner.id_to_token, range(258)), text]
+    vocabulary = {"tokens": tokens, "token_type": [3] * 3 + [1] * 255 + [int(kind)]}
+    model = load(checkpoint(), under("tokenizer.ggml", vocabulary | keys))
+    assert model.end_tokens == ({0, 2, 258} if ends else {0, 2})

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from kvkeep.engine.sampling import Sampling
@@ -11,6 +12,7 @@ from kvkeep.errors import ModelError
 from kvkeep.models import load
 from kvkeep.models.load import load_model
 from oracles import masked_logprobs, visible
+from scripted import writing
 from tiny import BACKENDS, FAMILIES, VOCABULARY, checkpoint, logprobs, make_checkpoint, random_tokens, run, tiny
 
 TOKENS = random_tokens(100)
@@ -182,6 +184,24 @@ def test_a_bias_counts_even_if_its_neighbours_have_none(absent, tmp_path):
     expected = masked_logprobs(folder, TOKENS)
     edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if absent not in name})
     assert_close(logprobs(load_model(folder, device="cpu"), TOKENS, "full"), expected)
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("token", ["<|im_end|>", {"__type": "AddedToken", "content": "<|im_end|>"}])
+def test_an_end_token_that_only_the_tokenizer_names_ends_a_reply(file, token, tmp_path):
+    folder = make_checkpoint(tmp_path, eos_token_id=0)
+    (tmp_path / file).write_text(json.dumps({"eos_token": token}))
+    model = load_model(folder, device="cpu")
+    assert model.end_tokens == {0, transformers.PreTrainedTokenizerFast.from_pretrained(folder).eos_token_id}
+    with writing(model, "a<|im_end|>bcd"):
+        assert len(run(model, [5], "full", max_tokens=5, ignore_eos=False).tokens) == 2
+
+
+def test_end_tokens_come_from_both_levels_of_a_config_and_only_from_the_vocabulary(tmp_path):
+    folder = make_checkpoint(tmp_path, "gemma3_text", eos_token_id=0)
+    edit_config(folder, lambda config: {"model_type": "gemma3", "eos_token_id": [1, 9999], "text_config": config})
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|absent|>", "eot_token": None}))
+    assert load_model(folder, device="cpu").end_tokens == {0, 1}
 
 
 def test_longrope_is_held_to_its_original_length_and_works_out_its_own_gain():

@@ -10,7 +10,7 @@ from huggingface_hub.errors import GatedRepoError
 from kvkeep.errors import ModelError
 from kvkeep.models.checkpoint import INDEX, WEIGHTS, weight_files
 
-OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX)
+OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX, "special_tokens_map.json")
 REPOSITORY_AND_TYPE = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
 
 

@@ -24,6 +24,7 @@ from kvkeep.errors import InputError, ModelError
 from kvkeep.models.checkpoint import Tensors, TensorSource, read_json
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.devices import BackendName, Device, choose_backend, choose_device, give_up_gpu
+from kvkeep.models.end_tokens import find_end_tokens
 from kvkeep.models.gpt2 import read_gpt2
 from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.llama import read_llama
@@ -133,7 +134,7 @@ def load_model(
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     generation = read_json(source.folder / "generation_config.json")
-    ends = _end_tokens(source.config, generation)
+    ends = find_end_tokens(source.folder, source.config, source.tokenizer)
     return Model(
         name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found, generation
     )
@@ -205,10 +206,3 @@ def _untie_different_head(config: dict[str, Any], tensors: Tensors) -> dict[str,
         return config
     embedding = tensors["wte.weight" if is_gpt2 else "embed_tokens.weight"]
     return config if torch.equal(tensors["lm_head.weight"], embedding) else config | {"tie_word_embeddings": False}
-
-
-def _end_tokens(*configs: dict[str, Any]) -> frozenset[int]:
-    found = [config.get("eos_token_id") for config in configs]
-    return frozenset(
-        token for ends in found if ends is not None for token in (ends if isinstance(ends, list) else [ends])
-    )

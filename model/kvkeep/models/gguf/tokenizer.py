@@ -29,6 +29,7 @@ SPLITS = {
 # These take a word that is in the vocabulary as it is, without merging, and begin a text with a BOS token by default.
 WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken")
 END_NAMES = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+MORE_END_NAMES = ("<eos>", "<EOT>", "<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>")
 
 
 def tokenizer_fields(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -65,15 +66,26 @@ def build_tokenizer(own: dict[str, Any]) -> Tokenizer:
 
 
 def tokenizer_config(own: dict[str, Any]) -> dict[str, Any]:
-    """What a chat template needs."""
+    """What a chat template needs, and the end tokens that config.json does not list."""
     named = {f"{name}_token": own["tokens"][own[key]] for name in ("bos", "eos") if (key := f"{name}_token_id") in own}
-    return named | {"chat_template": own.get("tokenizer.chat_template")}
+    return named | {"chat_template": own.get("tokenizer.chat_template"), "eos_token_id": _more_end_tokens(own)}
 
 
 def end_tokens(own: dict[str, Any]) -> list[int]:
     """A file names only one or two of them, so the usual ones count too, as they do in llama.cpp."""
     named = [own[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in own]
     return sorted({*named, *(id for id, token in enumerate(own["tokens"]) if token in END_NAMES)})
+
+
+def _more_end_tokens(own: dict[str, Any]) -> list[int]:
+    """Return Ollama's list of end tokens, and the rarer ones that llama.cpp knows by name.
+
+    They are apart from `end_tokens`, which goes into the model's fingerprint, so that they leave snapshots valid.
+    """
+    by_name = [id for id, token in enumerate(own["tokens"]) if token in MORE_END_NAMES]
+    # In Qwen and Gemma </s> is an HTML tag, so it counts only as a control token.
+    typed = enumerate(zip(own["tokens"], own.get("token_type", []), strict=False))
+    return [*own.get("eos_token_ids", []), *by_name, *(id for id, each in typed if each == ("</s>", TokenType.CONTROL))]
 
 
 def _byte_level(own: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
