@@ -20,6 +20,7 @@ from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model, load_model
 from kvkeep.policies.base import Policy
 from kvkeep.policies.registry import Registry
+from kvkeep.spans import total
 from kvkeep.text.files import read_text
 
 SCORED = 128
@@ -59,7 +60,7 @@ def main() -> None:
             passage = tokens[start : start + length]
             full = predictions(model, passage, registry.parse("full"), 0)
             for policy in policies:
-                whole, budget = predictions(model, passage, policy, 0), policy.limit - len(policy.pinned)
+                whole, budget = predictions(model, passage, policy, 0), policy.limit - total(policy.pinned)
                 for skim in sorted({default_skim(policy, ()), *(each * budget for each in flags.budgets)}):
                     skimmed = predictions(model, passage, policy, skim)
                     found[policy, skim].append((kl(whole, skimmed), kl(full, skimmed) - kl(full, whole)))

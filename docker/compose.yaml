@@ -9,6 +9,9 @@ services:
     # A variable with no value here is taken from the shell, if it is set there.
     environment:
       KVKEEP_AUDIT: ${KVKEEP_AUDIT:-0.05}
+      # The server must listen beyond the container's loopback. Only the host's loopback reaches the published port.
+      KVKEEP_PUBLIC: "true"
+      KVKEEP_ALLOW_HOST: ${KVKEEP_ALLOW_HOST:-kvkeep}
       KVKEEP_API_KEY:
       KVKEEP_CACHE_MEMORY:
       KVKEEP_KV:

@@ -19,7 +19,10 @@ def chatml(messages):
 
 
 class App:
-    """The model's replies are letters, so that their text gives their tokens back."""
+    """The model's replies are letters, so that their text gives their tokens back.
+
+    It lets its questions be evicted, since its oracle /score knows no messages and so pins none.
+    """
 
     def __init__(self, server, messages=(SYSTEM,), name=None, **fields):
         self.server, self.messages, self.fields = server, list(messages), {"policy": POLICY} | fields
@@ -27,7 +30,7 @@ class App:
 
     def body(self, **more):
         letters = dict.fromkeys(self.encode("abcdefghijklmnop"), 100)
-        defaults = {"max_tokens": 6, "temperature": 0, "logprobs": True, "logit_bias": letters}
+        defaults = {"max_tokens": 6, "temperature": 0, "logprobs": True, "logit_bias": letters, "keep_question": False}
         return defaults | {"messages": self.messages} | self.fields | more
 
     def send(self, *added, **more):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,11 +13,13 @@ import time
 from pathlib import Path
 
 import httpx
+import redis
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep_server.app import create_app
 from kvkeep_server.settings import Settings
+from programs import need
 
 KVKEEP = str(Path(sys.executable).with_name("kvkeep"))
 
@@ -118,3 +121,22 @@ def serve_process(folder, *flags, port=None, **options):
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def redis_server(folder, *flags):
+    """Gives its URL."""
+    port, program = free_port(), shutil.which("valkey-server") or need("redis-server")
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--dir", folder, "--save", "", *flags]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+    def answers():
+        with contextlib.suppress(redis.RedisError):
+            return redis.Redis("127.0.0.1", port).ping()
+
+    try:
+        wait_until(answers)
+        yield f"redis://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()

@@ -2,3 +2,4 @@
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_EMBEDDING_MODEL = "intfloat/e5-small-v2"
+DEFAULT_POLICY = "auto"

@@ -41,11 +41,6 @@ class UnknownPinError(InputError):
     """No pin begins at the position given."""
 
 
-class UnknownReceiptError(InputError):
-    def __init__(self, id: str, param: str = "response_id") -> None:
-        super().__init__(f"there is no response {id!r:.80}; it was deleted, has expired, or was never stored", param)
-
-
 class OtherModelError(InputError):
     """A saved session that was made with another tokenizer or context length."""
 

@@ -20,8 +20,8 @@ from kvkeep_server.settings import Settings
 ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}}
 
 
-def create_app(settings: Settings, model: Model | None = None) -> FastAPI:
-    service = Service(settings, model)
+def create_app(settings: Settings, model: Model | None = None, processes: int = 1) -> FastAPI:
+    service = Service(settings, model, processes)
     app = FastAPI(
         title="kvkeep",
         version=version("kvkeep"),

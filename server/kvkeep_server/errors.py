@@ -21,12 +21,17 @@ from kvkeep.errors import (
     PolicyError,
     PositionError,
     UnknownPinError,
-    UnknownReceiptError,
 )
 from kvkeep_server.store.base import ConflictError, StoreError
 
 logger = logging.getLogger("kvkeep")
-TYPES = {401: "authentication_error", 404: "not_found_error", 409: "conflict_error", 429: "rate_limit_error"}
+TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    429: "rate_limit_error",
+}
 
 
 class ErrorDetail(BaseModel):
@@ -74,8 +79,6 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(409, "wrong_position", str(error), error.param)
         case UnknownPinError():
             return ApiError(404, "unknown_pin", str(error), error.param)
-        case UnknownReceiptError():
-            return ApiError(404, "unknown_response", str(error), error.param)
         case OverflowingError():
             return OverflowApiError(400, "invalid_input", str(error), error.param)
         case OtherModelError():

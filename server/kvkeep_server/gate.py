@@ -1,4 +1,4 @@
-"""The middleware that gives each request an id, checks its API key, logs it and counts it."""
+"""The middleware that gives each request an id, checks its Host and API key, logs it and counts it."""
 
 import contextvars
 import hashlib
@@ -12,11 +12,12 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvkeep_server.errors import ApiError
+from kvkeep_server.hosts import takes_host
 from kvkeep_server.service import Service
 
 OPEN_PATHS = re.compile(r"/|/health|/metrics|/docs|/openapi\.json|/playground/.*")
 TURN_PATHS = re.compile(r"/generate|/score|/v1/((chat/)?completions|responses)")
-QUIET_PATHS = ("/health", "/metrics")
+QUIET_PATHS = ("/health", "/metrics")  # probes and scrapers call these by any name, and they show no session
 request_id = contextvars.ContextVar[str | None]("request_id", default=None)
 logger = logging.getLogger("kvkeep")
 
@@ -38,7 +39,7 @@ class Gate:
     """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._metrics = app, service.metrics
+        self._app, self._metrics, self._settings = app, service.metrics, service.settings
         self._keys = [_digest(key.get_secret_value().encode()) for key in service.settings.api_key]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +58,11 @@ class Gate:
 
         try:
             state["owner"] = self._owner(headers)
-            if state["owner"] is None and not OPEN_PATHS.fullmatch(path):
+            if path not in QUIET_PATHS and not takes_host(self._settings, host := headers.get("host", "")):
+                problem = f"this server has no API key, so it does not answer to the Host {host!r:.80}"
+                remedy = "use localhost, or start it with --api-key, --allow-host or --public"
+                await ApiError(403, "foreign_host", f"{problem}; {remedy}").response()(scope, receive, send_with_id)
+            elif state["owner"] is None and not OPEN_PATHS.fullmatch(path):
                 problem = "the API key is missing or wrong; send it as the header `Authorization: Bearer KEY`"
                 await ApiError(401, "invalid_api_key", problem).response()(scope, receive, send_with_id)
             else:

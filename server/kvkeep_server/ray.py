@@ -36,7 +36,7 @@ def build(args: dict[str, Any]) -> Any:
     ports = range(arguments.metrics_port, arguments.metrics_port + arguments.replicas) if arguments.metrics_port else ()
 
     def make_app() -> FastAPI:
-        return _replica_app(settings, list(ports))
+        return _replica_app(settings, list(ports), arguments.replicas)
 
     @serve.ingress(make_app)
     class Replica:
@@ -60,11 +60,11 @@ def build(args: dict[str, Any]) -> Any:
     ).bind()
 
 
-def _replica_app(settings: Settings, metrics_ports: list[int]) -> FastAPI:
+def _replica_app(settings: Settings, metrics_ports: list[int], replicas: int) -> FastAPI:
     from kvkeep_server.app import create_app
 
     tune_process()
-    app = create_app(settings)
+    app = create_app(settings, processes=replicas)
     logging.getLogger("kvkeep").setLevel(logging.INFO)
     # Each replica serves metrics on its own port. Through Ray's proxy, each scrape could reach a different replica.
     for port in metrics_ports:

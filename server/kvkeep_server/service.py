@@ -8,9 +8,11 @@ from collections.abc import AsyncIterator
 from kvkeep.conversation.planned import Alternative
 from kvkeep.conversation.recall.meaning import load_embedder
 from kvkeep.conversation.requests import Generate, Request
+from kvkeep.conversation.state import ConversationState
 from kvkeep.conversation.toolkit import PromptLimits, Toolkit
 from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
+from kvkeep.models.memory import default_cache_memory
 from kvkeep.policies.registry import Registry
 from kvkeep_server import limits
 from kvkeep_server.bodies import Bodies
@@ -21,7 +23,7 @@ from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive, open_store
 from kvkeep_server.sessions.audit import Auditor
 from kvkeep_server.sessions.chats import Chats
-from kvkeep_server.sessions.directory import Directory
+from kvkeep_server.sessions.directory import Directory, unknown_session
 from kvkeep_server.sessions.gauges import Gauges
 from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.job import Job, JobContext, Target
@@ -30,6 +32,7 @@ from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.snapshots import Snapshots
 from kvkeep_server.sessions.workers import Workers
 from kvkeep_server.settings import Settings
+from kvkeep_server.store.base import Key
 from kvkeep_server.store.quota import Quota
 
 CLOSING_SECONDS = 10  # to end turns and take snapshots, after the drain
@@ -37,12 +40,13 @@ logger = logging.getLogger("kvkeep")
 
 
 class Service:
-    def __init__(self, settings: Settings, model: Model | None = None) -> None:
+    def __init__(self, settings: Settings, model: Model | None = None, processes: int = 1) -> None:
+        """`processes` is the number of servers that share this machine's memory."""
         self.settings = settings
         # What can fail quickly comes before the model.
         self.policies = Registry(settings.plugin)
         self.policies.parse(settings.policy)
-        store = open_store(settings.store_location)
+        store = open_store(settings.store_location, settings.allow_lossy_store)
         self.quota = quota = Quota(store, settings.store_size)
         embedder = load_embedder(settings.recall_by, settings.embedding_model)
         self.model = model = model or load_model(
@@ -54,15 +58,18 @@ class Service:
             threads=settings.threads,
             shares=settings.shares,
         )
+        cache_memory = int(settings.cache_memory or default_cache_memory(model, processes))
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
-        self.toolkit = toolkit = Toolkit(model, self.policies, settings.policy, prompt_limits, settings.skim, embedder)
+        self.toolkit = toolkit = Toolkit(
+            model, self.policies, settings.policy, prompt_limits, settings.skim, embedder, cache_memory
+        )
         toolkit.guides.prepare()
         self.engine = engine = EngineThread(model, settings.speculate == "auto")
         self.archive = archive = Archive(store, quota, toolkit)
         self.snapshots = snapshots = Snapshots(store, quota, model)
         indexes = Indexes(store, quota, toolkit, settings.max_running + settings.max_queue)
-        prefixes = Prefixes(int(settings.cache_memory), settings.reuse_prefixes)
-        self.memory = memory = Memory(int(settings.cache_memory), snapshots, prefixes)
+        prefixes = Prefixes(cache_memory, settings.reuse_prefixes)
+        self.memory = memory = Memory(cache_memory, snapshots, prefixes)
         self.admission = admission = Admission(memory, settings.max_running, settings.max_queue)
         self.directory = directory = Directory(settings, toolkit, archive, snapshots, indexes, memory, admission)
         self.chats = Chats(toolkit, archive, memory, directory)
@@ -97,6 +104,20 @@ class Service:
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.remove(job))
         return job
+
+    async def read(self, key: Key) -> ConversationState:
+        async with self.chats.hold_id(key) as record:
+            if record.key and not record.exists:
+                raise unknown_session(key)
+            return record.conversation.state
+
+    async def fork(self, source: Key, target: Key) -> None:
+        # Checked before either is held, so that two forks in opposite directions cannot wait for each other.
+        await self.directory.check_free(target)
+        async with self.chats.hold_id(source) as origin:
+            if origin.key and not origin.exists:
+                raise unknown_session(source)
+            await self.directory.create(target, origin.conversation.branch().state, origin)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

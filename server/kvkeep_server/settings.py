@@ -9,7 +9,7 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL
+from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, DEFAULT_POLICY
 from kvkeep.errors import InputError
 
 
@@ -35,14 +35,17 @@ class Settings(BaseSettings):
     model: str = Field(DEFAULT_MODEL, description="A hub name, a folder, a GGUF file or OWNER/REPO:Q4_K_M.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
-    policy: str = Field("sink", description="The policy of a new session whose request names none.")
+    policy: str = Field(DEFAULT_POLICY, description="The policy of a new session whose request names none.")
     store: str | None = Field(
         None, description="A SQLite file or a redis:// URL. Default: kvkeep/sessions.db in your data folder."
     )
     store_chats: bool = Field(True, description="Store long /v1 chats, so that they survive a restart.")
     store_size: ByteSize | None = Field(
-        None, gt=0, description="The cap on the store. Past it the oldest snapshots go, never a log. Default: none."
+        None,
+        description="The cap on the store. Past it the oldest snapshots go, never a log. 0: none. "
+        "Default: half of the free space, 16GiB at most.",
     )
+    allow_lossy_store: bool = Field(False, description="Use a Redis whose settings could lose acknowledged turns.")
     recall_by: Literal["words", "meaning"] = Field("words", description="words, or meaning: an embedding model too.")
     embedding_model: str = Field(DEFAULT_EMBEDDING_MODEL, description="For meaning: an E5 model's hub name or folder.")
     skim: int | None = Field(
@@ -67,9 +70,15 @@ class Settings(BaseSettings):
     shares: str | None = Field(
         None, description="A file from kvkeep calibrate. Default: the one for this model, if there is one."
     )
-    cache_memory: ByteSize = Field(ByteSize(2 << 30), gt=0, description="The cap on all K/V and indexes.")
+    cache_memory: ByteSize | None = Field(
+        None, gt=0, description="The cap on all K/V and indexes. Default: half of what the model leaves."
+    )
     api_key: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A key that clients must send. May be repeated."
+    )
+    public: bool = Field(False, description="Listen beyond loopback with no key, and take any Host.")
+    allow_host: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [], description="With no key, take only this Host and loopback's, even with --public. May be repeated."
     )
     allow_origin: Annotated[list[Origin], NoDecode, BeforeValidator(_split)] = Field(
         [], description="A web app's origin, such as http://localhost:5173, that may call the server. May be repeated."

@@ -1,9 +1,11 @@
 """`n` above 1."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
-from serving import serve
+from serving import serve, wait_until
 
 ASK = [{"role": "user", "content": "A long question. " * 12}]
 
@@ -39,11 +41,11 @@ def test_streamed_choices_equal_whole_ones_and_a_chat_goes_on_from_any(client):
     assert later.usage.prompt_tokens_details.cached_tokens >= len(ASK[0]["content"])
 
 
-def test_max_tokens_past_the_context_has_openais_code(client, server):
+def test_a_prompt_past_the_context_has_openais_code(client, server):
     with pytest.raises(openai.BadRequestError) as caught:
-        client.chat.completions.create(model="m@full", messages=ASK, max_tokens=4090, n=2)
+        client.chat.completions.create(model="m@full", messages=[{"role": "user", "content": "a" * 4096}], n=2)
     assert caught.value.code == "context_length_exceeded"
-    body = {"prompt": "a" * 20, "max_tokens": 4090, "policy": "full"}
+    body = {"prompt": "a" * 4096, "max_tokens": 1, "policy": "full"}
     codes = [server.post(path, json=body).json()["error"]["code"] for path in ("/v1/completions", "/generate")]
     assert codes == ["context_length_exceeded", "invalid_input"]
 
@@ -52,3 +54,14 @@ def test_choices_that_fit_the_queue_all_run_and_more_are_refused_at_once(model):
     with serve(model, max_running=2, max_queue=4) as server:
         statuses = [server.post("/v1/completions", json={"prompt": "a", "n": n}).status_code for n in (6, 7)]
     assert statuses == [200, 400]
+
+
+def test_every_choice_has_a_place_in_the_queue_from_the_start(model):
+    body = {"prompt": "a", "n": 8, "max_tokens": 1}
+    with serve(model, max_running=1, max_queue=20) as server, ThreadPoolExecutor(12) as pool:
+        with server.endless():
+            posts = [pool.submit(server.post, "/v1/completions", json=body) for _ in range(12)]
+            wait_until(lambda: sum(each.done() for each in posts) == 10)
+            assert server.metric("num_requests_waiting") == 16
+        assert sorted(each.result().status_code for each in posts) == [200] * 2 + [429] * 10
+        assert server.metric("num_requests_waiting") == 0

@@ -151,7 +151,7 @@ def test_reasoning_is_given_apart_and_need_not_be_sent_back(body, answer):
             chunks = list(events(stream))
         for key, text in (("reasoning_content", "Is it <tool?"), ("content", answer)):
             assert "".join(each["choices"][0]["delta"].get(key, "") for each in chunks) == text
-        assert chunks[-1]["session_id"] == reply["session_id"]
+        assert chunks[-1]["session_id"].startswith(reply["session_id"])
         response = server.ok("/v1/responses", input="Cold?")
         assert [item["type"] for item in response["output"]] == ["reasoning", "message"]
         assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == 16

@@ -9,6 +9,7 @@ from kvkeep.conversation.rendering.tool_style import DEFAULT_FORMAT
 from kvkeep.conversation.replies.parsing import ReplyParser
 from kvkeep.conversation.replies.rules import ReplyForm, ReplyRules, Tool
 from kvkeep.engine.turn import Token
+from kvkeep.text.thought import Thought
 
 TEXT = st.lists(st.sampled_from(["a", " ", "\n", "<", "</think", "<tool_call>", '"', "\\", "{", "}"]), max_size=6).map(
     "".join
@@ -16,7 +17,9 @@ TEXT = st.lists(st.sampled_from(["a", " ", "\n", "<", "</think", "<tool_call>", 
 CALLS = st.lists(
     st.tuples(st.sampled_from(["get", "get_all"]), st.dictionaries(TEXT, TEXT, max_size=2).map(json.dumps)), max_size=3
 )
-FORM = ReplyForm(ReplyRules(tools=(Tool("get", {}), Tool("get_all", {})), calling="auto"), "possible")
+FORM = ReplyForm(
+    ReplyRules(tools=(Tool("get", {}), Tool("get_all", {})), calling="auto"), Thought("<think>", "</think>")
+)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -181,3 +181,12 @@ def test_a_response_that_could_not_be_stored_or_read_back_is_refused(model):
         assert (
             server.post("/v1/responses", json={"input": "a", **GREEDY}).json()["error"]["code"] == "too_many_sessions"
         )
+
+
+def test_truncation_disabled_refuses_to_evict_the_input_and_ends_the_reply_in_time(client):
+    body = {"model": "m@sink:window=64", "truncation": "disabled", "extra_body": {"ignore_eos": True}}
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.responses.create(input="a" * 80, **body)
+    assert caught.value.code == "context_length_exceeded"
+    response = client.responses.create(input="a", **body)
+    assert (response.status, response.cache["evicted"], response.usage.total_tokens) == ("incomplete", 0, 68)

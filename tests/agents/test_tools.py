@@ -166,7 +166,7 @@ def test_an_evicted_result_can_be_recalled(client, server, model):
     assert any("48213" in "".join(text[start:end]) for start, end in reply.cache["recalled"])
 
 
-def test_a_question_is_kept_until_the_next_one_and_only_if_it_fits(server):
+def test_a_question_is_kept_until_the_next_one_as_far_as_it_fits(server):
     def ask(text, **more):
         body = {"session_id": "kept", "policy": "sink:window=60", "max_tokens": 100, "ignore_eos": True}
         reply = server.ok("/generate", messages=[{"role": "user", "content": text}], **body, **more)
@@ -174,11 +174,12 @@ def test_a_question_is_kept_until_the_next_one_and_only_if_it_fits(server):
             each["state"] for each in server.get("/sessions/kept/messages").json()["messages"]
         ]
 
-    assert ask("one")[1][0] == "partly"
-    assert ask("two", keep_question=True)[1][2] == "kept"
+    assert ask("one", keep_question=False)[1][0] == "partly"
+    assert ask("two")[1][2] == "kept"
     pins, states = ask("three", keep_question=True)
     assert len(pins) == 1 and states[2::2] == ["evicted", "kept"]
-    assert ask("long " * 20, keep_question=True)[0] == []
+    ((start, end),) = ask("long " * 20, keep_question=True)[0]
+    assert end - start == 14  # only its end, in half of the room for a question
     server.ok("/sessions/kept/rewind", messages=6)
     assert ask("four")[0] == []
 
@@ -197,7 +198,7 @@ def test_a_question_is_kept_until_the_next_one_and_only_if_it_fits(server):
             "tools",
             "of odd.*unique",
         ),
-        ({"extra_body": {"policy": "fade:budget=64"}}, "messages", "with the tools"),
+        ({"extra_body": {"policy": "fade:budget=64,first=4"}}, "messages", "and the tools"),
     ],
 )
 def test_bad_tools_are_refused_by_name(client, body, param, words):
@@ -219,9 +220,10 @@ def test_another_pin_leaves_the_question_pinned_and_a_rewind_to_the_start_leaves
         first = create(client, history)
         path, (question,) = f"/sessions/{first.session_id}", first.cache["pins"]
         server.ok(f"{path}/pins", start=question[1] + 1)
-        assert question in create(client, [*history, *answering(first.choices[0].message, "noon")]).cache["pins"]
-    server.ok(f"{path}/rewind", position=0)
-    assert server.generate("a", session_id=first.session_id)["usage"]["prompt_tokens"] == 1
+        second = create(client, [*history, *answering(first.choices[0].message, "noon")])
+        assert question in second.cache["pins"]
+    server.ok(f"/sessions/{second.session_id}/rewind", position=0)
+    assert server.generate("a", session_id=second.session_id)["usage"]["prompt_tokens"] == 1
 
 
 def test_the_example_agent_runs(server, model, capsys, monkeypatch):
@@ -229,3 +231,10 @@ def test_the_example_agent_runs(server, model, capsys, monkeypatch):
     with writing(model, call("multiply", '{"a": 6, "b": 7}'), "It is 42."):
         runpy.run_path(str(Path(__file__).parents[2] / "examples/agent.py"), run_name="__main__")
     assert capsys.readouterr().out == '> Six sevens?\n  multiply({"a": 6, "b": 7}) = 42\nIt is 42.\n'
+
+
+@pytest.mark.parametrize("written", ["No call.", call("clock", "{}")])
+def test_ignore_eos_holds_with_tools(client, model, written):
+    with writing(model, written):
+        reply = create(client, max_tokens=90, extra_body={"ignore_eos": True})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (90, "length")

@@ -54,7 +54,7 @@ def test_an_edit_reads_two_budgets_and_tokenises_only_what_is_new(model, edit, n
         other = App(cold, app.messages)
         assert app.send("and now?") <= 2 * (FIRST + WINDOW) + QUESTION
         assert app.reply["usage"]["prompt_tokens"] == len(app.encode(chatml(app.sent)))
-        assert (app.id == earlier_id) == (edit == "trim" or name is not None)
+        assert (app.id == earlier_id) == (name is not None)
         if edit != "trim":
             other.send("and now?")
             assert app.logprobs == other.logprobs
@@ -291,3 +291,19 @@ def test_a_turn_whose_cache_is_dropped_while_it_waits_skims(model):
             wait_until(lambda: server.service.admission.waiting == 1)
             record.session.unload()
         assert sending.result() <= 2 * (FIRST + WINDOW) + QUESTION
+
+
+def test_a_regenerate_that_loses_its_cache_in_the_queue_and_then_fails_leaves_the_chat_as_it_was(model):
+    with serve(model, max_running=1) as server, ThreadPoolExecutor(1) as pool:
+        app = long_chat(server, "failing", 2, name="failing", store=False)
+        before, (record,) = app.text_at([(0, 8000)]), server.service.memory.records
+        with server.endless():
+            body = app.body(messages=app.messages[:-1])
+            sending = pool.submit(server.post, "/v1/chat/completions", json=body, headers=app.headers)
+            wait_until(lambda: server.service.admission.waiting == 1)
+            record.session.unload()
+            server.service.toolkit._limits = PromptLimits(characters=1)
+        assert sending.result().status_code == 413 and app.text_at([(0, 8000)]) == before
+        server.service.toolkit._limits = PromptLimits()
+        app.send("and now?", skim=0)
+        assert app.is_as_fresh()

@@ -24,8 +24,8 @@ def test_each_listed_model_name_chooses_its_policy(server, client, model):
         reply = server.ok("/v1/chat/completions", model=name, messages=HELLO, max_tokens=1)
         spec = name.rpartition("@")[2]
         assert reply["model"] == f"{model.name}@{spec}" and reply["cache"]["policy"]["name"] == spec.partition(":")[0]
-    assert server.ok("/v1/completions", model="claude@2024", prompt="a")["cache"]["policy"]["name"] == "sink"
-    for body in ({"model": f"{model.name}@snik"}, {"model": "any@full", "policy": "sink"}):
+    assert server.ok("/v1/completions", model="claude@2024", prompt="a")["cache"]["policy"]["name"] == "auto"
+    for body in ({"model": f"{model.name}@snik"}, {"model": "x@ful"}, {"model": "any@full", "policy": "sink"}):
         assert server.post("/v1/completions", json={"prompt": "a"} | body).json()["error"]["param"] == "policy"
 
 
@@ -65,7 +65,7 @@ def test_a_started_reply_is_continued_and_the_chat_goes_on_from_it(server):
     assert app.logprobs == app.scored(app.encode(chatml(app.sent[:-1]) + STARTED["content"]))
     app.messages[-2:] = [{"role": "assistant", "content": STARTED["content"] + app.text}]
     whole, earlier_id = app.messages[-1]["content"], app.id
-    assert app.send() == 1 and app.id == earlier_id  # as a chat app's Continue button does
+    assert app.send() == 1 and app.id.startswith(earlier_id)  # as a chat app's Continue button does
     assert app.logprobs == app.scored(app.encode(chatml(app.sent[:-1]) + whole))
     app.messages[-2:] = [{"role": "assistant", "content": whole + app.text}]
     assert app.send("Thanks") < 30 and app.is_as_fresh()
@@ -171,6 +171,6 @@ def test_a_switch_that_loses_the_system_message_or_cannot_have_its_block_says_so
 
     server.ok("/generate", session_id="warned", messages=[SYSTEM, user("x" * 200)], policy="sink:window=32")
     assert switch("h2o:budget=64") is None
-    system, block = switch("block:start=40,size=8,window=16")
+    system, block = switch("block:start=40,size=8,window=16,system=0")
     assert "does not pin the system message" in system and "8 of the 8 positions" in block
     assert switch("sink:window=32", rebuild=True) is None

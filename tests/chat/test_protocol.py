@@ -130,7 +130,7 @@ def test_the_default_length_fits_the_context(server):
         ({"messages": [{"role": "system", "content": "x" * 600}, *HELLO]}, "messages", "system message"),
         *(
             ({"messages": [{"role": "system", "content": "x" * 70}], "policy": policy}, "messages", "system message")
-            for policy in ("h2o:budget=64", "window:window=64", "sink:first=4,window=60")
+            for policy in ("h2o:budget=64,first=4", "window:window=64,system=0", "sink:first=4,window=60")
         ),
         ({"policy": "sink:window=9999"}, "policy", "context"),
         ({"n": 17}, "n", "16"),

@@ -10,7 +10,7 @@ from kvkeep.conversation.recall import index as indexing
 from kvkeep.conversation.recall import passages
 from kvkeep.conversation.recall.held import held_after
 from kvkeep.conversation.recall.index import Index
-from kvkeep.conversation.recall.recaller import Recaller
+from kvkeep.conversation.recall.recaller import Query, Recaller
 from kvkeep.conversation.recall.source import Source
 from kvkeep.conversation.transcript import Place
 from kvkeep.engine.log import Recall
@@ -115,7 +115,9 @@ def test_only_a_chats_question_is_framed_and_only_if_there_is_room(message, allo
     tokenizer, session = tiny().tokenizer, Session()
     session.log.tokens.extend(tokenizer.encode(f"{filler(20)} {FACT}\n\n{filler(20, 1)}"))
     request = TurnRequest(tokenizer.encode(message), POLICIES.parse(f"sink:window=200,recall={allowance}").resolve(512))
-    recall = Recaller(Vocabulary(tokenizer)).add_recall(session, request, range(len(message)))[0].recall
+    recall = (
+        Recaller(Vocabulary(tokenizer)).add_recall(session, request, Query(message, len(session.log.tokens)))[0].recall
+    )
     assert tokenizer.decode(recall.tokens) == read
 
 

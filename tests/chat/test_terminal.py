@@ -45,7 +45,7 @@ def test_a_key_is_sent_and_ctrl_c_stops_only_the_reply(chat_model):
             wait_until(lambda: server.metric("generation_tokens_total") > 0)
             process.send_signal(signal.SIGINT)
             output, _ = process.communicate("/policy\n", timeout=60)
-    assert process.returncode == 0 and re.search(r"\[stopped\]\n\[sink:.* entries\]", output)
+    assert process.returncode == 0 and re.search(r"\[stopped\]\n\[auto:.* entries\]", output)
 
 
 def test_a_clients_base_url_and_a_byte_that_is_no_text(server):

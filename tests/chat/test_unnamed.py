@@ -21,7 +21,7 @@ class Chat:
 
     def body(self, **more):
         body = {"messages": self.messages, "policy": self.policy, "max_tokens": 6, "temperature": 0, "logprobs": True}
-        return body | {"logit_bias": self.bias} | more
+        return body | {"logit_bias": self.bias, "keep_question": False} | more
 
     def say(self, text, **more):
         self.messages = [*self.messages, {"role": "user", "content": text}]

@@ -9,10 +9,14 @@ import pytest
 ROOT = Path(__file__).parents[2]
 ORDER = [
     "kvkeep.sealing",
+    "kvkeep.spans",
     *(f"kvkeep.{name}" for name in ("errors", "defaults", "text", "backends", "models", "policies", "cache", "engine")),
     *(f"kvkeep.{name}" for name in ("conversation", "runtime", "training", "quality", "calibration")),
     "kvkeep",
-    *(f"kvkeep_server.{name}" for name in ("settings", "limits", "process", "store", "errors", "bodies", "metrics")),
+    *(
+        f"kvkeep_server.{name}"
+        for name in ("settings", "hosts", "limits", "process", "store", "errors", "bodies", "metrics")
+    ),
     *(f"kvkeep_server.{name}" for name in ("sessions", "service")),
     *(f"kvkeep_server.{name}" for name in ("api", "gate", "app", "listener", "ray")),
     *(f"kvkeep_server.{name}" for name in ("options", "progress", "tools", "commands", "cli", "__main__")),

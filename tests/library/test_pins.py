@@ -63,3 +63,13 @@ def test_a_skim_gives_the_bits_of_a_stream_without_the_skimmed_text(policy, fami
     assert indices([(0, 2), (100, 104)]) <= indices(skimming.session.state.kept)
     skimming.session.unload()
     assert torch.equal(*(logprobs(tiny(family), TOKENS, policy, turn.session) for turn in (skimming, plain)))
+
+
+def test_a_window_that_jumps_past_a_long_pin_within_a_chunk_gives_the_bits_of_single_steps():
+    """The kernels list such a pin twice, as part of the first token's window and of the last token's pins."""
+    model, tokens, options = tiny(max_position_embeddings=4096), random_tokens(1100), {"pins": ((0, 900),)}
+    whole = run(model, tokens, "window:window=1000", max_tokens=2, **options)
+    session = run(model, tokens[:990], "window:window=1000", **options).session
+    for token in tokens[990:-1]:
+        run(model, [token], "window:window=1000", session)
+    assert output(run(model, tokens[-1:], "window:window=1000", session, max_tokens=2)) == output(whole)

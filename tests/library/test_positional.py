@@ -53,7 +53,7 @@ def test_prompts_around_the_budget(policy, length):
         run(tiny(), random_tokens(length), policy, session)
         assert (session.state.position, session.state.entries) == (total, min(total, 16))
         assert session.state.evicted == max(0, total - 16)
-        assert session.reader.cache.capacity == 16
+        assert session.reader.cache.most_entries <= 16
 
 
 @both_backends
@@ -96,12 +96,13 @@ def test_rebuild_wins_back_what_was_evicted():
     assert (session.state.evicted, session.state.kept) == (0, [(0, 73)])
 
 
-def test_full_is_refused_at_the_context_counted_in_entries():
+def test_full_ends_at_the_context_counted_in_entries():
     model, session = tiny(), Session()
     run(model, random_tokens(600), "window:window=500", session)
-    with pytest.raises(InputError, match="lower max_tokens to 2"):
-        run(model, TOKENS[:10], "full", session, max_tokens=3)
-    assert run(model, TOKENS[:10], "full", session, max_tokens=2).session.state.position == 612
+    with pytest.raises(InputError, match="would hold 512 tokens"):
+        run(model, TOKENS[:12], "full", session, max_tokens=1)
+    turn = run(model, TOKENS[:10], "full", session, max_tokens=32_000)
+    assert (turn.outcome, session.state.position) == ("length", 612)
 
 
 @both_backends

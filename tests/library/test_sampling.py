@@ -4,6 +4,7 @@ import torch
 import transformers
 
 from kvkeep.engine.sampling import Sampler, Sampling, likeliest, log_normaliser
+from tiny import checkpoint, random_tokens, run, tiny
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
 DRAWS = 6000
@@ -52,3 +53,11 @@ def test_penalties_count_the_turns_tokens(settings, expected):
 def test_logprobs_and_rivals():
     assert log_normaliser(LOGITS * 20) == pytest.approx(torch.tensor(LOGITS * 20).logsumexp(0).item(), rel=1e-6)
     assert likeliest(np.array([1, 5, 5, 7, 5], np.float32), 3) == [3, 1, 2]
+
+
+def test_the_repetition_penalty_counts_the_prompt_as_transformers_does():
+    prompt, oracle = random_tokens(60), transformers.AutoModelForCausalLM.from_pretrained(checkpoint())
+    options = {"do_sample": False, "max_new_tokens": 30, "repetition_penalty": 1.3, "eos_token_id": None}
+    expected = oracle.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+    turn = run(tiny(), prompt, "full", max_tokens=30, sampling=Sampling(repetition_penalty=1.3))
+    assert [token.id for token in turn.tokens] == expected

@@ -61,7 +61,7 @@ def test_the_budget_holds_through_a_prompt_100_times_its_size(policy):
     session, sizes = Session(), set()
 
     def watch(position, logits):
-        sizes.add((session.reader.cache.entries <= 20, session.reader.cache.capacity))
+        sizes.add((session.reader.cache.entries <= 20, session.reader.cache.limit))
 
     run(tiny(), random_tokens(2000), policy, session, observer=watch)
     assert sizes == {(True, 20)}

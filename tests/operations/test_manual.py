@@ -107,7 +107,7 @@ def test_the_api_page_has_the_real_errors_and_limits():
 def test_every_policy_is_described_and_every_spec_is_valid():
     assert re.findall(r"^\| `(\w+)` \|", TEXT["policies.md"].split("## Switching")[0], re.M) == [
         *["full", "window", "sink", "block", "budget", "first", "window", "stride"],
-        *list(POLICIES.classes)[4:],
+        *list(POLICIES.classes)[5:],
     ]
     specs = re.findall(rf"\b(?:{'|'.join(POLICIES.classes)}):(?:\w+=\w+,?)+(?![\w=,{{])", "\n".join(TEXT.values()))
     assert len(specs) > 10

@@ -242,7 +242,8 @@ def test_rebuild_shades_the_same_chat_by_another_policy(page, server):
     page.locator(".rebuild").click()
     idle(page)
     # A rebuild reads the last token too.
-    state = pinned_and_window(range(50, 60), 19)
+    system = server.get(f"/sessions/{page.sessions()[0]}").json()["cache"]["policy"]["system"]
+    state = pinned_and_window([*range(system), *range(50, 60)], 19)
     assert shown(page) == expected(server, page.sessions()[0], state)
 
 

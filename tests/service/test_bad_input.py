@@ -26,7 +26,7 @@ BAD_FIELDS = [
     ('"session_id": "../x"', "session_id", "pattern"),
     ('"session_id": "x\\n"', "session_id", "pattern"),
     ('"expect_position": 999', "expect_position", "not 999"),
-    ('"policy": "lru"', "policy", "the known ones are full, window, sink, block, h2o"),
+    ('"policy": "lru"', "policy", "the known ones are auto, full, window, sink, block, h2o"),
     ('"policy": "\\ud800"', "policy", "unknown policy"),
     ('"policy": "sink:window=\\ud800"', "policy", "policy sink"),
     ('"policy": {"name": "sink", "\\ud800": 1}', "policy", "policy sink"),
@@ -40,7 +40,7 @@ BAD_FIELDS = [
     ('"policy": "window:window=513"', "policy", "context of 512"),
     ('"policy": "h2o:budget=8"', "policy", "first + window + stride is 9"),
     ('"policy": "sink:window=16,recall=9"', "policy", "half the window"),
-    ('"policy": "full", "max_tokens": 600', "max_tokens", "lower max_tokens"),
+    (f'"policy": "full", "prompt": "{600 * chr(97)}"', "prompt", "a policy that evicts"),
 ]
 PAST_LIMITS = [
     ({"max_tokens": limits.MAX_TOKENS + 1}, "max_tokens"),

@@ -96,7 +96,7 @@ def test_a_kill_at_any_step_of_the_migration_loses_nothing(store, tmp_path):
             with contextlib.closing(open_store(location)) as opened:
                 for owner, id, life, revision, summary, snapshot in sessions:
                     turns = old.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (life,))
-                    head, records = opened.load(Key(owner, id))
+                    head, records, _ = opened.load(Key(owner, id))
                     assert (head, records) == (Head(life, revision, summary), [turn for (turn,) in turns])
                     assert opened.load_part(Key(owner, id), life, "snapshot") == snapshot and head.created > 0
             if status != 9:

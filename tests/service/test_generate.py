@@ -140,7 +140,7 @@ def test_score_agrees_with_transformers(shared_client):
 
 def test_the_reply_says_when_learned_positions_restart():
     with serve(tiny("gpt2")) as client:
-        cache = client.generate(random_tokens(130))["cache"]
+        cache = client.generate(random_tokens(130), policy="sink")["cache"]
     assert (cache["policy"]["window"], cache["restarts"]) == (64, 1)
 
 

@@ -81,12 +81,10 @@ def test_replays_take_the_long_lane(tmp_path):
             client.delete(f"/sessions/s{at}")
 
 
-@pytest.mark.parametrize("how", ["grows", "switches", "is loaded"])
+@pytest.mark.parametrize("how", ["switches", "is loaded"])
 def test_a_cache_that_is_copied_is_counted_twice_until_it_has_been(monkeypatch, how):
     with serve(tiny(), reuse_prefixes=False) as client:
-        message = [{"prompt": "a" * 2100, "policy": "window:window=300"}, {"prompt": "a" * 300, "policy": "full"}][
-            how == "grows"
-        ]
+        message = {"prompt": "a" * 2100, "policy": "window:window=300"}
         held = client.ok("/generate", session_id="s", max_tokens=0, **message)["cache"]["bytes"]
         if how == "is loaded":
             client.service.memory.drop(*client.service.memory.records)
@@ -151,7 +149,7 @@ def connect(client, sent=b""):
 
 
 def half_a_body(size):
-    return f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: {2 * size}\r\n\r\n".encode() + b" " * size
+    return f"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {2 * size}\r\n\r\n".encode() + b" " * size
 
 
 def test_large_bodies_in_flight_are_bounded_and_small_ones_pass(monkeypatch):

@@ -53,7 +53,8 @@ def test_a_text_is_scored_after_a_session_which_stays_as_it_was(client, policy, 
 def test_a_chat_that_was_not_answered_yet_is_scored_as_its_reply_after_a_restart(tmp_path):
     store = str(tmp_path / "sessions.db")
     with serve(tiny_chat(), store=store, policy=FADE) as client:
-        client.ok("/generate", session_id="s", messages=[{"role": "user", "content": "Hello " * 9}], max_tokens=0)
+        messages = [{"role": "user", "content": "Hello " * 9}]
+        client.ok("/generate", session_id="s", messages=messages, max_tokens=0, keep_question=False)
         before = everything(client, "s")
     with serve(tiny_chat(), store=store) as client:
         found = client.ok("/score", prompt=TEXT, session_id="s")["logprobs"]

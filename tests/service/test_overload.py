@@ -165,7 +165,7 @@ def test_no_turn_starts_on_a_cache_while_an_audit_is_saving_it(monkeypatch):
 def test_short_turns_pass_one_that_waits_for_memory_but_do_not_keep_it_waiting():
     big = {"policy": "window:window=400"}
     with serve(tiny(), cache_memory=30 * SESSION_BYTES, policy=POLICIES[0]) as client, ThreadPoolExecutor(2) as pool:
-        with client.endless(**big):
+        with client.endless(prompt=random_tokens(400), **big):
             waiting = pool.submit(client.generate, random_tokens(600), **big)
             wait_until(lambda: client.service.admission.waiting == 1)
             for _ in range(40):

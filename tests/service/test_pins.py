@@ -25,7 +25,7 @@ def test_a_pinned_message_is_read_although_all_around_it_is_skimmed_and_stays(se
     app = App(server, [SYSTEM, *exchanges(30), user("Keep me", pin=True), *exchanges(60)[1:]], policy=policy)
     for text in ("one", "x" * 400):
         app.send(text)
-        assert 61 in app.cache["kept_messages"] and app.cache["entries"] <= 128
+        assert 61 in app.cache["kept_messages"] and app.cache["entries"] <= 128 + 19  # and the system message
         assert app.text_at(app.cache["pins"]) == "<|im_start|>user\nKeep me<|im_end|>\n"
     app.messages[61] = user("Keep me")
     app.send("two")
@@ -37,6 +37,7 @@ def test_a_pinned_message_is_read_although_all_around_it_is_skimmed_and_stays(se
 def test_an_earlier_message_can_be_pinned_and_let_go_and_it_survives_a_restart(policy, is_evicted, store):
     def say(server, text, name="s", **fields):
         body = {"messages": [user(text)], "max_tokens": 2, "seed": 0, "logprobs": True, "policy": policy}
+        body["keep_question"] = False  # a rebuild does not repeat earlier questions' pins
         return server.ok("/generate", session_id=name, **body | fields)
 
     with serve(tiny_chat(), store=store) as server:

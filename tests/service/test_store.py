@@ -12,7 +12,7 @@ import redis
 
 from kvkeep_server.sessions import archive
 from kvkeep_server.sessions.archive import open_store
-from kvkeep_server.store.base import ConflictError, Head, Key, StoreError
+from kvkeep_server.store.base import Commit, ConflictError, Head, Key, StoreError
 from serving import events, serve, serve_process, wait_until
 from tiny import checkpoint, random_tokens, tiny
 
@@ -117,7 +117,7 @@ def test_of_racing_writers_one_wins_each_revision(store):
         own, won = open_store(store), []
         for revision in range(1, 40):
             with contextlib.suppress(ConflictError):
-                own.append(KEY, Head("life", revision, "{}"), turn := f"{name}:{revision}".encode())
+                own.append(KEY, Commit(Head("life", revision, "{}"), turn := f"{name}:{revision}".encode()))
                 won.append((revision, turn))
         return won
 
@@ -155,7 +155,7 @@ def test_a_snapshot_that_fails_fails_no_turn_and_is_not_tried_on_every_one(clien
 
     monkeypatch.setattr(client.service.archive.store, "save_part", overflow)
     for count in (2100, 5, 5):
-        client.generate(random_tokens(count), session_id="s")
+        client.generate(random_tokens(count), session_id="s", policy="sink")
     assert len(tries) == 1
 
 
@@ -203,7 +203,7 @@ def test_servers_may_start_together_on_a_new_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("statement", "words"),
-    [("PRAGMA user_version = 3", "later kvkeep"), ("PRAGMA application_id = 0", "another program")],
+    [("PRAGMA user_version = 4", "later kvkeep"), ("PRAGMA application_id = 0", "another program")],
 )
 def test_a_file_that_is_not_ours_is_left_alone(statement, words, tmp_path):
     path = tmp_path / "s.db"

@@ -40,6 +40,10 @@ class Chat:
         return [self.say(server) for _ in range(turns)]
 
 
+def chat_of(session_id):
+    return session_id.partition("_")[0]
+
+
 def listed(server):
     return {each["session_id"]: each for each in server.get("/sessions?chats=true").json()["sessions"]}
 
@@ -54,7 +58,7 @@ def test_a_chat_goes_on_after_kill_9_and_reads_only_the_new_message(store, polic
         server.process.kill()
     earlier_id = chat.id
     with serve(tiny_chat(), store=store) as server:
-        assert (chat.say(server), chat.read, chat.id) == (expected[-1], NEW_TOKENS, earlier_id)
+        assert (chat.say(server), chat.read, chat_of(chat.id)) == (expected[-1], NEW_TOKENS, chat_of(earlier_id))
 
 
 def test_a_chat_is_stored_once_it_is_continued_and_has_outgrown_its_cache(store):
@@ -88,12 +92,14 @@ def test_the_session_routes_take_a_chats_id(turns):
         )
         assert server.ok(f"{path}/fork", session_id="fork")["cache"]["position"] == transcript[-1]["end"]
         expected, earlier_id = chat.say(server), chat.id
-        server.ok(f"{path}/rewind", messages=len(transcript))
+        assert server.post(f"{path}/rewind", json={"messages": 1}).json()["error"]["code"] == "session_changed"
+        server.ok(f"/sessions/{chat.id}/rewind", messages=len(transcript))
         del chat.messages[-2:]
-        assert (chat.say(server), chat.read, chat.id) == (expected, NEW_TOKENS, earlier_id)
+        assert (chat.say(server), chat.read, chat_of(chat.id)) == (expected, NEW_TOKENS, chat_of(earlier_id))
+        path = f"/sessions/{chat.id}"
         assert [server.delete(path).status_code, server.get(path).status_code] == [200, 404]
         chat.say(server)
-        assert chat.id != earlier_id and chat.read > 2 * NEW_TOKENS
+        assert chat_of(chat.id) != chat_of(earlier_id) and chat.read > 2 * NEW_TOKENS
 
 
 @pytest.mark.parametrize("way", ["field", "flag", "later"])
@@ -116,10 +122,10 @@ def test_memory_pressure_drops_a_chats_cache_and_never_its_log(stored, monkeypat
         earlier_id = chat.id
         for number in range(12):
             Chat(f"Other {number}.").say(server)
-        assert not any(record.key.session_id == chat.id for record in server.service.memory.records)
+        assert not any(record.key.session_id == chat_of(chat.id) for record in server.service.memory.records)
         # The whole history would now be refused as one prompt.
         monkeypatch.setattr(server.service.toolkit, "_limits", type(server.service.toolkit._limits)(tokens=99))
-        assert (chat.say(server), chat.id) == (expected[-1], earlier_id)
+        assert (chat.say(server), chat_of(chat.id)) == (expected[-1], chat_of(earlier_id))
         assert (chat.read == NEW_TOKENS) == stored
 
 

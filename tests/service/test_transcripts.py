@@ -147,7 +147,7 @@ DAMAGE = {
     "cut short": (lambda data: data[:-9], 400, "checksum"),
     "one bit": (lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:], 400, "checksum"),
     "sent as text": (lambda data: data.replace(b"\n", b"\r\n"), 400, "binary"),
-    "later": (lambda data: data.replace(b"session 1", b"session 2"), 400, "upgrade"),
+    "later": (lambda data: data.replace(b"session 2", b"session 3"), 400, "upgrade"),
     "too large": (lambda data: data + bytes(limits.FILE_BYTES), 413, "limit"),
 }
 EDITS = {

@@ -24,7 +24,9 @@ SEQUENCES = [random_tokens(128, seed) for seed in range(3)]
 
 def mask_of(spec):
     policy = POLICIES.parse(spec)
-    return visible(128, getattr(policy, "window", 128), policy.pinned)
+    return visible(
+        128, getattr(policy, "window", 128), [at for span in policy.resolve(512).pinned for at in range(*span)]
+    )
 
 
 @functools.cache

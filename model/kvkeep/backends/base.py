@@ -24,8 +24,8 @@ StoredRows = Tensor | NDArray[Any]
 class Slab(Protocol):
     """Storage for one cache: an array of slots, each with the key and value of one entry in one head.
 
-    It is freed when the last reference goes. Keys are stored unrotated and are rotated as they are read, so a stored
-    key is never rounded twice.
+    Only the slots that have been written take memory, so a cache can grow without being moved. The slab is freed when
+    the last reference goes. Keys are stored unrotated and are rotated as they are read, so none is rounded twice.
     """
 
     def read(self, slots: Integers) -> Tensor:

@@ -1,6 +1,8 @@
 """K/V in main memory: the CPU backend's caches, and every backend's snapshots."""
 
+import contextlib
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,19 @@ from torch import Tensor
 from kvkeep.backends.base import Backend, Integers, StoredRows
 
 SLACK = 256  # kernels load whole vectors and panels, so they read this far past the end of a row
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # the module mmap has it only from Python 3.13 on
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Allocate zeroed, page-aligned bytes. Unlike heap memory, they go back to the system as soon as they are freed."""
-    pages = mmap.mmap(-1, size + SLACK, access=mmap.ACCESS_COPY)
+def allocate(size: int, is_sparse: bool = False) -> NDArray[np.uint8]:
+    """Allocate zeroed, page-aligned bytes.
+
+    A page takes memory only once it is written, and all go back to the system as soon as the array is freed. A sparse
+    array may be larger than the machine's memory, and gets no huge pages, which one written byte would fill.
+    """
+    pages = mmap.mmap(-1, size + SLACK, mmap.MAP_PRIVATE | (MAP_NORESERVE if is_sparse else 0))
+    if is_sparse and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # the kernel has no huge pages
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8)[:size]
 
 
@@ -25,7 +35,7 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 class HostSlab:
     def __init__(self, backend: Backend, slots: int) -> None:
-        memory = allocate(slots * backend.slot_bytes)
+        memory = allocate(slots * backend.slot_bytes, is_sparse=True)
         self._rows = memory.view(numpy_type(backend.precision.kv)).reshape(slots, 2, backend.row_length)
         self.address, self.nbytes = memory.ctypes.data, memory.nbytes
 

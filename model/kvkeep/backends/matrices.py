@@ -1,6 +1,7 @@
 """A weight matrix [outputs, inputs] is a float tensor, or quantised, or several of those one above the other."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -45,6 +46,13 @@ Matrix = Part | Stack
 
 def parts_of(matrix: Matrix) -> tuple[Part, ...]:
     return matrix.parts if isinstance(matrix, Stack) else (matrix,)
+
+
+def size_in_bytes(matrix: Matrix) -> int:
+    return sum(
+        part.nbytes if isinstance(part, Tensor) else math.prod(part.shape) * part.format.size // part.format.weights
+        for part in parts_of(matrix)
+    )
 
 
 def take_rows(part: Part, rows: Tensor) -> Part:

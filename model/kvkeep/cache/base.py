@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvkeep.backends.base import Backend, Chunk, Integers
+from kvkeep.backends.base import Backend, Chunk, Integers, Slab
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.pinned import Pinned
 from kvkeep.cache.showing import Source
@@ -19,12 +19,14 @@ from kvkeep.policies.base import Policy
 class Cache(ABC):
     """It knows its entries by read index: the number of tokens that it had read before each one."""
 
-    def __init__(self, backend: Backend, policy: Policy, capacity: int) -> None:
+    def __init__(self, backend: Backend, policy: Policy, slab: Slab | None = None) -> None:
+        """`slab` is that of an earlier cache with the same policy, whose K/V then need not be copied."""
         self.backend, self.policy = backend, policy
-        self.capacity = capacity  # in entries; like `entries`, it is a mean over heads
-        self.slab = backend.slab(capacity * backend.shape.cache_heads)
-        self.pinned = Pinned(policy.pinned)
+        self.limit = policy.limit or backend.shape.context  # in entries; like `entries`, it is a mean over heads
+        self.slab = slab or backend.slab(self.limit * backend.shape.cache_heads)
+        self.pinned = Pinned(range(*span) for span in policy.pinned)
         self.entries = 0
+        self.most_entries = 0  # that the slab has ever held, which decides how much memory it takes
         self.tokens_read = 0
         self.table_row = 0  # the next token's row in a learned position table
         # `tokens_read` when the K/V of existing entries last changed. A saved copy from before then is out of date.
@@ -58,6 +60,7 @@ class Cache(ABC):
         """Add the tokens of the staged chunk, which the model has read: all or, if it has drafts, the first `count`."""
         self.is_ahead = True
         self._accept(chunk, count)
+        self.most_entries = max(self.most_entries, self.entries)
         self.table_row += count
         if self._staged_indices[0] == self.tokens_read:
             self.tokens_read += count
@@ -71,8 +74,9 @@ class Cache(ABC):
 
     def fill(self, contents: Contents) -> None:
         """Take over the contents of a cache with the same policy."""
-        if contents.entries > self.capacity:
-            raise RuntimeError(f"{contents.entries} entries do not fit the {self.capacity} reserved")
+        if contents.entries > self.limit:
+            raise RuntimeError(f"{contents.entries} entries do not fit a cache of {self.limit}")
+        self.most_entries = max(self.most_entries, contents.entries)
         self.entries, self.tokens_read = contents.entries, contents.tokens_read
         self.table_row, self.rewritten_at = contents.table_row, contents.rewritten_at
         self._fill(contents)

@@ -27,7 +27,9 @@ def evict(backend: Backend, policy: ScoredPolicy, contents: Contents, pinned: Ma
     entries = showing.entries()
     scores = showing.unpadded(call_score(policy, entries, showing.size))
     newer_entries = np.repeat(held.cumsum() - 1, held) - np.arange(contents.total)
-    protected = pinned | (newer_entries < cast(int, policy.window))
+    # The window gives way to a long question, which may be pinned in all the room that an eviction leaves.
+    room = policy.limit - cast(int, policy.stride) - int(np.add.reduceat(pinned, held.cumsum() - held, dtype=int).max())
+    protected = pinned | (newer_entries < min(cast(int, policy.window), room))
     kept = select(scores, protected, held, _entries_to_keep(showing, entries, scores, protected))
     survivors = contents.only(kept)
     if not overrides(policy, "merge_evicted"):
@@ -41,7 +43,7 @@ def evict(backend: Backend, policy: ScoredPolicy, contents: Contents, pinned: Ma
 
 
 def _entries_to_keep(showing: Showing, entries: Entries, scores: Floats, protected: Mask) -> Integers:
-    """For each head. Their mean is `budget - stride`."""
+    """For each head. Their mean is `limit - stride`."""
     policy, held, shares = showing.policy, showing.contents.counts, None
     stride = cast(int, policy.stride)
     if overrides(policy, "head_shares"):
@@ -49,9 +51,9 @@ def _entries_to_keep(showing: Showing, entries: Entries, scores: Floats, protect
         ranked[showing.is_held] = np.where(protected, np.inf, scores)
         shares = call_head_shares(policy, entries, torch.from_numpy(ranked).to(showing.backend.device))
     if shares is None and showing.is_even:
-        return np.full(len(held), policy.budget - stride)
+        return np.full(len(held), policy.limit - stride)
     # Every head keeps an entry if there is room for that, since an empty head could not be shown to a policy.
-    fewest = np.maximum(np.add.reduceat(protected, held.cumsum() - held, dtype=np.int64), policy.budget > stride)
+    fewest = np.maximum(np.add.reduceat(protected, held.cumsum() - held, dtype=np.int64), policy.limit > stride)
     most = np.minimum(held, showing.backend.shape.context - stride)
     weights = np.ones(len(held)) if shares is None else shares.ravel()
-    return apportion((policy.budget - stride) * len(held), weights, fewest, most)
+    return apportion((policy.limit - stride) * len(held), weights, fewest, most)

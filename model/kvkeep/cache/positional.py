@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeep.backends.base import Backend, Chunk, Integers
+from kvkeep.backends.base import Backend, Chunk, Integers, Slab
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.showing import Source
 from kvkeep.errors import InputError
-from kvkeep.policies.base import LARGEST, Policy
+from kvkeep.policies.base import LARGEST, Policy, PositionalPolicy, ScoredPolicy
 
 # Rotary attention depends only on distances. So once the cache is full, all rotary positions are shifted back after
 # every so many tokens, and a small table of rotations serves a stream of any length.
@@ -26,23 +26,32 @@ class Staged(NamedTuple):
 
 
 class PositionalCache(Cache):
-    """All heads hold the same tokens, each head in its own `capacity` slots of the slab."""
+    """All heads hold the same tokens, each head in its own `limit` slots of the slab.
 
-    def __init__(self, backend: Backend, policy: Policy, capacity: int) -> None:
-        super().__init__(backend, policy, capacity)
-        self._window = getattr(policy, "window", LARGEST)
-        self._head_starts = np.arange(backend.shape.cache_heads) * capacity
+    `auto` uses this cache too, with an endless window, until it begins to sum attention.
+    """
+
+    def __init__(self, backend: Backend, policy: Policy, slab: Slab | None = None) -> None:
+        super().__init__(backend, policy, slab)
+        self._window = policy.window if isinstance(policy, PositionalPolicy) else LARGEST
+        self._head_starts = np.arange(backend.shape.cache_heads) * self.limit
         # For each entry, oldest first: its read index, and its slot counted from its head's first.
         self._read_indices = self._order = np.empty(0, np.int64)
-        self._free, self._held = np.arange(capacity), np.zeros(backend.shape.cache_heads, np.int64)
+        self._freed = np.empty(0, np.int64)  # slots that have held an entry. They are used before any new slot is.
+        self._held = np.zeros(backend.shape.cache_heads, np.int64)
+
+    def room(self, wanted: int) -> int:
+        return (
+            min(wanted, self.policy.plain_entries - self.entries) if isinstance(self.policy, ScoredPolicy) else wanted
+        )
 
     def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
         is_decoding = len(tokens) == 1 and read_indices.item() == self.tokens_read and not self.is_ahead
-        is_simple = is_decoding and not len(self.pinned.by_request)
+        is_simple = is_decoding and (self.tokens_read < self._window or not len(self.pinned.by_request))
         order, starts, pin_ends = self._lay_out_one() if is_simple else self._lay_out(read_indices)
-        limit = self.policy.limit or self.backend.shape.context
+        limit = self.limit
         position = min(self.tokens_read, limit + (self.tokens_read - limit) % SHIFT_TOKENS)
-        count = min(len(starts), limit + SHIFT_TOKENS - position)
+        count = min(self.room(len(starts)), limit + SHIFT_TOKENS - position)
         self._held.fill(len(order))
         return Chunk(
             slab=self.slab,
@@ -82,7 +91,8 @@ class PositionalCache(Cache):
         """
         indices, order, newest = self._read_indices, self._order, self._staged_indices
         start = int(indices.searchsorted(self.tokens_read - self._window + 1))
-        pins = start - 1 if start and indices.item(start - 1) not in self.pinned.by_policy else start
+        leaves = start and not any(indices.item(start - 1) in span for span in self.pinned.by_policy)
+        pins = start - 1 if leaves else start
         self._staged = Staged(np.concatenate((indices[:pins], indices[start:], newest)), None, order[pins:start])
         starts = np.array([pins])
         return np.concatenate((order[:pins], order[start:])), starts, starts
@@ -97,14 +107,16 @@ class PositionalCache(Cache):
             rows = rows if stays[held:].all() else rows[:, np.flatnonzero(stays[held:])]
             columns, freed = columns[: held + count][stays], np.concatenate((freed, order[~stays[:held]]))
             order = order[stays[:held]]
-        free, added = np.concatenate((freed, self._free)), rows.shape[1]
-        if added > len(free):
+        added, used = rows.shape[1], len(order) + len(freed) + len(self._freed)
+        unused = np.arange(used, len(order) + added)
+        free = np.concatenate((freed, self._freed, unused))
+        if len(order) + added > self.limit:
             # Only `full` can run out of room, and only on a log that kvkeep did not write.
             raise InputError(
                 "the session's log does not fit the model's context; rebuild it under a policy that evicts", "policy"
             )
         self.slab.write(self._head_starts[:, None] + free[:added], rows)
-        self._read_indices, self._order, self._free = columns, np.concatenate((order, free[:added])), free[added:]
+        self._read_indices, self._order, self._freed = columns, np.concatenate((order, free[:added])), free[added:]
         self.entries = len(columns)
 
     def held(self) -> Integers:
@@ -118,7 +130,7 @@ class PositionalCache(Cache):
 
     def _fill(self, contents: Contents) -> None:
         self._read_indices = contents.read_indices[: self.entries].copy()
-        self._order, self._free = np.arange(self.entries), np.arange(self.entries, self.capacity)
+        self._order, self._freed = np.arange(self.entries), np.empty(0, np.int64)
         contents.move_to(self.slab, self._slots())
 
     def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
@@ -128,7 +140,7 @@ class PositionalCache(Cache):
 
     def release_unpinned(self) -> None:
         stays = self._stays(self._read_indices, self.tokens_read)
-        self._free = np.concatenate((self._order[~stays], self._free))
+        self._freed = np.concatenate((self._order[~stays], self._freed))
         self._read_indices, self._order, self.entries = self._read_indices[stays], self._order[stays], int(stays.sum())
 
     def _stays(self, read_indices: Integers, tokens_read: int) -> NDArray[np.bool_]:

@@ -7,13 +7,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvkeep.backends.base import Backend, Chunk, Integers, Tallies
+from kvkeep.backends.base import Backend, Chunk, Integers, Slab, Tallies
 from kvkeep.backends.shape import Shape
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.eviction import Survivors, evict
 from kvkeep.cache.showing import Source
 from kvkeep.policies.base import Policy, ScoredPolicy, overrides
+
+
+def scored_capacity(policy: ScoredPolicy, entries: int) -> int:
+    """The mean slots in a head, for a cache that has held so many entries. It doubles, since growing moves all K/V.
+
+    A cache that takes over a positional one's slab has all its slots at once, and so its K/V never moves to grow.
+    """
+    return policy.limit if policy.plain_entries else min(policy.limit, max(64, 1 << (entries - 1).bit_length()))
 
 
 def tally_count(policy: ScoredPolicy) -> int:
@@ -42,39 +50,46 @@ class ScoredCache(Cache):
 
     policy: ScoredPolicy
 
-    def __init__(self, backend: Backend, policy: ScoredPolicy, capacity: int) -> None:
-        super().__init__(backend, policy, capacity)
-        shape, slots = backend.shape, backend.shape.cache_heads * capacity
+    def __init__(self, backend: Backend, policy: ScoredPolicy, slab: Slab | None = None) -> None:
+        super().__init__(backend, policy, slab)
+        shape = backend.shape
         self._stride = cast(int, policy.stride)
         self._decay = 0.5 ** (1 / policy.attention_half_life) if policy.attention_half_life else 1.0
-        self._counts, self._head_starts = np.zeros(shape.cache_heads, np.int64), np.arange(shape.cache_heads) * capacity
-        # By slot. The last two are there only for a policy that needs them.
-        self._read_indices = np.zeros(slots, np.int64)
-        self._tallies = np.zeros((tally_count(policy), slots), backend.tally_dtype)
-        self._positions = np.arange(slots) % capacity if keeps_distances(policy, shape) else None
-        self._biases = np.zeros(slots, np.float32) if overrides(policy, "merge_evicted") else None
+        self._make_tables(scored_capacity(policy, 0))
+        self._counts = np.zeros(shape.cache_heads, np.int64)
+        self._head_starts = np.arange(shape.cache_heads) * self._capacity
         self._origin = 0
-        self._lead, self._columns = 0, np.arange(capacity)  # the largest head holds `_lead` more than the mean
+        self._lead, self._columns = 0, np.arange(self._capacity)  # the largest head holds `_lead` more than the mean
         # A ring buffer, in which a token's queries are at its read index modulo the length.
         self._queries = np.zeros((shape.layers, shape.heads, policy.queries_kept, shape.head_dim), np.float32)
 
+    def _make_tables(self, capacity: int) -> None:
+        """Make the tables that have a value for each slot. The last two exist only for a policy that needs them."""
+        policy, shape = self.policy, self.backend.shape
+        self._capacity, slots = capacity, shape.cache_heads * capacity
+        self._read_indices = np.zeros(slots, np.int64)
+        self._tallies = np.zeros((tally_count(policy), slots), self.backend.tally_dtype)
+        self._positions = np.arange(slots) % capacity if keeps_distances(policy, shape) else None
+        self._biases = np.zeros(slots, np.float32) if overrides(policy, "merge_evicted") else None
+
     def room(self, wanted: int) -> int:
-        return min(wanted, self.policy.budget - self.entries or self._stride)
+        return min(wanted, self.limit - self.entries or self._stride)
 
     @property
     def takes_drafts(self) -> bool:
         return len(self._tallies) <= 1  # see `_staged_tallies`
 
     def make_room(self, source: Source) -> None:
-        if self.entries == self.policy.budget:
+        if self.entries == self.limit:
             survivors = self._survivors(self.contents(), source)
             self.is_ahead = True
             self._keep(survivors)
 
     def _stage(self, tokens: Sequence[int], read_indices: Integers) -> Chunk:
         count = self.room(len(tokens))
-        if self.entries + count > self.capacity:
-            raise RuntimeError(f"{self.entries + count} entries do not fit the {self.capacity} reserved")
+        if self.entries + count > self._capacity:
+            self.most_entries = self.entries + count
+            self._fill(self.contents())
         zeros = np.zeros(count, np.int64)
         return Chunk(
             slab=self.slab,
@@ -102,7 +117,7 @@ class ScoredCache(Cache):
         if queries == "all":
             counts = np.array([1] * count)
         else:
-            before_eviction = self.policy.budget - 1 - self.entries - np.arange(count)  # tokens to come after each
+            before_eviction = self.limit - 1 - self.entries - np.arange(count)  # tokens to come after each
             counts = np.maximum(0, -((before_eviction - queries) // self._stride))
         if self._has_drafts:
             return Tallies(sums.repeat(count, axis=0), self._head_starts, counts * np.arange(count, 0, -1), decay)
@@ -133,7 +148,9 @@ class ScoredCache(Cache):
         return Contents(self._counts, self._read_indices[slots], self.slab, slots, *counters, extras, carried)
 
     def _fill(self, contents: Contents) -> None:
-        free = self.capacity - self.entries
+        if (capacity := scored_capacity(self.policy, self.most_entries)) > self._capacity:
+            self._make_tables(capacity)
+        free = self._capacity - self.entries
         sizes = contents.counts + free
         self._counts, self._head_starts = contents.counts, np.cumsum(sizes) - sizes
         self._lead, self._columns = int(contents.counts.max()) - self.entries, np.arange(sizes.max())
@@ -157,19 +174,22 @@ class ScoredCache(Cache):
     def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
         extras, carried = dict(contents.extras), {}
         # Only a sum over all queries means the same under another budget. Other attention is counted anew.
-        if not self.policy.attention_queries == getattr(earlier, "attention_queries", 0) == "all":
+        if (
+            "tallies" not in extras
+            or not self.policy.attention_queries == getattr(earlier, "attention_queries", 0) == "all"
+        ):
             extras["tallies"] = np.zeros((len(self._tallies), contents.total), self._tallies.dtype)
         if self._queries.size:
             queries = contents.carried.get("queries", np.empty(0))
             carried["queries"] = queries if queries.shape == self._queries.shape else np.zeros_like(self._queries)
         contents = self._with_new_origin(replace(contents, extras=extras, carried=carried))
-        self._keep(self._survivors(contents, source) if contents.entries > self.policy.budget else Survivors(contents))
+        self._keep(self._survivors(contents, source) if contents.entries > self.limit else Survivors(contents))
 
     def to_reread(self, most: int) -> Integers:
         held = self.held()
-        newest = np.arange(max(len(self.pinned.by_policy), self.tokens_read - most), self.tokens_read)
+        newest = np.arange(max(sum(map(len, self.pinned.by_policy)), self.tokens_read - most), self.tokens_read)
         candidates = np.union1d(held[self.pinned.covers(held)], newest)
-        return self._pinned_and_newest(candidates, min(most, self.policy.budget - self._stride))
+        return self._pinned_and_newest(candidates, min(most, self.limit - self._stride))
 
     def _survivors(self, contents: Contents, source: Source) -> Survivors:
         kept, values = evict(
@@ -191,9 +211,9 @@ class ScoredCache(Cache):
         """Clip distances at half the trained length, or at the cache's size if that is more."""
         if self._positions is None:
             return contents
-        trained, tokens_to_come = self.backend.shape.longest_distance, max(0, self.policy.budget - contents.entries)
+        trained, tokens_to_come = self.backend.shape.longest_distance, max(0, self.limit - contents.entries)
         longest = max(trained // 2, min(contents.entries, trained - tokens_to_come))
-        origin = max(0, contents.tokens_read - longest)
+        origin = max(0, contents.tokens_read - longest) if contents.entries < contents.tokens_read else 0
         return replace(contents, carried=contents.carried | {"origin": np.array([origin])})
 
     def _slots(self) -> Integers:

@@ -1,16 +1,27 @@
 """The one object between a request and the engine. The library, every route and `compare` all go through it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.drafting import draft_addition
-from kvkeep.conversation.pinning import changing_pins, pins_after, question_pin
+from kvkeep.conversation.messages import opening_of
+from kvkeep.conversation.pinning import changing_pins, pins_after, question_pins
 from kvkeep.conversation.planned import Alternative, PlannedTurn
+from kvkeep.conversation.question import find_question
 from kvkeep.conversation.recall.index import Index
 from kvkeep.conversation.recalling import needs_index, with_recall
-from kvkeep.conversation.requests import DropReceipt, Generate, ListHeads, Pin, Request, Rewind, Score, Search, Unpin
+from kvkeep.conversation.requests import (
+    DEFAULT_REPLY_TOKENS,
+    Generate,
+    ListHeads,
+    Pin,
+    Request,
+    Rewind,
+    Score,
+    Search,
+    Unpin,
+)
 from kvkeep.conversation.resending import Bookmark, Resending
 from kvkeep.conversation.skimming import skims_for
 from kvkeep.conversation.state import Change, ConversationState
@@ -19,12 +30,10 @@ from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.request import TurnRequest
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import CacheState, Session
-from kvkeep.engine.spans import total
 from kvkeep.engine.turn import Turn
-from kvkeep.errors import ContextError, InputError, PositionError
-from kvkeep.policies.base import DEFAULT_FIRST, Policy
-
-DEFAULT_REPLY_TOKENS = 2048  # a cache that evicts never fills, so nothing else would stop a model that rambles
+from kvkeep.errors import ContextError, InputError, OverflowingError, PositionError
+from kvkeep.policies.base import Opening, Policy
+from kvkeep.text.thought import Thought
 
 
 class Conversation:
@@ -88,8 +97,6 @@ class Conversation:
                 return PlannedTurn(self.toolkit, self.state, self.session, Change(), None, None, only_looks=True)
             if isinstance(request, Alternative):
                 return self._plan_alternative(request)
-            if isinstance(request, DropReceipt):
-                return self._plan_drop_receipt(request)
             if isinstance(request, Rewind):
                 return self._plan_rewind(request)
             if isinstance(request, ListHeads):
@@ -129,28 +136,31 @@ class Conversation:
             draft = Resending(toolkit, self.state, session, request, stored).draft(request.history)
         else:
             draft = draft_addition(toolkit, self.state, request)
-        first, policy = self._choose_policy(request, draft)
+        opening, policy = self._choose_policy(request, draft)
+        question = find_question(toolkit.vocabulary, self.state, draft)
         pins = pins_after(self.state, request, draft)
-        kept_question = question_pin(self.state, request, draft, policy, pins)
-        pins = tuple(sorted([*pins, kept_question])) if kept_question else pins
-        form = toolkit.reply_form(request.rules, self._reply_header(request, draft))
+        kept_question = question_pins(toolkit.model.shape, self.state, request, draft, question, policy, pins)
+        form = toolkit.reply_form(request.rules, self._thought(request, draft))
         new_constraint = toolkit.guides.compile(form)
-        skims = skims_for(toolkit, request, draft, policy, pins)
+        skims = skims_for(toolkit, request, draft, policy, [*pins, *kept_question])
+        max_tokens = self._max_tokens(request, draft, policy)
         change = self._cut(draft.kept_tokens, draft.kept_messages)
         turn_request = TurnRequest(
             draft.prompt,
             policy,
-            first=first,
+            first=opening.first,
             rebuild=request.rebuild,
-            max_tokens=self._max_tokens(request, policy, draft.end - total(skims)),
+            max_tokens=max_tokens,
             sampling=request.sampling,
             stop=request.stop,
+            thought=form.thought,
             ignore_eos=request.ignore_eos,
             new_constraint=new_constraint,
             logprobs=request.logprobs,
             top_logprobs=request.top_logprobs,
             pins=pins,
-            question_pin=kept_question,
+            question=kept_question,
+            lists_question=bool(request.keep_question or request.rules.calling),
             skims=skims,
             roles=draft.roles(),
             unread=draft.unread,
@@ -158,20 +168,37 @@ class Conversation:
             shares_checkpoint=request.alternatives > 0,
             observer=Scorer(draft.prompt, request.top_logprobs) if request.score_prompt else None,
         )
-        turn, is_history = Turn(toolkit.model, session, turn_request), request.history is not None
+        is_history = request.history is not None
+        try:
+            turn = Turn(toolkit.model, session, turn_request)
+        except OverflowingError as error:
+            raise ContextError(str(error), "messages") if is_history else error from None
         may_skim = is_history or request.skim is not None or toolkit.skim is not None
-        planned = PlannedTurn(toolkit, self.state, session, change, turn, draft, form, request.receipt)
-        return replace(planned, is_history=is_history, may_skim=may_skim)
+        planned = PlannedTurn(toolkit, self.state, session, change, turn, draft, form)
+        keeps_spec = not request.policies and not is_history and self.state.cache
+        spec = None if keeps_spec else toolkit.spec_text(request.policies)
+        return replace(planned, is_history=is_history, may_skim=may_skim, question=question, spec=spec)
 
-    def _reply_header(self, request: Generate, draft: Draft) -> Sequence[int] | None:
-        """The generation prompt, unless the reply has begun already."""
+    def _thought(self, request: Generate, draft: Draft) -> Thought | None:
+        """Where the reply stands with regard to its thought. None for plain text, or a model that does not think."""
+        state, rendered = self.state, draft.rendered
+        if not rendered and not state.transcript:
+            return None
+        places = [*state.transcript.places[max(0, draft.kept_messages - 1) : draft.kept_messages], *draft.places]
+        reply, thought = rendered.reply if rendered else state.transcript.places[-1], self.toolkit.template.thought
+
+        def text(start: int, end: int) -> str:
+            return "".join(self.toolkit.vocabulary.pieces(draft.tokens_at(state.log, start, end)))
+
+        if thought:
+            header = text(places[-1].end if places else 0, reply.content_start)
+            thought = thought.after_header(header).after(text(reply.content_start, draft.end))
         is_constrained = request.rules.schema is not None or request.rules.calling == "required"
-        if is_constrained and ((draft.started and draft.started.content) or (request.history and not draft.rendered)):
+        has_begun = (draft.started and draft.started.content) or (request.history and not rendered)
+        if is_constrained and has_begun and not (thought and thought.state == "open"):
             problem = "a reply that has been started cannot be constrained"
             raise InputError(f"{problem}; end with the user's message, or drop the constraint", "messages")
-        if not draft.rendered or draft.end > draft.rendered.reply.content_start:
-            return None
-        return draft.prompt[max(0, draft.rendered.reply.start - draft.kept_tokens) :]
+        return thought
 
     def _plan_alternative(self, request: Alternative) -> PlannedTurn:
         """This conversation is empty, and lasts for only this turn."""
@@ -183,41 +210,28 @@ class Conversation:
         # Its log is a copy, so that taking it back leaves the other turn's alone.
         return replace(planned, before=replace(planned.before, log=Log()), session=self.session, turn=own, form=form)
 
-    def _plan_drop_receipt(self, request: DropReceipt) -> PlannedTurn:
-        state = self.state
-        index, messages = state.transcript.find_receipt(request.id), list(state.transcript.messages)
-        messages[index] = messages[index]._replace(receipt=None)
-        planned = PlannedTurn(self.toolkit, state, self.session, Change(state.size, index), None, None)
-        return replace(planned, new_transcript=replace(state.transcript, messages=messages))
-
-    def _choose_policy(self, request: Generate, draft: Draft) -> tuple[int, Policy]:
-        """Return what `first: auto` means, and the resolved policy."""
-        state, toolkit = self.state, self.toolkit
-        # A history's policy is the one that its request names, or the default, since its client knows no session.
-        earlier = state.cache.policy if state.cache and not request.history else None
+    def _choose_policy(self, request: Generate, draft: Draft) -> tuple[Opening, Policy]:
+        state, toolkit, is_history = self.state, self.toolkit, request.history is not None
         if draft.kept_tokens or not draft.rendered:
-            first = state.first or DEFAULT_FIRST
-            return first, toolkit.choose_policy(request.policies, first, earlier)
-        first, given = draft.rendered.first, any(each.role == "system" for each in draft.messages[:1])
-        size = ("the" if given else "the template's own") + f" system message has {first} tokens"
-        size += " with the tools" if request.rules.calling else ""
-        try:
-            policy = toolkit.choose_policy(request.policies, first, earlier)
-        except InputError as error:
-            toolkit.choose_policy(request.policies, DEFAULT_FIRST, earlier)  # raises if the spec itself is at fault
-            raise InputError(f"{size}, too many to pin ({error}); or send a shorter one", "messages") from error
-        if given and policy.limit is not None and first > policy.limit:
-            problem = f"{size}, more than the budget of {policy.limit} under {policy}"
-            raise InputError(f"{problem}; shorten it, raise the budget, or pin it with sink:first=auto", "messages")
-        return first, policy
+            return state.opening, toolkit.next_policy(request.policies, state, state.opening, is_history)
+        opening = opening_of(draft.rendered.first, draft.messages)
+        if is_history or not state.cache:
+            policy = toolkit.choose_policy(request.policies, opening)
+        else:
+            policy = toolkit.next_policy(request.policies, state, opening)
+        if opening.system_from == "request" and opening.first > (policy.limit or opening.first):
+            problem = f"the system message and the tools have {opening.first} tokens, more than {policy} keeps"
+            raise InputError(f"{problem}; leave first and system out of the policy, so that it pins them", "messages")
+        return opening, policy
 
-    def _max_tokens(self, request: Generate, policy: Policy, tokens_read: int) -> int:
-        context = self.toolkit.model.shape.context
-        room = context - tokens_read + total(self.session.log.skims()) if policy.limit is None else DEFAULT_REPLY_TOKENS
-        if request.history and room < 1:
-            problem = f"messages fill the model's context of {context} tokens"
-            raise ContextError(f"{problem}; use a policy that evicts, such as sink", "messages")
-        return min(DEFAULT_REPLY_TOKENS, room) if request.max_tokens is None else request.max_tokens
+    def _max_tokens(self, request: Generate, draft: Draft, policy: Policy) -> int:
+        wanted = DEFAULT_REPLY_TOKENS if request.max_tokens is None else request.max_tokens
+        if request.may_evict or policy.limit is None:
+            return wanted
+        if (room := policy.limit - draft.end) < 1:
+            problem = f"the input has {draft.end} tokens, and {policy} keeps {policy.limit} without evicting"
+            raise ContextError(f"{problem}; shorten it, or send truncation: auto", "input")
+        return min(wanted, room)
 
     def _checkpoint_position(self, request: Generate, draft: Draft) -> int:
         """Where to keep a copy of the cache, so that taking the newest message back needs no replay. 0: nowhere."""
@@ -251,7 +265,7 @@ class Conversation:
 
     def _plan_score(self, request: Score) -> PlannedTurn:
         toolkit, state, start = self.toolkit, self.state, self.state.size.tokens
-        policy = toolkit.choose_policy(request.policies, state.first or DEFAULT_FIRST, state.log.policy)
+        policy = toolkit.next_policy(request.policies, state, state.opening)
         if policy.recall_tokens and request.policies:
             raise InputError("/score reads one text and has no turns to recall for; leave recall out", "policy")
         tokens = toolkit.tokenize(request.prompt, opening=not start)

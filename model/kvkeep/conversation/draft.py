@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from kvkeep.conversation.messages import Message
 from kvkeep.conversation.rendering.renderer import Rendered
 from kvkeep.conversation.transcript import Place
-from kvkeep.engine.log import RoleStart
-from kvkeep.engine.spans import Span
+from kvkeep.engine.log import Log, RoleStart
 from kvkeep.errors import InputError
+from kvkeep.spans import Span
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Draft:
     @property
     def places(self) -> list[Place]:
         return self.rendered.places if self.rendered else []
+
+    def tokens_at(self, log: Log, start: int, end: int) -> list[int]:
+        """The tokens at these positions of the stream to be. `log` is the session's."""
+        kept = self.kept_tokens
+        return [*log.tokens[start : min(end, kept)], *self.prompt[max(0, start - kept) : max(0, end - kept)]]
 
     def start_of(self, index: int | None) -> int:
         """The position of one of `messages`. None, or one past the last, is the reply. A plain prompt has none."""

@@ -31,7 +31,7 @@ ContinueField = Annotated[
     bool | None, Field(description="Go on with the last message. Default: true if that is the assistant's.")
 ]
 KeepQuestionField = Annotated[
-    bool | None, Field(description="Pin the user's last message until the next one. Default: true if there are tools.")
+    bool | None, Field(description="false lets the user's last message be evicted before its reply has ended.")
 ]
 NESTED_FIELDS = (
     "type",
@@ -119,7 +119,7 @@ class GenerateFields(SamplingFields):
             pin=self.pin,
             skim=self.skim,
             continue_final_message=self.continue_final_message,
-            keep_question=bool(self.keep_question),
+            keep_question=self.keep_question,
             template_kwargs=self.chat_template_kwargs or {},
             rules=ReplyRules(schema_of(self.response_format)),
             expect_position=self.expect_position,

@@ -41,17 +41,10 @@ def _comparable_calls(calls: Sequence[Call]) -> str:
     return "\n".join(f"{call.name} {written_one_way(call.arguments)}" for call in calls)
 
 
-def search_key(messages: Sequence[Message]) -> str:
-    """A short text under which a store files the chat that has these messages. Different chats seldom share one.
-
-    Its part up to the slash depends only on the chat's end, so it is the same after a client has trimmed the start.
-    """
-
-    def digest(some: Sequence[Message]) -> str:
-        texts = [[*each[:2], *filter(None, each[4:5])] for each in _comparable(some)]  # role, content and any calls
-        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:24]
-
-    return f"{digest(messages[-2:])}/{digest(messages[:2])}-{len(messages)}"
+def reply_digest(messages: Sequence[Message]) -> str:
+    """A hash of the last two messages, which are a reply and what it answers. It is the same in every process."""
+    texts = [[*each[:2], *filter(None, each[4:5])] for each in _comparable(messages[-2:])]  # role, content and calls
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -79,7 +72,3 @@ class History:
         start, stop = self.trimmed.start, self.trimmed.stop
         hashes = np.concatenate((self.fingerprints[:start], self.fingerprints[stop:]))
         return History(self.messages[:start] + self.messages[stop:], hashes, is_named=self.is_named)
-
-    def up_to_last_reply(self) -> list[Message]:
-        replies = (index for index in reversed(range(len(self.messages))) if self.messages[index].role == "assistant")
-        return self.messages[: next(replies, -1) + 1]

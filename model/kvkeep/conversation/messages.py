@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from kvkeep.policies.base import DEFAULT_FIRST, Opening
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 
@@ -29,18 +31,6 @@ class Setup(NamedTuple):
     template_kwargs: str = ""
 
 
-class Receipt(NamedTuple):
-    """Kept with a reply that its client may ask for again."""
-
-    id: str
-    request: str  # JSON: whatever the route wants to remember of the request
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    reasoning_tokens: int = 0
-    outcome: str = ""
-
-
 class Message(NamedTuple):
     role: Role
     content: str
@@ -49,9 +39,8 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     # Only on a history's first message, so that a change of tools counts as a change of the system message.
     setup: Setup | None = None
-    # Only on a reply that was generated here. Clients need not send them back, so they are never compared.
+    # Only on a reply that was generated here. Clients need not send it back, so it is never compared.
     reasoning: str = ""
-    receipt: Receipt | None = None
 
 
 def with_setup(messages: list[Message], setup: Setup) -> list[Message]:
@@ -66,3 +55,10 @@ def with_setup(messages: list[Message], setup: Setup) -> list[Message]:
 def opening_length(messages: Sequence[Message]) -> int:
     """The number of system messages at the start."""
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def opening_of(first: int, messages: Sequence[Message]) -> Opening:
+    """Describe a stream that begins with these messages, and has `first` tokens before the first that is spoken."""
+    if messages and messages[0].role == "system":
+        return Opening(first, "request")
+    return Opening(first, "template" if first > DEFAULT_FIRST else "nobody")

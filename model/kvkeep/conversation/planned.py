@@ -8,7 +8,8 @@ from typing import NamedTuple, cast
 
 from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.heads import HeadsReply, HeldPositions, list_heads
-from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.messages import Message
+from kvkeep.conversation.question import Question
 from kvkeep.conversation.recall.recaller import Lookup
 from kvkeep.conversation.replies.parsing import ReplyParser
 from kvkeep.conversation.replies.rules import ReplyForm
@@ -30,8 +31,8 @@ from kvkeep.conversation.transcript import Place, Transcript
 from kvkeep.conversation.warnings import about_backlog, warnings_for
 from kvkeep.engine.scoring import Scorer
 from kvkeep.engine.session import Session
-from kvkeep.engine.spans import common, total, without
 from kvkeep.engine.turn import Token, Turn
+from kvkeep.spans import common, total, without
 
 
 class PromptCounts(NamedTuple):
@@ -55,8 +56,8 @@ class PlannedTurn:
     turn: Turn | None  # for the engine; None if there is nothing to read
     draft: Draft | None  # None unless it generates
     form: ReplyForm = field(default_factory=ReplyForm)
-    receipt: Receipt | None = None
-    new_transcript: Transcript | None = None  # for a change that has nothing to do with the stream
+    question: Question | None = None
+    spec: str | None = None  # see `ConversationState.spec`. None: the same as before.
     found: Lookup | None = None  # by recall's search, if there was one
     only_looks: bool = False  # it is taken back once it has run
     is_history: bool = False  # its request has the whole stream, and not only what is new
@@ -73,7 +74,7 @@ class PlannedTurn:
             self._held = HeldPositions.of(turn.reader) if turn and not turn.request.prompt else None
             self.after = replace(self.before, cache=session.state)
             return self.after
-        transcript = self.new_transcript or self._transcript()
+        transcript = self._transcript()
         if turn and turn.outcome == "aborted" and self.draft and not turn.tokens:
             # Part of an edited history must not replace the whole, which may hold what the client has trimmed.
             read_no_message = self.draft.rendered and transcript.end <= self.draft.kept_tokens
@@ -85,7 +86,10 @@ class PlannedTurn:
         if turn and self.draft:
             ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": turn.start}
             last_turn = LastTurn.model_validate(ending | dict(self._usage(len(log.tokens))))
-        self.after = ConversationState(log, log.size, transcript, session.first, session.state, last_turn, trimmed)
+        spec = self.before.spec if self.spec is None else self.spec
+        self.after = ConversationState(
+            log, log.size, transcript, session.first, session.state, last_turn, trimmed, spec
+        )
         return self.after
 
     def _transcript(self) -> Transcript:
@@ -111,7 +115,6 @@ class PlannedTurn:
             content=reply.content + text + made.content,
             calls=reply.calls + made.calls,
             reasoning=reply.reasoning + made.reasoning,
-            receipt=self.filled(self.receipt) if self.receipt else reply.receipt,
         )
         return transcript.extended([reply], [place._replace(end=len(tokens))])
 
@@ -119,16 +122,6 @@ class PlannedTurn:
     def parsed(self) -> ReplyParser:
         """What the turn generated, once it has ended."""
         return ReplyParser.of(self.form, cast(Turn, self.turn).tokens)
-
-    def filled(self, receipt: Receipt) -> Receipt:
-        turn, counts = cast(Turn, self.turn), self.prompt_counts()
-        return receipt._replace(
-            prompt_tokens=counts.total,
-            cached_tokens=counts.cached,
-            completion_tokens=len(turn.tokens),
-            reasoning_tokens=self.parsed.reasoning_tokens,
-            outcome=str(turn.outcome),
-        )
 
     def _read_part(self, messages: Sequence[Message], places: Sequence[Place]) -> tuple[list[Message], list[Place]]:
         """Those of the messages that the stream holds. If it ends inside one, that one is cut short."""

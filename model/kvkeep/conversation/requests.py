@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvkeep.conversation.history import History
-from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.messages import Message
 from kvkeep.conversation.replies.rules import ReplyRules
 from kvkeep.engine.sampling import Sampling
 from kvkeep.policies.registry import Spec
 
 Prompt = str | Sequence[int]
+DEFAULT_REPLY_TOKENS = 2048  # a cache that evicts never fills, so nothing else would stop a model that rambles
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Generate:
     pin: bool = False  # all of the prompt, or of the new messages
     skim: int | None = None  # see `skimming.py`
     continue_final_message: bool | None = None  # None: if it is the assistant's
-    keep_question: bool = False  # see `pinning.py`
+    keep_question: bool | None = None  # see `question.py`. None: if the turn could evict it.
+    may_evict: bool = True  # False refuses a prompt that does not fit, and ends the reply when the cache is full
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     rules: ReplyRules = field(default_factory=ReplyRules)
-    receipt: Receipt | None = None  # to be filled in, and kept with the reply
     alternatives: int = 0  # the other replies to the same prompt that will follow. See `Alternative`.
     expect_position: int | None = None
     max_tokens: int | None = 0  # None: `DEFAULT_REPLY_TOKENS`, or as many as the context has room for
@@ -83,11 +84,4 @@ class Unpin:
     start: int
 
 
-@dataclass(frozen=True)
-class DropReceipt:
-    """Forget the receipt that has this id. Its reply stays, since later messages may follow from it."""
-
-    id: str
-
-
-Request = Generate | Score | Rewind | ListHeads | Search | Pin | Unpin | DropReceipt
+Request = Generate | Score | Rewind | ListHeads | Search | Pin | Unpin

@@ -18,9 +18,9 @@ from kvkeep.conversation.trimming import has_let_go
 from kvkeep.engine.prefix import common_start
 from kvkeep.engine.reader import Reader, Snapshot
 from kvkeep.engine.session import Session
-from kvkeep.engine.spans import total
 from kvkeep.errors import InputError
-from kvkeep.policies.base import DEFAULT_FIRST, Policy
+from kvkeep.policies.base import Policy
+from kvkeep.spans import total
 
 NOTE_DEPTH = 12  # a note that moves along with the chat's end is looked for among this many of the last messages
 
@@ -33,9 +33,12 @@ class Bookmark(NamedTuple):
 
 
 def keeps_policy(toolkit: Toolkit, state: ConversationState, request: Generate) -> bool:
-    """A history's policy is the one that its request names, or the default, since its client knows no session."""
+    """Whether a history asks for the policy that the session has."""
+    if not state.cache:
+        return False
     try:
-        return bool(state.cache and toolkit.choose_policy(request.policies, state.first or 0) == state.cache.policy)
+        policy = toolkit.next_policy(request.policies, state, state.opening, is_history=True)
+        return policy.resolve(toolkit.model.shape.context, has_shares=bool(state.log.shares)) == state.cache.policy
     except InputError:
         return False
 
@@ -108,7 +111,7 @@ class Resending:
 
     def _policy(self) -> Policy:
         """The request's, resolved without regard to the system message's length."""
-        return self.toolkit.choose_policy(self.request.policies, DEFAULT_FIRST)
+        return self.toolkit.choose_policy(self.request.policies)
 
     def _skim(self) -> int:
         assert self.state.cache
@@ -136,10 +139,6 @@ class Resending:
         else:
             rendered = self.toolkit.render_beside(history, known, state, after, is_started, kwargs)
         started = messages.pop() if is_started else None
-        # The session's own copies of the same messages have their receipts.
-        shared = min(len(messages), common_start(state.transcript.fingerprints[known:], history.fingerprints[known:]))
-        if any(each.receipt for each in state.transcript.messages[known : known + shared]):
-            messages[:shared] = state.transcript.messages[known : known + shared]
         notes = [index - known for index in self._notes(history) if known <= index < known + len(messages)]
         question = last_question(messages, notes)
         # Where a note follows the question, the next turn parts from this one only there.

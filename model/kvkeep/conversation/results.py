@@ -26,11 +26,13 @@ class CacheReply(BaseModel):
     restarts: int | None = unless_absent("Only with learned positions: how often their table ran out in this turn.")
     skimmed: int | None = unless_absent("If the turn may skim: the tokens that it passed over without reading them.")
     pins: list[tuple[int, int]] | None = unless_absent("If requests have pinned any text: its [start, end) ranges.")
+    question: list[tuple[int, int]] | None = unless_absent("The ranges that are kept of the open question, if any.")
     warnings: list[str] | None = unless_absent("Where the policy could not do all that it was asked to.")
 
     @classmethod
     def of(cls, state: CacheState, **of_the_turn: Any) -> Self:
-        return cls(**vars(state) | {"policy": state.policy.spec(), "pins": state.pins or None} | of_the_turn)
+        own = {"policy": state.policy.spec(), "pins": state.pins or None, "question": state.question or None}
+        return cls(**vars(state) | own | of_the_turn)
 
 
 class Usage(BaseModel):

@@ -9,9 +9,10 @@ from kvkeep.conversation.draft import Draft
 from kvkeep.conversation.requests import Generate
 from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.engine.request import pinned_beside
-from kvkeep.engine.spans import Span, common, without
 from kvkeep.errors import InputError
+from kvkeep.policies.auto import Auto
 from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.spans import Span, common, total, without
 
 # The default, in budgets. A scored policy would have kept some of the older text, so it reads more. docs/histories.md
 # has the measurements.
@@ -22,7 +23,9 @@ def default_skim(policy: Policy, pins: Sequence[Span]) -> int:
     """Pinned tokens are read anyway, so only the rest of the budget counts."""
     if policy.limit is None:
         return 0
-    budget = max(1, policy.limit - len(policy.pinned) - pinned_beside(policy, pins))
+    budget = max(1, policy.limit - total(policy.pinned) - pinned_beside(policy, pins))
+    if isinstance(policy, Auto):
+        return budget  # its budget is so large that each one more would take minutes to read
     return budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
 
 
@@ -43,7 +46,8 @@ def skims_for(toolkit: Toolkit, request: Generate, draft: Draft, policy: Policy,
     """A request that gives `skim` has it counted from its end. Any other has its newest message read whole besides."""
     start, end = 0 if request.rebuild else draft.kept_tokens, draft.end - draft.unread
     spans = common([draft.trimmed_span], [(start, end - 1)])
-    if size := skim_size(toolkit, request, policy, pins):
+    fits = isinstance(policy, Auto) and request.skim is None and end <= policy.limit
+    if not fits and (size := skim_size(toolkit, request, policy, pins)):
         if request.skim is None and (request.history or request.messages):
             newest = len(draft.messages) - 1 if draft.question is None and not draft.started else draft.question
             end = min(end, draft.start_of(max(0, newest) if newest is not None else None))
@@ -52,4 +56,4 @@ def skims_for(toolkit: Toolkit, request: Generate, draft: Draft, policy: Policy,
 
 
 def unpinned(spans: Sequence[Span], policy: Policy, pins: Sequence[Span]) -> list[Span]:
-    return without(spans, [(policy.pinned.start, policy.pinned.stop), *pins])
+    return without(spans, [*policy.pinned, *pins])

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from kvkeep.conversation.messages import opening_of
 from kvkeep.conversation.results import LastTurn, TranscriptMessage, tool_calls
 from kvkeep.conversation.transcript import Transcript, state_of
 from kvkeep.engine.log import Log, LogSize
 from kvkeep.engine.session import CacheState
-from kvkeep.engine.spans import Span, merged
+from kvkeep.policies.base import PLAIN_TEXT, Opening
+from kvkeep.spans import Span, merged
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,23 @@ class ConversationState:
     cache: CacheState | None = None  # None while the stream is empty
     last_turn: LastTurn | None = None
     trimmed: range = range(0)  # the indexes of the messages that the last history had dropped from its start
+    # The spec from which the policy was resolved: see `Toolkit.spec_text`. None for a session from an earlier release.
+    spec: str | None = None
+
+    @property
+    def opening(self) -> Opening:
+        messages, roles = self.transcript.messages, self.log.roles
+        return opening_of(self.first, messages) if self.first and roles and not roles[0].at else PLAIN_TEXT
 
     @property
     def read_position(self) -> int:
         """How far the cache has read. The last sampled token, for one, is read only by the next turn."""
         return self.cache.kept[-1][1] if self.cache and self.cache.kept else 0
+
+    @property
+    def has_lost_text(self) -> bool:
+        """Whether any text has been evicted or skimmed."""
+        return bool(self.cache and (self.cache.evicted or self.cache.kept[1:]))
 
     def held(self) -> list[Span]:
         """The spans that every head holds, and the tokens still to be read."""
@@ -34,7 +48,7 @@ class ConversationState:
     def pinned(self) -> list[Span]:
         """What the policy and the requests have pinned."""
         cache = self.cache
-        return merged([(cache.policy.pinned.start, cache.policy.pinned.stop), *cache.pins]) if cache else []
+        return merged([*cache.policy.pinned, *cache.pins]) if cache else []
 
     def kept_messages(self, trimmed: range = range(0)) -> list[int]:
         """The indexes of the messages that are wholly in the cache, in a history that lacks the `trimmed` ones."""

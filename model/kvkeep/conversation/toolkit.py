@@ -1,10 +1,12 @@
 """What all conversations with one model share."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from kvkeep.cache.sizing import allowance_within
 from kvkeep.conversation.history import History
 from kvkeep.conversation.messages import Message, Role
 from kvkeep.conversation.recall.meaning import Embedder
@@ -12,14 +14,19 @@ from kvkeep.conversation.recall.recaller import Recaller
 from kvkeep.conversation.rendering.assembling import assemble, find_runs
 from kvkeep.conversation.rendering.renderer import Rendered, Renderer
 from kvkeep.conversation.rendering.template import Template
+from kvkeep.conversation.rendering.tool_style import DEFAULT_FORMAT
 from kvkeep.conversation.replies.guiding import Guides
-from kvkeep.conversation.replies.rules import ReplyForm, ReplyRules, thinking_after
+from kvkeep.conversation.replies.rules import ReplyForm, ReplyRules
 from kvkeep.conversation.requests import Generate, Prompt
 from kvkeep.conversation.state import ConversationState
+from kvkeep.defaults import DEFAULT_POLICY
 from kvkeep.errors import InputError, check_limit
 from kvkeep.models.load import Model
-from kvkeep.policies.base import LARGEST, Policy
+from kvkeep.models.memory import default_cache_memory
+from kvkeep.policies.auto import Auto
+from kvkeep.policies.base import LARGEST, PLAIN_TEXT, Opening, Policy
 from kvkeep.policies.registry import Registry, Spec
+from kvkeep.text.thought import Thought
 from kvkeep.text.vocabulary import Vocabulary
 
 PIECE_CHARACTERS = 1 << 16
@@ -42,16 +49,18 @@ class Toolkit:
         self,
         model: Model,
         policies: Registry,
-        default_policy: Spec = "sink",
+        default_policy: Spec = DEFAULT_POLICY,
         limits: PromptLimits | None = None,
         skim: int | None = None,
         embedder: Embedder | None = None,
+        cache_memory: int | None = None,
     ) -> None:
-        """`skim` is for requests that give none. See `skimming.py`."""
+        """`skim` is for requests that give none. See `skimming.py`. `cache_memory` bounds the allowance of `auto`."""
         self.skim = skim
         self.model, self.policies, self._limits = model, policies, limits or PromptLimits()
         self.default_policy = policies.parse(default_policy)
-        self.resolved_default = self.default_policy.resolve(model.shape.context, has_shares=bool(model.shares))
+        self.allowance = allowance_within(model.backend, cache_memory or default_cache_memory(model))
+        self.resolved_default = self.choose_policy(()).resolve(model.shape.context, has_shares=bool(model.shares))
         self.vocabulary = Vocabulary(model.tokenizer)
         self.recaller, self.guides = Recaller(self.vocabulary, embedder), Guides(model)
 
@@ -66,29 +75,42 @@ class Toolkit:
         return Template(self.model.folder)
 
     @cached_property
-    def _renderer(self) -> Renderer:
+    def renderer(self) -> Renderer:
         return Renderer(self.model, self.template)
 
-    def reply_form(self, rules: ReplyRules, header: Sequence[int] | None) -> ReplyForm:
-        """`header` is the generation prompt, or None if the reply does not begin right after one."""
-        may_think = header is not None and self.template.thinks
-        thinking = thinking_after("".join(self.vocabulary.pieces(header or ()))) if may_think else "off"
-        if not rules.calling:
-            return ReplyForm(rules, thinking)
-        calls = self._renderer.tool_style.format
-        written = "".join(filter(None, calls))
-        return ReplyForm(
-            rules, thinking, calls, {id: name for id, name in self.model.tokenizer.special.items() if name in written}
-        )
+    def reply_form(self, rules: ReplyRules, thought: Thought | None) -> ReplyForm:
+        calls = self.renderer.tool_style.format if rules.calling else DEFAULT_FORMAT
+        marks = "".join(filter(None, [*(calls if rules.calling else ()), *(thought[:2] if thought else ())]))
+        special = {id: name for id, name in self.model.tokenizer.special.items() if name in marks} if marks else {}
+        return ReplyForm(rules, thought, calls, special)
 
-    def choose_policy(self, specs: Sequence[Spec], first: int, otherwise: Policy | None = None) -> Policy:
-        """Resolve the policy that all the specs name. Without specs it is `otherwise`, or else the default."""
-        named = list(map(self.policies.parse, specs)) or [otherwise or self.default_policy]
-        policy, *others = (each.resolve(self.model.shape.context, first) for each in named)
+    def choose_policy(self, specs: Sequence[Spec], opening: Opening = PLAIN_TEXT, allowance: int = 0) -> Policy:
+        """Resolve the policy that all the specs name, or the default if there are none."""
+        named, context = list(map(self.policies.parse, specs)) or [self.default_policy], self.model.shape.context
+        policy, *others = (each.resolve(context, opening, allowance=allowance or self.allowance) for each in named)
         for other in others:
             if other != policy:
                 raise InputError(f"the request names two policies, {policy} and {other}; send one", "policy")
         return policy
+
+    def next_policy(
+        self, specs: Sequence[Spec], state: ConversationState, opening: Opening, is_history: bool = False
+    ) -> Policy:
+        """Resolve the policy of a session's next turn.
+
+        A session keeps its policy if the request names none. A history's client knows no session, so its chat keeps
+        only a policy that was the default. A session that asks for `auto` again keeps its allowance.
+        """
+        own = state.cache.policy if state.cache else None
+        asks_the_same = self.spec_text(specs) == state.spec
+        if own and not specs and (asks_the_same or not is_history):
+            return own
+        return self.choose_policy(specs, opening, own.budget if asks_the_same and isinstance(own, Auto) else 0)
+
+    def spec_text(self, specs: Sequence[Spec]) -> str:
+        """The parameters that a request gives, in one form however it wrote them. Empty if it names no policy."""
+        given = [self.policies.parse(spec).model_dump(mode="json", exclude_unset=True) for spec in specs[:1]]
+        return json.dumps(given[0], sort_keys=True) if given else ""
 
     def tokenize(self, prompt: Prompt, opening: bool) -> list[int]:
         """`opening` adds what the model expects at the start of a stream, such as a BOS token."""
@@ -109,7 +131,7 @@ class Toolkit:
     ) -> Rendered:
         """See `Renderer.render`."""
         self._check_messages(messages)
-        rendered = self._renderer.render(messages, after, after_role, is_started, template_kwargs)
+        rendered = self.renderer.render(messages, after, after_role, is_started, template_kwargs)
         check_limit("messages", len(rendered.tokens), self._limits.tokens, "new tokens", FEWER_MESSAGES)
         return rendered
 
@@ -134,7 +156,7 @@ class Toolkit:
             return self.render(messages, after, "assistant", is_started, template_kwargs)
         starts, stops = [0, *(run.own + run.length for run in runs)], [*(run.own for run in runs), len(messages)]
         self._check_messages([each for a, b in zip(starts, stops, strict=True) for each in messages[a:b]])
-        render = partial(self._renderer.render, template_kwargs=template_kwargs)
+        render = partial(self.renderer.render, template_kwargs=template_kwargs)
         return assemble(render, messages, runs, known.transcript, known.log.tokens, after, is_started)
 
     def _check_messages(self, messages: Sequence[Message]) -> None:

@@ -8,10 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kvkeep.backends.base import Integers
-from kvkeep.conversation.history import fingerprints
+from kvkeep.conversation.history import History, fingerprints
 from kvkeep.conversation.messages import Message
-from kvkeep.engine.spans import Span
-from kvkeep.errors import UnknownReceiptError
+from kvkeep.spans import Span
 
 MessageState = Literal["kept", "partly", "evicted"]
 
@@ -54,12 +53,9 @@ class Transcript:
         hashes = np.concatenate((self.fingerprints, fingerprints(messages)))
         return Transcript([*self.messages, *messages], [*self.places, *places], hashes)
 
-    def find_receipt(self, id: str) -> int:
-        """The index of the reply that has this receipt."""
-        for index in reversed(range(len(self))):
-            if (receipt := self.messages[index].receipt) and receipt.id == id:
-                return index
-        raise UnknownReceiptError(id)
+    def as_history(self, trimmed: range = range(0)) -> History:
+        """The messages as a client has them that has dropped the `trimmed` ones."""
+        return History(self.messages, self.fingerprints, trimmed).as_sent()
 
     def within(self, span: Span) -> range:
         """The indexes of the messages that lie wholly in the span."""

@@ -12,18 +12,16 @@ from kvkeep.conversation.state import ConversationState
 from kvkeep.engine.log import Recall
 from kvkeep.engine.prefix import common_start
 from kvkeep.engine.reader import Reader, Snapshot, follow_events
-from kvkeep.engine.spans import Span, common, without
 from kvkeep.policies.base import ScoredPolicy
+from kvkeep.spans import Span, common, without
 
 MOST_PLACES = 8  # tried for a history's first message, if the chat has that message many times
-FEWEST_SHARED = 4  # messages. Two users may well have had one identical exchange, such as a stock question.
 
 
 def put_back_trimmed(state: ConversationState, history: History) -> History | None:
     """Return the history with the messages that it dropped from this conversation's start, or None if there are none.
 
-    Without a name, the history must prove that it is this chat. It has the same system messages, and several others in
-    a row, among which is one of the newest replies that were generated here.
+    The caller has made sure that the history is this chat's. Without a name it must have the same system messages.
     """
     transcript, opening = state.transcript, opening_length(history.messages)
     theirs, own, start = transcript.fingerprints, history.fingerprints, opening_length(transcript.messages)
@@ -33,8 +31,7 @@ def put_back_trimmed(state: ConversationState, history: History) -> History | No
     found, length = _longest_run(theirs[start:], own[opening + unknown :])
     # If the first messages are unknown, they may be edits of any before the match, whose old text must not come back.
     stop = min(start + found, state.trimmed.stop) if unknown else start + found
-    is_proved = length >= FEWEST_SHARED and _has_generated_reply(state, range(stop, stop + length))
-    if stop <= start or not (length > 1 if history.is_named else is_proved):
+    if stop <= start or length < 2:
         return None
     return history.with_trimmed(opening, transcript.messages[start:stop], theirs[start:stop])
 
@@ -47,16 +44,6 @@ def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
         near = bisect_left(places, len(within) - len(wanted))
         places = places[:1] + places[near : near + MOST_PLACES]
     return max(((at, common_start(within[at:], wanted)) for at in places), key=lambda run: run[1], default=(0, 0))
-
-
-def _has_generated_reply(state: ConversationState, shared: range) -> bool:
-    """A reply that was generated here ends where a turn did. It counts only with the message that it answers."""
-    transcript = state.transcript
-    turn_ends = {end.position for end in state.log.turn_ends[-4:]}
-    return any(
-        transcript.messages[index].role == "assistant" and transcript.places[index].end in turn_ends
-        for index in shared[1:][-8:]
-    )
 
 
 def has_let_go(state: ConversationState, history: History, start: Reader | Snapshot | None) -> bool:
@@ -77,7 +64,7 @@ def has_let_go(state: ConversationState, history: History, start: Reader | Snaps
         held, spans = np.arange(max(0, end - cache.entries), end), cache.kept
     spans = [*spans, (position, max(position, state.size.tokens))]
     if history.is_named:  # its first positions stay, as they must for the model to work, and it may recall
-        return not common(without(spans, [(cache.policy.pinned.start, cache.policy.pinned.stop)]), trimmed)
+        return not common(without(spans, cache.policy.pinned), trimmed)
     to_come = (
         span for event in log.events[applied : state.size.events] if isinstance(event, Recall) for span in event.spans
     )

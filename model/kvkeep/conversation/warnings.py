@@ -3,12 +3,13 @@
 from kvkeep.conversation.recall.meaning import BACKLOG
 from kvkeep.conversation.recall.recaller import Lookup
 from kvkeep.conversation.state import ConversationState
-from kvkeep.engine.spans import Span, total, without
 from kvkeep.engine.turn import Turn
+from kvkeep.policies.auto import Auto
+from kvkeep.spans import Span, clipped, total, without
 
 
 def warnings_for(turn: Turn, before: ConversationState, after: ConversationState) -> list[str]:
-    return [*_about_shares(turn), *_about_switch(before, after)]
+    return [*_about_first_loss(turn, before, after), *_about_shares(turn), *_about_switch(before, after)]
 
 
 def about_backlog(found: Lookup | None) -> list[str]:
@@ -18,8 +19,17 @@ def about_backlog(found: Lookup | None) -> list[str]:
     return [f"{problem}, since a turn embeds {BACKLOG} at most; later turns embed the rest"]
 
 
+def _about_first_loss(turn: Turn, before: ConversationState, after: ConversationState) -> list[str]:
+    if not isinstance(turn.policy, Auto) or not after.has_lost_text:
+        return []
+    if before.cache and isinstance(before.cache.policy, Auto) and before.has_lost_text:
+        return []
+    problem = f"the session has outgrown its allowance of {turn.policy.budget} entries, so older text is now evicted"
+    return [problem + ("; recall brings back what a question needs" if turn.policy.recall else "")]
+
+
 def _about_shares(turn: Turn) -> list[str]:
-    if turn.shares != ():
+    if turn.shares != () or isinstance(turn.policy, Auto):
         return []
     if turn.model.shares:
         return ["this session began without shares, so its heads have even budgets; rebuild it to use the model's"]
@@ -33,9 +43,8 @@ def _about_switch(before: ConversationState, after: ConversationState) -> list[s
     if policy.limit is not None and _pins_system_message(before) and not _pins_system_message(after):
         remedy = "pin it, or use a policy with first=auto"
         found.append(f"{policy} does not pin the system message, so the model will lose it; {remedy}")
-    wanted = (policy.pinned.start, min(policy.pinned.stop, after.size.tokens))
-    if wanted[0] < wanted[1] and (lost := total(without([wanted], after.held()))):
-        problem = f"{lost} of the {len(policy.pinned)} positions that {policy} pins had been evicted already"
+    if lost := total(without(clipped(policy.pinned, after.size.tokens), after.held())):
+        problem = f"{lost} of the {total(policy.pinned)} positions that {policy} pins had been evicted already"
         found.append(f"{problem}; send rebuild to bring them back")
     return found
 

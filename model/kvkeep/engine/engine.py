@@ -54,7 +54,10 @@ class Engine:
             for turn in plan:
                 if not turn.outcome:
                     turn.fail(error)
-        self.turns = [turn for turn in self.turns if not turn.outcome]
+        paused = [turn for turn in self.turns if turn.must_pause]
+        self.turns = [turn for turn in self.turns if not turn.outcome and turn not in paused]
+        for turn in paused:
+            _isolated(turn, turn.pause)
 
     def _plan(self) -> dict[Turn, int]:
         """End the cancelled turns, and decide how many tokens each of the others reads in this step."""

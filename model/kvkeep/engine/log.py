@@ -5,14 +5,14 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvkeep.engine.spans import Span
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
+from kvkeep.spans import Span, clipped
 
 
 @dataclass(frozen=True)
 class Switch:
-    """From position `at` on, `policy` and `pins` hold.
+    """From position `at` on, `policy`, `pins` and `question` hold.
 
     A rebuild reads the stream from its start under them, without the earlier recalls and skims.
     """
@@ -23,8 +23,12 @@ class Switch:
     # If the policy asked for the model's calibrated shares: those, or an empty tuple if it had none.
     shares: Shares | None = None
     pins: tuple[Span, ...] = ()  # all that requests have pinned, in order. Some may still be to come.
-    # The one of `pins` that keeps a question while it is being answered. The next turn need not renew it.
-    question_pin: Span | None = field(default=None, compare=False)
+    question: tuple[Span, ...] = ()  # the open question, which is pinned only until the next one
+    lists_question: bool = field(default=False, compare=False)  # its request pinned it, so it is listed among the pins
+
+    @property
+    def all_pins(self) -> list[Span]:
+        return sorted([*self.pins, *self.question])
 
 
 @dataclass(frozen=True)
@@ -92,20 +96,19 @@ class Log:
         return LogSize(len(self.tokens), len(self.events), len(self.roles), len(self.turn_ends))
 
     @property
+    def switch(self) -> Switch | None:
+        """The last switch. If the stream was cut short, its pins may reach past the end."""
+        return next((event for event in reversed(self.events) if isinstance(event, Switch)), None)
+
+    @property
     def policy(self) -> Policy | None:
-        return next((event.policy for event in reversed(self.events) if isinstance(event, Switch)), None)
-
-    @property
-    def pins(self) -> tuple[Span, ...]:
-        """If the stream was cut short, the last ones may reach past its end. See `pins_before`."""
-        return next((event.pins for event in reversed(self.events) if isinstance(event, Switch)), ())
-
-    @property
-    def question_pin(self) -> Span | None:
-        return next((event.question_pin for event in reversed(self.events) if isinstance(event, Switch)), None)
+        return switch.policy if (switch := self.switch) else None
 
     def pins_before(self, position: int) -> tuple[Span, ...]:
-        return tuple((start, min(end, position)) for start, end in self.pins if start < position)
+        return clipped(switch.pins, position) if (switch := self.switch) else ()
+
+    def question_before(self, position: int) -> tuple[Span, ...]:
+        return clipped(switch.question, position) if (switch := self.switch) else ()
 
     def skims(self, since: int | None = None) -> list[Span]:
         """What the events from index `since` on pass over. Default: those since the last rebuild."""

@@ -9,7 +9,7 @@ import numpy as np
 from kvkeep.backends.base import Integers
 from kvkeep.engine.log import Log, Switch
 from kvkeep.engine.reader import Reader, Snapshot
-from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.policies.base import Policy
 
 
 def common_start(one: Sequence[int] | Integers, other: Sequence[int] | Integers) -> int:
@@ -30,11 +30,11 @@ def read_alike(one: Log, other: Log) -> Alike:
     position, events = common_start(one.tokens, other.tokens), 0
     for own, theirs in zip(one.events, other.events, strict=False):
         if own is not theirs and own != theirs:
-            if not (
-                isinstance(own, Switch) and isinstance(theirs, Switch) and replace(own, pins=theirs.pins) == theirs
-            ):
+            if not (isinstance(own, Switch) and isinstance(theirs, Switch)):
                 break
-            first_other_pin = min(set(own.pins) ^ set(theirs.pins))[0]
+            if replace(own, pins=theirs.pins, question=theirs.question) != theirs:
+                break
+            first_other_pin = min(set(own.all_pins) ^ set(theirs.all_pins), default=(position, 0))[0]
             if first_other_pin < own.at:
                 break
             position = min(position, first_other_pin)
@@ -51,11 +51,7 @@ def read_alike(one: Log, other: Log) -> Alike:
 
 def plain_start(log: Log, policy: Policy) -> int:
     """Up to this position the cache is simply the stream's tokens, so a copy of it also serves every earlier one."""
-    if isinstance(policy, ScoredPolicy):
-        return 0  # its tallies depend on all the tokens read
-    # Eviction begins when the cache is full, or sooner if the policy's pins come later than the stream's start.
-    unevicted = policy.limit - len(policy.pinned) * bool(policy.pinned.start) if policy.limit else len(log.tokens)
-    return min([len(log.tokens), unevicted, *(event.at for event in log.events[1:2])])
+    return min([len(log.tokens), policy.plain_entries, *(event.at for event in log.events[1:2])])
 
 
 @dataclass(frozen=True, eq=False)

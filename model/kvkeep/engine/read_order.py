@@ -7,7 +7,7 @@ import numpy as np
 
 from kvkeep.backends.base import Integers
 from kvkeep.engine.log import Log, Recall, Skim
-from kvkeep.engine.spans import Span, merged
+from kvkeep.spans import Span, merged
 
 RECALLED = -1  # the position given for a recalled token, which is not part of the stream
 

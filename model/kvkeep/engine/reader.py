@@ -5,6 +5,7 @@ A new turn, a replay and a rebuild all work this way: the reader catches up with
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from kvkeep.backends.base import Backend, Chunk, Floats, Integers
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.pinned import Pinned
-from kvkeep.cache.sizing import allocated_bytes, capacity_for, new_cache
-from kvkeep.engine.log import Log, Recall, Skim, Switch
+from kvkeep.cache.positional import PositionalCache
+from kvkeep.cache.scored import ScoredCache
+from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.engine.log import Log, Recall, Switch
 from kvkeep.engine.read_order import RECALLED, ReadOrder
 from kvkeep.models.shares import Shares
-from kvkeep.policies.base import Policy
+from kvkeep.policies.base import Policy, ScoredPolicy
 from kvkeep.policies.entries import Entries
 
 
@@ -48,11 +51,8 @@ class Reader:
     Each engine step calls `prepare`, `take` and `accept`, in that order.
     """
 
-    def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None, horizon: int) -> None:
-        """Start at the snapshot, or else with an empty cache at the log's last rebuild.
-
-        For `horizon`, see `reserve`.
-        """
+    def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None = None) -> None:
+        """Start at the snapshot, or else with an empty cache at the log's last rebuild."""
         self.backend, self.log = backend, log
         self.position = snapshot.position if snapshot else 0  # the next token of the stream to read
         self.applied = snapshot.applied if snapshot else (log.last_rebuild() or 0) + 1  # the next event to apply
@@ -62,11 +62,10 @@ class Reader:
         # `_to_reread` holds the read indices of the tokens to read again after a learned position table has run out.
         self._recalled: Sequence[int] = ()
         self._to_reread = np.empty(0, np.int64)
-        self._horizon = horizon
         switch, self.order = follow_events(log, self.applied)
         self._switch = switch  # the one that holds now
         self._has_just_skimmed = False
-        self.cache = self._new_cache(switch.policy, snapshot.contents.entries if snapshot else 0)
+        self.cache = self._new_cache(switch.policy, is_plain=not snapshot or "tallies" not in snapshot.contents.extras)
         if snapshot:
             self.cache.fill(snapshot.contents)
 
@@ -99,7 +98,7 @@ class Reader:
 
     @property
     def allocated_bytes(self) -> int:
-        return allocated_bytes(self.backend, self.cache.policy, self.cache.capacity)
+        return allocated_bytes(self.backend, self.cache.policy, self.cache.most_entries)
 
     def view(self) -> Snapshot:
         """A snapshot that shares the cache's K/V. It is valid only until the reader next moves."""
@@ -109,15 +108,6 @@ class Reader:
     def snapshot(self) -> Snapshot:
         view = self.view()
         return replace(view, contents=view.contents.copy(self.backend))
-
-    def reserve(self, horizon: int) -> None:
-        """Make the cache large enough to read the stream up to position `horizon`."""
-        self._horizon = horizon
-        cache = self.cache
-        if capacity_for(self.backend, cache.policy, cache.entries + self._tokens_ahead()) > cache.capacity:
-            larger = self._new_cache(cache.policy, cache.entries)
-            larger.fill(cache.contents())
-            self.cache = larger
 
     def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
         """Apply the events that are due, and return the most tokens that the next chunk can have.
@@ -134,6 +124,8 @@ class Reader:
         if stop is not None and stop >= self.position:
             end = min(end, stop)
         wanted = len(self._to_reread) or len(self._recalled) or end - self.position
+        if wanted and not self.cache.room(wanted):
+            self._begin_scoring()
         return self.cache.room(wanted)
 
     def take(self, count: int, drafts: Sequence[int] = ()) -> Chunk:
@@ -147,8 +139,6 @@ class Reader:
                 self._to_reread = cache.to_reread(shape.context // 2)
                 cache.restart()
                 self.restarts += 1
-                self.reserve(self._horizon)  # a scored cache may read more tokens again than it held
-                cache = self.cache
             count = min(count, shape.context - cache.table_row)
         cache.make_room(self)
         if len(self._to_reread):
@@ -205,33 +195,39 @@ class Reader:
     def _change_policy(self, policy: Policy) -> None:
         earlier = self.cache
         if policy.evicts_like(earlier.policy):
-            self.reserve(self._horizon)
             self.cache.policy = policy
             self._set_pins(self.cache)
             self.cache.release_unpinned()
             return
-        cache = self._new_cache(policy, earlier.entries)
+        cache = self._new_cache(policy, is_plain=earlier.entries == earlier.tokens_read <= policy.plain_entries)
         cache.inherit(earlier.contents(), earlier.policy, self)
         self.cache = cache
 
-    def _new_cache(self, policy: Policy, entries: int) -> Cache:
-        cache = new_cache(self.backend, policy, capacity_for(self.backend, policy, entries + self._tokens_ahead()))
+    def _begin_scoring(self) -> None:
+        """Hand the slab of `auto`'s plain cache to a scored one. No K/V is copied."""
+        plain = self.cache
+        assert isinstance(plain.policy, ScoredPolicy)
+        scored = ScoredCache(self.backend, plain.policy, plain.slab)
+        self._set_pins(scored)
+        scored.inherit(plain.contents(), plain.policy, self)
+        self.cache = scored
+
+    def _new_cache(self, policy: Policy, is_plain: bool) -> Cache:
+        """`is_plain` says that a policy which sums attention only from some point on has not come to that point."""
+        is_scored = isinstance(policy, ScoredPolicy) and not (is_plain and policy.plain_entries)
+        cache = (
+            ScoredCache(self.backend, cast(ScoredPolicy, policy))
+            if is_scored
+            else PositionalCache(self.backend, policy)
+        )
         self._set_pins(cache)
         return cache
 
     def _set_pins(self, cache: Cache) -> None:
         """Convert the pinned positions to read indices, which every recall and skim before them shifts."""
-        own, order = cache.policy.pinned, self.order
-        start, count = order.read_index(own.start), sum(map(len, order.read_ranges((own.start, own.stop))))
-        asked_for = (indices for span in self._switch.pins for indices in order.read_ranges(span))
-        cache.pinned = Pinned(range(start, start + count), asked_for)
-
-    def _tokens_ahead(self) -> int:
-        """The tokens that the present cache has yet to read: all up to the next switch, or else to the horizon."""
-        tokens = self.inserted - self.position
-        for index in range(self.applied, len(self.log.events)):
-            event = self.log.events[index]
-            if isinstance(event, Switch):
-                return tokens + event.at
-            tokens += event.at - event.end if isinstance(event, Skim) else len(event.tokens)
-        return tokens + max(self._horizon, self.position)
+        order, by_policy = self.order, []
+        for span in cache.policy.pinned:
+            start = order.read_index(span[0])
+            by_policy.append(range(start, start + sum(map(len, order.read_ranges(span)))))
+        by_request = (indices for span in self._switch.all_pins for indices in order.read_ranges(span))
+        cache.pinned = Pinned(by_policy, by_request)

@@ -1,20 +1,21 @@
 """What a turn asks for, and whether its session can do it. Nothing here changes a session."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kvkeep.backends.base import Floats
 from kvkeep.backends.shape import Shape
-from kvkeep.cache.sizing import allocated_bytes, capacity_for
+from kvkeep.cache.sizing import allocated_bytes
 from kvkeep.engine.log import Recall, RoleStart, Skim, Switch
 from kvkeep.engine.sampling import Sampling
 from kvkeep.engine.session import Session
-from kvkeep.engine.spans import Span, total, without
 from kvkeep.errors import InputError, OverflowingError
 from kvkeep.models.load import Model
 from kvkeep.models.shares import Shares
-from kvkeep.policies.base import DEFAULT_FIRST, Policy
+from kvkeep.policies.base import DEFAULT_FIRST, LARGEST, Policy
+from kvkeep.spans import Span, total, without
+from kvkeep.text.thought import Thought
 
 # Receives a position, and the logits [rows, vocabulary] that predict the tokens from there on. It must copy what it
 # keeps.
@@ -25,6 +26,7 @@ class Constraint(Protocol):
     """Says which tokens may come next in one reply. It allows an end token only where the reply is complete."""
 
     is_free_text: bool  # stop strings apply only while this is true
+    must_end: bool  # an end token ends the reply even under `ignore_eos`
 
     def restrict(self, logits: Floats) -> Floats:
         """Return a copy in which the tokens that may not come next have -inf."""
@@ -41,12 +43,14 @@ class TurnRequest:
     max_tokens: int = 0
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
+    thought: Thought | None = None  # stop strings do not apply within it
     ignore_eos: bool = False
     new_constraint: Callable[[], Constraint] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     pins: tuple[Span, ...] | None = None  # all that is to be pinned from this turn on. None: the same as before
-    question_pin: Span | None = None  # see `Switch`
+    question: tuple[Span, ...] = ()  # see `Switch`. It counts only together with `pins`.
+    lists_question: bool | None = None  # None: the same as before
     skims: Sequence[Span] = ()  # within the prompt or, with `rebuild`, anywhere. A token must be read after the last.
     recall: Recall | None = None  # at a position within the prompt, after the skims
     roles: Sequence[RoleStart] = ()  # of the prompt's messages, and of the reply
@@ -64,29 +68,45 @@ def session_shares(model: Model, session: Session, rebuild: bool) -> Shares:
     return own if own is not None and len(own) in (0, model.shape.cache_heads) else model.shares or ()
 
 
-def session_pins(session: Session, request: TurnRequest) -> tuple[Span, ...]:
+def session_pins(session: Session, request: TurnRequest) -> tuple[tuple[Span, ...], tuple[Span, ...]]:
+    """The pins, and the open question, from this turn on."""
     log = session.log
     if request.pins is not None:
-        return request.pins
-    return log.pins_before(len(log.tokens)) if request.prompt or request.max_tokens else log.pins
+        return request.pins, request.question
+    end = len(log.tokens) if request.prompt or request.max_tokens else LARGEST
+    return log.pins_before(end), log.question_before(end)
 
 
 def pinned_beside(policy: Policy, pins: Sequence[Span]) -> int:
     """The number of tokens in `pins` that the policy does not pin by itself."""
-    return total(without(pins, [(policy.pinned.start, policy.pinned.stop)]))
+    return total(without(pins, policy.pinned))
 
 
-def check_pins(shape: Shape, policy: Policy, pins: Sequence[Span]) -> None:
-    room, count = min(policy.pin_room, shape.context), pinned_beside(policy, pins)
-    if shape.learned_positions and policy.limit is not None:  # a restart reads half the table again at most
-        room = max(0, min(room, (shape.context - 1) // 2 - len(policy.pinned)))
-    if count > room:
-        problem = f"the pins have {count} tokens, and {policy} has room for {room}"
-        budget = f"in its budget of {policy.limit or shape.context}"
-        raise InputError(f"{problem} {budget}; pin less, let a pin go, or raise the budget", "pin")
+def restart_room(shape: Shape, policy: Policy) -> int:
+    """How many tokens requests may pin under learned positions, where a restart reads half the table at most."""
+    can_restart = shape.learned_positions and policy.limit is not None
+    return max(0, (shape.context - 1) // 2 - total(policy.pinned)) if can_restart else shape.context
 
 
-def check(model: Model, session: Session, request: TurnRequest, policy: Policy) -> None:
+def check_pins(shape: Shape, policy: Policy, pins: Sequence[Span], question: Sequence[Span]) -> None:
+    for spans, most in ((pins, policy.pin_room), ([*pins, *question], policy.question_room)):
+        room, count = min(most, restart_room(shape, policy)), pinned_beside(policy, spans)
+        if count > room:
+            problem = f"the pins have {count} tokens, and {policy} has room for {room}"
+            budget = f"in its budget of {policy.limit or shape.context}"
+            raise InputError(f"{problem} {budget}; pin less, let a pin go, or raise the budget", "pin")
+
+
+def context_after_prompt(session: Session, request: TurnRequest) -> int:
+    """The tokens of the model's context that would be in use after the prompt, if the turn evicted nothing."""
+    used = len(session.log.tokens)
+    if not request.rebuild:
+        used = session.state.context_used if session.state else used - total(session.log.skims())
+    return used + len(request.prompt) - total(request.skims) + (len(request.recall.tokens) if request.recall else 0)
+
+
+def checked(model: Model, session: Session, request: TurnRequest, policy: Policy) -> TurnRequest:
+    """Refuse a request that the session cannot serve. Under `full`, lower `max_tokens` to what the context holds."""
     shape, prompt, held = model.shape, request.prompt, len(session.log.tokens)
     if not prompt and not held:
         raise InputError("prompt is empty and the session is new; send some text or token ids", "prompt")
@@ -94,39 +114,33 @@ def check(model: Model, session: Session, request: TurnRequest, policy: Policy) 
         at = next(at for at, token in enumerate(prompt) if not 0 <= token < shape.vocabulary)
         raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
     if not prompt and not request.max_tokens and not request.rebuild and not session.state:
-        return  # it only replays what has been read before
-    check_pins(shape, policy, session_pins(session, request))
-    if request.rebuild:
-        used = held
-    else:
-        used = session.state.context_used if session.state else held - total(session.log.skims())
-    reading = used + len(prompt) - total(request.skims) + (len(request.recall.tokens) if request.recall else 0)
-    if reading + request.max_tokens <= shape.context:
-        return
+        return request  # it only replays what has been read before
+    check_pins(shape, policy, *session_pins(session, request))
+    room = shape.context - context_after_prompt(session, request)
+    if request.max_tokens <= room:
+        return request
     if policy.limit is None:
-        fits = reading < shape.context
-        raise OverflowingError(
-            f"{used} entries, {len(prompt)} prompt tokens and max_tokens {request.max_tokens} pass the model's "
-            f"context of {shape.context}; {f'lower max_tokens to {shape.context - reading}, or ' if fits else ''}"
-            "use a policy that evicts, such as sink",
-            "max_tokens" if fits else "prompt",
-        )
-    if shape.learned_positions and 2 * len(policy.pinned) >= shape.context:
+        if room < 1:
+            problem = f"the session would hold {shape.context - room} tokens, in a context of {shape.context}"
+            raise OverflowingError(f"{problem}; use a policy that evicts, such as auto", "prompt")
+        return replace(request, max_tokens=room)
+    if shape.learned_positions and 2 * total(policy.pinned) >= shape.context:
         raise InputError(
             f"policy {policy} pins half or more of the model's {shape.context} learned positions, "
             f"so the session cannot pass their end; pin fewer than {shape.context // 2}",
             "policy",
         )
+    return request
 
 
-def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy) -> int:
-    """The most that the session will have allocated during the turn, including a replay and a checkpoint."""
+def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Policy, reply_tokens: int) -> int:
+    """The most that the session allocates until the reply has so many tokens, including a replay and a checkpoint."""
     log, backend, shape = session.log, model.backend, model.shape
     reader = None if request.rebuild else session.reader
     since = len(log.events) if request.rebuild else reader.applied if reader else log.last_rebuild() or 0
     events = [*log.events[since:], Switch(len(log.tokens), policy), *(Skim(*span) for span in request.skims)]
     events += [request.recall] if request.recall else []
-    events.append(Switch(len(log.tokens) + len(request.prompt) + request.max_tokens, policy))
+    events.append(Switch(len(log.tokens) + len(request.prompt) + reply_tokens, policy))
     current = reader.cache.policy if reader else None
     position, entries = (reader.position, reader.cache.entries + reader.inserted) if reader else (0, 0)
     peak = session.reader.allocated_bytes if session.reader else 0
@@ -138,7 +152,7 @@ def peak_bytes(model: Model, session: Session, request: TurnRequest, policy: Pol
         if current:
             may_restart = shape.learned_positions and position > shape.context
             most = entries + shape.context // 2 if may_restart else entries
-            peak = max(peak, allocated_bytes(backend, current, capacity_for(backend, current, most)))
+            peak = max(peak, allocated_bytes(backend, current, most))
             entries = min(entries, current.limit or entries)
         current = event.policy
     checkpoint = session.checkpoint.contents.nbytes if session.checkpoint else 0

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,17 +41,23 @@ def likeliest(logits: Floats, count: int) -> list[int]:
 
 
 class Sampler:
-    """Samples the tokens of one turn. The penalties count only the tokens that this sampler has produced."""
+    """Samples the tokens of one turn.
 
-    def __init__(self, sampling: Sampling) -> None:
+    As at OpenAI, the presence and frequency penalties count only this turn's tokens. As in transformers, the repetition
+    penalty counts the stream before them too: here its newest `limit` tokens, so that it does not grow for ever.
+    """
+
+    def __init__(self, sampling: Sampling, stream: Sequence[int] = (), limit: int | None = None) -> None:
         self._settings, self._counts = sampling, Counter[int]()
         self._penalises = bool(
             sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         )
+        earlier = stream[-(limit or 0) :] if sampling.repetition_penalty != 1 else ()
+        self._earlier = np.unique(np.asarray(earlier, np.int64))
 
     def sample(self, logits: Floats, position: int) -> int:
         settings = self._settings
-        if self._counts or settings.logit_bias:
+        if self._penalises or settings.logit_bias:
             logits = self._adjusted(logits)
         token = int(logits.argmax())
         if settings.temperature >= GREEDY_BELOW:
@@ -69,9 +75,12 @@ class Sampler:
         settings, logits = self._settings, logits.copy()
         logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         tokens, counts = np.array(list(self._counts), np.int64), np.array(list(self._counts.values()))
-        seen, ratio = logits[tokens], settings.repetition_penalty
-        seen = np.where(seen > 0, seen / ratio, seen * ratio)
-        logits[tokens] = seen - settings.presence_penalty - settings.frequency_penalty * counts
+        repeated, ratio = (
+            np.concatenate((self._earlier[self._earlier < len(logits)], tokens)),
+            settings.repetition_penalty,
+        )
+        logits[repeated] = np.where(logits[repeated] > 0, logits[repeated] / ratio, logits[repeated] * ratio)
+        logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits
 
     def _draw(self, logits: Floats, weights: Floats, uniform: float) -> int:

@@ -10,8 +10,8 @@ from kvkeep.cache.contents import Contents
 from kvkeep.engine.log import Log
 from kvkeep.engine.read_order import ReadOrder
 from kvkeep.engine.reader import Reader, Snapshot, follow_events
-from kvkeep.engine.spans import Span
 from kvkeep.policies.base import Policy
+from kvkeep.spans import Span, clipped
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class CacheState:
     kept: list[Span]  # the positions that every head holds
     context_used: int  # the tokens of the model's context in use, counting those that are not read yet
     pins: tuple[Span, ...] = ()
+    question: tuple[Span, ...] = ()
 
     @classmethod
     def of(cls, reader: Reader) -> Self:
@@ -49,6 +50,8 @@ class CacheState:
         log: Log,
         unread: int,
     ) -> Self:
+        switch = log.switch
+        assert switch
         return cls(
             policy=policy,
             position=len(log.tokens),
@@ -57,7 +60,8 @@ class CacheState:
             bytes=cache.entries * backend.entry_bytes,
             kept=order.spans(held),
             context_used=(cache.table_row if backend.shape.learned_positions else cache.entries) + unread,
-            pins=log.pins_before(len(log.tokens)),
+            pins=clipped(switch.all_pins if switch.lists_question else switch.pins, len(log.tokens)),
+            question=clipped(switch.question, len(log.tokens)),
         )
 
 
@@ -85,15 +89,12 @@ class Session:
         """Free all K/V. The next turn replays the log."""
         self.reader = self.resume = self.checkpoint = None
 
-    def open(self, backend: Backend, horizon: int) -> Reader:
-        """Return a reader with room to read up to position `horizon`. It may have to catch up with the log first."""
+    def open(self, backend: Backend) -> Reader:
+        """Return the session's reader. It may have to catch up with the log first."""
         for start in (self.reader, self.resume):
             if start and self.log.last_rebuild(start.applied) is not None:
                 self.reader = self.resume = None
-        if self.reader:
-            self.reader.reserve(horizon)
-        else:
-            self.reader = Reader(backend, self.log, self.resume, horizon)
+        self.reader = self.reader or Reader(backend, self.log, self.resume)
         self.resume = None
         return self.reader
 

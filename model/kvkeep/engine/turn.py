@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvkeep.backends.base import Chunk, Floats
-from kvkeep.cache.sizing import capacity_for
 from kvkeep.engine.copying import Copier
 from kvkeep.engine.drafts import Drafter
 from kvkeep.engine.log import Event, Log, Skim, Switch, TurnEnd
 from kvkeep.engine.reader import Reader
-from kvkeep.engine.request import TurnRequest, check, peak_bytes, session_pins, session_shares
+from kvkeep.engine.request import TurnRequest, checked, peak_bytes, session_pins, session_shares
 from kvkeep.engine.scheduler import Demand
 from kvkeep.engine.session import CacheState, Session
-from kvkeep.engine.spans import Span
 from kvkeep.engine.writing import Writer, Written
 from kvkeep.models.load import Model
+from kvkeep.policies.base import LARGEST, Opening
+from kvkeep.spans import Span
 
 OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
 Outcome = Literal["stop", "length", "aborted", "failed"]
@@ -38,19 +38,25 @@ class Token:
 class Turn:
     """One request on a session, as the engine runs it.
 
-    The constructor only validates the request; the session is not changed until `begin`. The callbacks `on_token` and
-    `on_end` run on the engine's thread.
+    The constructor only validates the request; the session is not changed until `begin`. The callbacks run on the
+    engine's thread.
+
+    A turn pauses, and leaves the engine, once its reply has `granted_tokens`. Its owner then finds more memory, raises
+    that number and adds the turn again. If the session's cache was dropped meanwhile, the turn replays the log.
     """
 
     def __init__(self, model: Model, session: Session, request: TurnRequest) -> None:
-        self.model, self.session, self.request = model, session, request
+        self.model, self.session = model, session
         self.shares = session_shares(model, session, request.rebuild) if request.policy.wants_calibration else None
         first = request.first if session.first is None else session.first
-        self.policy = request.policy.resolve(model.shape.context, first, has_shares=bool(self.shares))
-        check(model, session, request, self.policy)
+        self.policy = request.policy.resolve(model.shape.context, Opening(first), has_shares=bool(self.shares))
+        self.request = checked(model, session, request, self.policy)
         self.on_token: Callable[[Token], None] | None = None
         self.on_end: Callable[[], object] | None = None
+        self.on_pause: Callable[[], object] | None = None
         self.tokens: list[Token] = []
+        self.granted_tokens = self.request.max_tokens
+        self._state_at_pause: CacheState | None = None  # until it generates again
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
         self.is_kept = False  # True once the turn has ended and all or part of it stays in the session's log
@@ -90,16 +96,25 @@ class Turn:
         """A copy of the session from before this turn, which shares the checkpoint. Any thread may call it."""
         return Session(self._log.copy(self.size_before), *self._before, resume=self.copier.shared)
 
-    def peak_bytes(self) -> int:
-        return peak_bytes(self.model, self.session, self.request, self.policy)
+    def peak_bytes(self, reply_tokens: int | None = None) -> int:
+        """The most that the session allocates until the reply has so many tokens. Default: those granted."""
+        to_come = (self.granted_tokens if reply_tokens is None else reply_tokens) - len(self.tokens)
+        request = TurnRequest([], self.policy) if self.tokens else self.request
+        return peak_bytes(self.model, self.session, request, self.policy, to_come)
+
+    @property
+    def must_pause(self) -> bool:
+        return not self.outcome and not self.cancelled and 0 < self.granted_tokens <= len(self.tokens)
+
+    def pause(self) -> None:
+        self._state_at_pause = CacheState.of(self.reader)
+        assert self.on_pause
+        self.on_pause()
 
     def moved_bytes(self) -> int:
-        """The size of the session's cache if the turn will move it into a new one, to grow or to switch. Else 0."""
-        cache, request = self.reader.cache, self.request
-        entries = cache.entries + self.reader.backlog + len(request.prompt) + request.max_tokens
-        entries += len(request.recall.tokens) if request.recall else 0
-        grows = capacity_for(self.model.backend, cache.policy, entries) > cache.capacity
-        is_moved = not request.rebuild and (grows or not self.policy.evicts_like(cache.policy))
+        """The size of the session's cache if the turn will copy it into a new one, to switch policies. Else 0."""
+        cache = self.reader.cache
+        is_moved = not self.request.rebuild and not self.policy.evicts_like(cache.policy)
         return cache.entries * self.model.backend.entry_bytes if is_moved else 0
 
     def skip_checkpoint(self) -> None:
@@ -117,28 +132,39 @@ class Turn:
         return self._add_to(self.session.log.copy())
 
     def _add_to(self, log: Log) -> Log:
-        request, pins, events = self.request, session_pins(self.session, self.request), list[Event]()
+        request, (pins, question), events = self.request, session_pins(self.session, self.request), list[Event]()
         has_other_shares = self.shares is not None and self.shares != log.shares
         has_other_policy = self.policy != log.policy or has_other_shares
-        question_pin = log.question_pin if request.pins is None else request.question_pin
-        if request.rebuild or has_other_policy or (pins, question_pin) != (log.pins, log.question_pin):
+        has_other_pins = (pins, question) != (log.pins_before(LARGEST), log.question_before(LARGEST))
+        if request.rebuild or has_other_policy or has_other_pins:
             # A change of pins alone leaves the unread tokens unread, since reading them could evict what it pins.
             at = self.start if has_other_policy else min(self.start, self.end_position)
-            events.append(Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins, question_pin))
+            listed = (
+                bool(log.switch and log.switch.lists_question)
+                if request.lists_question is None
+                else request.lists_question
+            )
+            events.append(
+                Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins, question, listed)
+            )
         log.events += [*events, *(Skim(*span) for span in request.skims), *filter(None, [request.recall])]
         log.tokens.extend(request.prompt)
         log.roles.extend(request.roles)
         return log
 
     def begin(self) -> None:
+        """Add the turn to the session's log, or go on after a pause."""
+        if self.tokens:
+            self.session.open(self.model.backend)
+            return
         self.began_at = time.perf_counter()
         session, request = self.session, self.request
         if session.first is None:
             session.first = request.first
         log = self._add_to(session.log)
         self._stop_at = max(self.end_position, log.events[-1].at) if request.unread else None
-        self._writer, self._drafter = Writer(self.model, request, log.tokens), Drafter()
-        reader = session.open(self.model.backend, len(log.tokens) + request.max_tokens)
+        self._writer, self._drafter = Writer(self.model, request, log.tokens, self.policy.limit), Drafter()
+        reader = session.open(self.model.backend)
         self.reused, self.skims = reader.position, log.skims(reader.applied)
         self.copier.begin(reader, self.end_position)
 
@@ -154,12 +180,12 @@ class Turn:
         reader, drafts = self.reader, list[int]()
         if most_drafts and self.tokens and reader.backlog == 1 and reader.cache.takes_drafts:
             drafts = self._drafter.draft(
-                reader.log.tokens, min(most_drafts, self.request.max_tokens - len(self.tokens) - 1)
+                reader.log.tokens, min(most_drafts, self.granted_tokens - len(self.tokens) - 1)
             )
         restarts, chunk = reader.restarts, reader.take(count, drafts)
         self.has_drafts = bool(drafts) and not reader.inserted
         # Restarts while replaying earlier turns are not this turn's.
-        if reader.position >= self.start - 1 or self.request.rebuild:
+        if (reader.position >= self.start - 1 or self.request.rebuild) and not (self.tokens and reader.backlog > 1):
             self.restarts += reader.restarts - restarts
         return chunk
 
@@ -167,7 +193,7 @@ class Turn:
         """Add the chunk to the cache. If the request has an observer, as for scoring, pass it the prompt's logits."""
         first, previous, request = self.reader.position, self.reader.hidden, self.request
         self.reader.accept(chunk, hidden)
-        if request.observer is None:
+        if request.observer is None or self.tokens:
             return
         if not request.observe_after and first <= self.start < self.reader.position:
             # The token that predicts the prompt's first may have been read by an earlier turn.
@@ -203,7 +229,7 @@ class Turn:
 
     def _add(self, written: list[Written], first_entries: int) -> None:
         """Add tokens to the stream. The cache had `first_entries` when the first was sampled, unless it was full."""
-        reader, now = self.reader, time.perf_counter()
+        reader, now, self._state_at_pause = self.reader, time.perf_counter(), None
         for index, each in enumerate(written):
             entries = min(reader.cache.entries, first_entries + index)
             evicted_since = len(written) - 1 - index - (reader.cache.entries - entries)
@@ -219,11 +245,11 @@ class Turn:
 
     def finish(self, outcome: Outcome) -> None:
         log = self.session.log
-        end = TurnEnd(len(log.tokens), len(log.events), self.reader.backlog)
+        end = TurnEnd(len(log.tokens), len(log.events), 1 if self.tokens else self.reader.backlog)
         if log.turn_ends[-1:] != [end]:
             log.turn_ends.append(end)
         self.copier.copy_at_end(self.reader)
-        self.session.state, self.is_kept = CacheState.of(self.reader), True
+        self.session.state, self.is_kept = self._state_at_pause or CacheState.of(self.reader), True
         self._end(outcome)
 
     def abort(self) -> None:
@@ -248,12 +274,13 @@ class Turn:
     def undo(self) -> None:
         """Put the session back as it was. If its cache has read any of this turn, the next turn replays the log."""
         session = self.session
-        session.log.truncate(self.size_before)
+        self._log.truncate(self.size_before)
         session.go_back(session.log)
         (session.first, session.state), self.is_kept = self._before, False
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome, self.ended_at = outcome, time.perf_counter()
-        on_end, self.on_end, self.on_token, self.copier.on_prefix = self.on_end, None, None, None
+        on_end, self.on_end = self.on_end, None
+        self.on_token = self.on_pause = self.copier.on_prefix = None
         if on_end:
             on_end()

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvkeep.backends.base import Backend
 from kvkeep.backends.layers import Block, Linear, Weights
+from kvkeep.backends.matrices import size_in_bytes
 from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
 
@@ -16,7 +17,9 @@ class DecoderBlock:
         self.qkv, self.out = backend.linear(block.qkv), backend.linear(block.out)
         self.up, self.down = backend.linear(block.up), backend.linear(block.down)
         self.attend = backend.attention(block.attention)
-        self.products = sum(math.prod(linear.weight.shape) for linear in (block.qkv, block.out, block.up, block.down))
+        matrices = [linear.weight for linear in (block.qkv, block.out, block.up, block.down)]
+        self.products = sum(math.prod(matrix.shape) for matrix in matrices)
+        self.weight_bytes = sum(map(size_in_bytes, matrices))
 
     def __call__(self, x: Any, batch: Any) -> Any:
         x = self.out(self.attend(self.qkv(x), batch), onto=x)
@@ -40,6 +43,8 @@ class Decoder:
         head = backend.linear(weights.head)  # the largest matrix comes first, while little else is in memory
         self._blocks = [DecoderBlock(block, backend) for block in weights.blocks]
         self.block_products = sum(block.products for block in self._blocks)  # multiplications by weights, a token
+        self.weight_bytes = sum(block.weight_bytes for block in self._blocks)
+        self.weight_bytes += size_in_bytes(weights.embedding) + size_in_bytes(weights.head.weight)
         self.in_use = threading.Lock()  # a backend has one set of buffers, whoever calls it
         self.read = backend.reader(self._forward)
         self.logits = backend.projector(head)

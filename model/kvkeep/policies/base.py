@@ -1,13 +1,14 @@
 """What every policy has, and the two kinds: those that choose by position and those that choose by score."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from kvkeep.errors import InputError
+from kvkeep.errors import ContextError, InputError
 from kvkeep.policies.entries import Entries
+from kvkeep.spans import Span, merged, total
 
 DEFAULT_SIZE = 1024
 DEFAULT_FIRST = 4
@@ -19,9 +20,26 @@ First = Annotated[
     Count | Literal["auto"],
     Field(description="The first positions, which are never evicted. auto: the system message in a chat, else 4."),
 ]
+System = Annotated[
+    Count,
+    Field(
+        description="The first positions, kept on top of the budget. Default: a chat's system message and tools.",
+        json_schema_extra=lambda schema: schema.update(default=None),
+    ),
+]
 Recall = Annotated[
     Count, Field(description="Tokens of evicted text that may be read again before a turn; half the window at most.")
 ]
+
+
+class Opening(NamedTuple):
+    """How a stream begins, which decides what `first: auto` means and what `system` is by default."""
+
+    first: int = DEFAULT_FIRST  # the tokens of the system message and the tools, and never fewer than the default
+    system_from: Literal["nobody", "template", "request"] = "nobody"  # who wrote that system message
+
+
+PLAIN_TEXT = Opening()
 
 
 class Policy(BaseModel):
@@ -31,19 +49,25 @@ class Policy(BaseModel):
 
     name: str
 
-    def resolve(self, context: int, first: int = DEFAULT_FIRST, has_shares: bool = True) -> Self:
-        """Fill in the defaults for a model's context length and a session's `first: auto`, and check the result.
+    _MORE_RECALL: ClassVar[str] = "lower recall or widen the window"
+    _UNSAID: ClassVar[tuple[tuple[str, int], ...]] = (("recall", 0),)  # defaults that a spec's text leaves out
 
-        Without calibrated shares, `spread: auto` becomes `even`.
+    def resolve(
+        self, context: int, opening: Opening = PLAIN_TEXT, has_shares: bool = True, allowance: int | None = None
+    ) -> Self:
+        """Fill in the defaults for a model's context length and a stream's opening, and check the result.
+
+        Without calibrated shares, `spread: auto` becomes `even`. `allowance` is the most entries that memory allows
+        one session.
         """
-        filled: dict[str, Any] = self._defaults(min(DEFAULT_SIZE, context // 2))
+        filled: dict[str, Any] = self._defaults(self._default_size(context, allowance or context))
         if getattr(self, "first", None) == "auto":
-            filled["first"] = first
+            filled["first"] = opening.first if opening.system_from == "nobody" else DEFAULT_FIRST
         if self.wants_calibration and not has_shares and getattr(self, "spread", None) == "auto":
             filled["spread"] = "even"
         resolved = self.model_copy(update=filled)
         resolved._check(context)
-        return resolved
+        return resolved if opening.system_from == "nobody" else self._around_system(resolved, context, opening)
 
     @property
     def limit(self) -> int | None:
@@ -51,13 +75,23 @@ class Policy(BaseModel):
         return None
 
     @property
-    def pinned(self) -> range:
+    def pinned(self) -> list[Span]:
         """The positions that are never evicted."""
-        return range(0)
+        return merged((0, getattr(self, name, 0)) for name in ("first", "system"))
 
     @property
     def pin_room(self) -> int:
         """How many tokens requests may pin, beside `pinned`."""
+        return self.question_room
+
+    @property
+    def question_room(self) -> int:
+        """How many tokens requests' pins and the open question may take together."""
+        return LARGEST
+
+    @property
+    def plain_entries(self) -> int:
+        """How many tokens the cache only appends, before it first evicts or sums attention."""
         return LARGEST
 
     @property
@@ -78,7 +112,7 @@ class Policy(BaseModel):
         return getattr(self, "window", 0)
 
     def spec(self) -> dict[str, Any]:
-        fields = self.model_dump(mode="json")
+        fields = self.model_dump(mode="json", exclude={"system"} - self.model_fields_set)
         return dict(sorted(fields.items(), key=lambda field: {"name": 0, "window": 2, "recall": 3}.get(field[0], 1)))
 
     def evicts_like(self, other: "Policy") -> bool:
@@ -87,12 +121,22 @@ class Policy(BaseModel):
     def __str__(self) -> str:
         spec = self.spec()
         parameters = [
-            f"{key}={value}" for key, value in spec.items() if key != "name" and (key, value) != ("recall", 0)
+            f"{key}={value}" for key, value in spec.items() if key != "name" and (key, value) not in self._UNSAID
         ]
         return f"{self.name}:{','.join(parameters)}" if parameters else self.name
 
+    def _default_size(self, context: int, allowance: int) -> int:
+        return min(DEFAULT_SIZE, context // 2)
+
     def _defaults(self, size: int) -> dict[str, int]:
         return {}
+
+    def _around_system(self, plain: Self, context: int, opening: Opening) -> Self:
+        """Put the system message on top of the budget, and shrink the rest to fit the context.
+
+        `plain` is this policy as it resolves for plain text.
+        """
+        return plain
 
     def _check(self, context: int) -> None:
         if self.limit is None:
@@ -100,7 +144,7 @@ class Policy(BaseModel):
         if self.limit > context:
             self._refuse(f"it keeps {self.limit} entries, more than the model's context of {context}; choose fewer")
         if self.recall_tokens > (most := self.recall_window // 2):
-            self._refuse(f"recall may be half the window, {most}, at most; lower recall or widen the window")
+            self._refuse(f"recall may be half the window, {most}, at most; {self._MORE_RECALL}")
 
     def _refuse(self, reason: str) -> None:
         raise InputError(f"policy {self}: {reason}", "policy")
@@ -114,14 +158,28 @@ class PositionalPolicy(Policy):
 
     @property
     def limit(self) -> int:
-        return len(self.pinned) + self.window
+        return total(self.pinned) + self.window
 
     @property
-    def pin_room(self) -> int:
+    def question_room(self) -> int:
         return self.window - 1  # a token must see itself
+
+    @property
+    def plain_entries(self) -> int:
+        return self.window + total(span for span in self.pinned if span[0] == 0)
 
     def _defaults(self, size: int) -> dict[str, int]:
         return {} if "window" in self.model_fields_set else {"window": size}
+
+    def _around_system(self, plain: Self, context: int, opening: Opening) -> Self:
+        # A policy without `first` is a control in experiments, so it pins no text that the request did not send.
+        pins_system = (
+            opening.system_from == "request" and "system" in {*type(self).model_fields} - self.model_fields_set
+        )
+        wanted = {"first": getattr(self, "first", 0) == "auto", "system": pins_system}
+        pinning = plain.model_copy(update={name: opening.first for name, is_wanted in wanted.items() if is_wanted})
+        window = min(plain.window, _room_beside_system(context, total(pinning.pinned)))
+        return pinning.model_copy(update={"window": window, "recall": min(plain.recall, window // 2)})
 
 
 class ScoredPolicy(Policy):
@@ -140,6 +198,7 @@ class ScoredPolicy(Policy):
 
     budget: Size = Field(DEFAULT_SIZE, description="The most entries that the cache holds.")
     first: First = "auto"
+    system: System = 0
     window: Count | None = Field(None, description="The newest entries, which are not evicted. Default: budget / 2.")
     stride: Size | None = Field(None, description="Entries evicted at a time. Default: budget / 8.")
     recall: Recall = 0
@@ -176,25 +235,52 @@ class ScoredPolicy(Policy):
 
     @property
     def limit(self) -> int:
-        return self.budget
-
-    @property
-    def pinned(self) -> range:
-        return range(cast(int, self.first))
+        return self.budget + self.system
 
     @property
     def pin_room(self) -> int:
-        return self.budget - len(self.pinned) - cast(int, self.window) - cast(int, self.stride)
+        return self.question_room - cast(int, self.window)
+
+    @property
+    def question_room(self) -> int:
+        return self.limit - total(self.pinned) - cast(int, self.stride)
+
+    @property
+    def plain_entries(self) -> int:
+        return 0
 
     def _defaults(self, size: int) -> dict[str, int]:
         budget = self.budget if "budget" in self.model_fields_set else size
-        window = self.default_window(budget) if self.window is None else self.window
-        return {"budget": budget, "window": window, "stride": self.stride or max(1, budget // 8)}
+        return {"budget": budget} | self._defaults_within(budget)
+
+    def _defaults_within(self, room: int) -> dict[str, int]:
+        """The parameters that divide `room` entries."""
+        window = self.default_window(room) if self.window is None else self.window
+        return {"window": window, "stride": self.stride or max(1, room // 8)}
+
+    def _around_system(self, plain: Self, context: int, opening: Opening) -> Self:
+        if self.first != "auto":
+            return plain
+        system = self.system if "system" in self.model_fields_set else min(opening.first, context - plain.budget)
+        room = _room_beside_system(plain.budget + system, max(opening.first, system))
+        sizes = self._defaults_within(min(room, plain.budget))
+        if sizes["window"] + sizes["stride"] > room:
+            sizes |= {"window": min(sizes["window"], room // 2), "stride": min(sizes["stride"], max(1, room // 8))}
+        fitted = plain.model_copy(update=sizes | {"first": opening.first} | ({"system": system} if system else {}))
+        return fitted.model_copy(update={"recall": min(fitted.recall, fitted.recall_window // 2)})
 
     def _check(self, context: int) -> None:
         super()._check(context)
-        if (needed := len(self.pinned) + cast(int, self.window) + cast(int, self.stride)) > self.budget:
+        if self.pin_room < 0:
+            needed = self.budget - self.pin_room
             self._refuse(f"first + window + stride is {needed}, more than the budget; raise it or lower one of them")
+
+
+def _room_beside_system(entries: int, pinned: int) -> int:
+    if entries - pinned < 2:
+        problem = f"the system message and the tools have {pinned} tokens, and the cache can hold {entries}"
+        raise ContextError(f"{problem}; shorten them", "messages")
+    return entries - pinned
 
 
 def overrides(policy: ScoredPolicy, hook: str) -> bool:

@@ -12,12 +12,13 @@ from kvkeep.policies.entries import Entries
 NEWEST_PART = 0.25  # of a head's entries. They stay whatever their attention, which has had no time to show.
 
 
-def fade_scores(attention: Tensor, ages: Tensor, held: Tensor, half_life: float) -> Tensor:
+def fade_scores(attention: Tensor, ages: Tensor, held: Tensor, half_life: float, counted: float = torch.inf) -> Tensor:
     """An entry's mean attention from the tokens since it, where recent tokens count most. The newest has the age 1.
 
-    The faded sum alone would favour old entries, which more tokens have had the chance to attend to.
+    The faded sum alone would favour old entries, which more tokens have had the chance to attend to. Only the newest
+    `counted` tokens have added to the sums.
     """
-    chances = 1 - torch.exp2(ages * (-1 / half_life))
+    chances = 1 - torch.exp2(ages.clamp(max=counted) * (-1 / half_life))
     return (attention / chances).masked_fill_(ages <= NEWEST_PART * held, torch.inf)
 
 
@@ -30,6 +31,8 @@ class Fade(ScoredPolicy):
     spread: Literal["auto", "even"] = Field(
         "auto", description="auto: each head's budget follows the model's calibrated shares. even: all are equal."
     )
+
+    _MORE_RECALL = "lower recall or raise the budget"
 
     attention_queries = "all"
     true_distances = True
@@ -48,11 +51,12 @@ class Fade(ScoredPolicy):
     @property
     def recall_window(self) -> int:
         """The heads that look far back hold many times the mean, so recall can count on what `sink` would hold."""
-        return max(cast(int, self.window), self.budget - cast(int, self.stride) - len(self.pinned))
+        return max(cast(int, self.window), self.question_room)
 
     def score(self, entries: Entries) -> Tensor:
         ages = (entries.positions[..., -1:] + 1 - entries.positions).float()
-        return fade_scores(entries.attention, ages, entries.held.sum(-1, keepdim=True), self.half_life)
+        counted = max(1, int(entries.positions[0, 0, -1]) + 1 - self.plain_entries)
+        return fade_scores(entries.attention, ages, entries.held.sum(-1, keepdim=True), self.half_life, counted)
 
     def head_shares(self, entries: Entries, scores: Tensor) -> Tensor:
         return entries.calibrated_shares

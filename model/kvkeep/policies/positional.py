@@ -1,10 +1,11 @@
 """The policies that choose by position alone. They are exact at every token."""
 
-from typing import Literal, cast
+from typing import Literal
 
 from pydantic import Field
 
-from kvkeep.policies.base import Count, First, Policy, PositionalPolicy
+from kvkeep.policies.base import Count, First, Policy, PositionalPolicy, System
+from kvkeep.spans import Span, merged
 
 
 class Full(Policy):
@@ -17,6 +18,7 @@ class Window(PositionalPolicy):
     """Keep the newest positions."""
 
     name: Literal["window"] = "window"
+    system: System = 0
 
 
 class Sink(PositionalPolicy):
@@ -25,10 +27,6 @@ class Sink(PositionalPolicy):
     name: Literal["sink"] = "sink"
     first: First = "auto"
 
-    @property
-    def pinned(self) -> range:
-        return range(cast(int, self.first))
-
 
 class Block(PositionalPolicy):
     """Keep one block of positions and the newest."""
@@ -36,7 +34,8 @@ class Block(PositionalPolicy):
     name: Literal["block"] = "block"
     start: Count = Field(description="The block's first position.")
     size: Count = Field(description="The positions in the block.")
+    system: System = 0
 
     @property
-    def pinned(self) -> range:
-        return range(self.start, self.start + self.size)
+    def pinned(self) -> list[Span]:
+        return merged([*super().pinned, (self.start, self.start + self.size)])

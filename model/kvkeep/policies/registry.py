@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvkeep.errors import InputError
+from kvkeep.policies.auto import Auto
 from kvkeep.policies.base import Policy
 from kvkeep.policies.fade import Fade
 from kvkeep.policies.plugins import find_plugins
@@ -15,7 +16,7 @@ from kvkeep.policies.positional import Block, Full, Sink, Window
 from kvkeep.policies.scored import HeavyHitters, KeyDiff, KeyNorm, Random, SnapKV, Tova
 
 BUILT_IN: tuple[type[Policy], ...] = (
-    *(Full, Window, Sink, Block),
+    *(Auto, Full, Window, Sink, Block),
     *(HeavyHitters, Tova, SnapKV, KeyDiff, KeyNorm, Random, Fade),
 )
 Spec = str | dict[str, Any] | Policy

@@ -6,6 +6,7 @@ from kvkeep.errors import InputError
 from kvkeep.policies.base import Policy, PositionalPolicy, ScoredPolicy
 from kvkeep.policies.positional import Full
 from kvkeep.policies.registry import BUILT_IN, Registry
+from kvkeep.spans import total
 
 DEFAULT_POLICIES = "window", "sink", "h2o", "snapkv"
 SMALLEST_DEFAULT_BUDGET = 16
@@ -58,7 +59,7 @@ def states_size(policy: Policy) -> bool:
 def _sized(policy: Policy, budget: int, context: int) -> Policy:
     if not isinstance(policy, PositionalPolicy):
         return policy.model_copy(update={"budget": budget})
-    pinned = len(policy.model_copy(update={"window": 1, "recall": 0}).resolve(context).pinned)
+    pinned = total(policy.model_copy(update={"window": 1, "recall": 0}).resolve(context).pinned)
     if budget <= pinned:
         raise InputError(f"{policy.name} pins {pinned} entries, so a budget of {budget} leaves no window; raise it")
     return policy.model_copy(update={"window": budget - pinned})

@@ -14,7 +14,6 @@ from matplotlib.figure import Figure
 
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.recall.meaning import Embedder
-from kvkeep.engine.spans import without
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
 from kvkeep.policies.positional import Full
@@ -22,6 +21,7 @@ from kvkeep.quality.asking import REPLY_TOKENS, Asker
 from kvkeep.quality.chat_files import Chat
 from kvkeep.quality.recall_task import QUESTION_TOKENS, sized_policies
 from kvkeep.quality.report import format_table
+from kvkeep.spans import without
 
 NEWEST_TOKENS = 4096  # what `full` reads, as a client that trims its history would send
 SYSTEM = "Answer questions about this chat in a few words."

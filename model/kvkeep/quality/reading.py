@@ -22,7 +22,7 @@ class Reading:
     def __init__(self, model: Model, policy: Policy, tokens: Sequence[int]) -> None:
         self._model = model
         log = Log(array("I", tokens), [Switch(0, policy, rebuild=True, shares=model.shares)])
-        self._reader = Reader(model.backend, log, None, len(tokens))
+        self._reader = Reader(model.backend, log)
         self.hidden = np.empty((len(tokens), model.shape.width), np.float32)
         self.entries = np.empty(len(tokens), np.int64)  # that each token saw, itself included
 

@@ -10,7 +10,7 @@ from kvkeep.conversation.conversation import Conversation
 from kvkeep.conversation.recall.meaning import Embedder
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
-from kvkeep.policies.base import DEFAULT_FIRST, Policy
+from kvkeep.policies.base import Policy
 from kvkeep.policies.positional import Full, Sink
 from kvkeep.quality.asking import REPLY_TOKENS, Asker
 from kvkeep.quality.candidates import candidates, check_budgets
@@ -119,7 +119,7 @@ def _statements(plain: Sequence[Fact], changed: Sequence[Fact]) -> Iterator[str]
 def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
     stated = "recall" in policy.model_fields_set
     most = policy.recall_tokens if stated else int(RECALL_SHARE * policy.recall_window)
-    return [policy.model_copy(update={"recall": each}).resolve(context, DEFAULT_FIRST) for each in (0, most)]
+    return [policy.model_copy(update={"recall": each}).resolve(context) for each in (0, most)]
 
 
 def run_recall(

@@ -34,7 +34,7 @@ class Trial:
         events: list[Event] = [Switch(0, Full(), rebuild=True)] if switch_at else []
         events.append(Switch(switch_at, self.policy, not switch_at, self._shares))
         roles = [RoleStart(len(tokens) * part // 4, role) for part, role in enumerate(("system", "user", "assistant"))]
-        reader = Reader(self._backend, Log(array("I", tokens), events, roles), None, len(tokens))
+        reader = Reader(self._backend, Log(array("I", tokens), events, roles))
         while room := reader.prepare():
             chunk = reader.take(min(room, step))
             reader.accept(chunk, self._decoder.read([chunk]))

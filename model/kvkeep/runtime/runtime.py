@@ -10,7 +10,7 @@ from kvkeep.conversation.recall.meaning import load_embedder
 from kvkeep.conversation.results import ScoreReply
 from kvkeep.conversation.saving.file import decode_file
 from kvkeep.conversation.toolkit import Toolkit
-from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL
+from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, DEFAULT_POLICY
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
 from kvkeep.models.devices import BackendName, Device
@@ -22,7 +22,7 @@ from kvkeep.runtime.session import Session
 def load(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     *,
-    policy: Spec = "sink",
+    policy: Spec = DEFAULT_POLICY,
     plugin: str | Iterable[str] = (),
     weights: WeightWidth = "auto",
     kv: Width = "auto",

@@ -58,7 +58,7 @@ class Session:
     def __init__(self, engine: EngineThread, conversation: Conversation, policy: Spec | None = None) -> None:
         self._engine, self._conversation = engine, conversation
         if policy is not None:
-            conversation.toolkit.choose_policy([policy], first=0)
+            conversation.toolkit.choose_policy([policy])
         self._first_policy = policy  # for when the stream is empty
         self._lock = threading.RLock()
         self._running: RunningTurn | None = None

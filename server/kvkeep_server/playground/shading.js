@@ -34,7 +34,8 @@ function policyPins({ first, start, size }) {
 /** The most entries that a resolved policy holds, or undefined if it never evicts. */
 export function limit(policy) {
   const [start, end] = policyPins(policy);
-  return policy.budget ?? (policy.window && policy.window + end - start);
+  const size = policy.budget ?? (policy.window && policy.window + end - start);
+  return size && size + (policy.system ?? 0);
 }
 
 /**
@@ -42,16 +43,17 @@ export function limit(policy) {
  * What has been sampled since counts as kept. It moves a positional policy's window on, which needs no word from the
  * server; what a scored policy has evicted meanwhile shows when the turn ends.
  */
-export function shade({ cache: { policy, pins = [] }, kept, held }, recalled, length) {
+export function shade({ cache: { policy, pins = [], question = [] }, kept, held }, recalled, length) {
   const own = policyPins(policy);
-  const pinned = [own, ...pins];
+  const pinned = [own, [0, policy.system ?? 0], ...pins];
+  const asked = question.filter(([start]) => !within(pins, start));
   const scored = policy.budget !== undefined;
   const unread = (held ?? kept).at(-1)?.[1] ?? 0;
   // Without the listing of heads, nothing is known to have left every head of a scored policy.
   const inSomeHead = held ?? (scored ? [[0, unread]] : kept);
   let horizon = !scored && policy.window ? length - 1 - policy.window : 0;
   // Pins from before the window take their room from it.
-  for (const [start, end] of pins) {
+  for (const [start, end] of [...pins, ...asked].sort(([one], [other]) => one - other)) {
     const shared = Math.max(0, Math.min(end, own[1]) - Math.max(start, own[0]));
     if (start < horizon) horizon += end - start - shared;
   }
@@ -60,9 +62,9 @@ export function shade({ cache: { policy, pins = [] }, kept, held }, recalled, le
     if (position < unread && !withinSorted(inSomeHead, position)) return "evicted";
     if (position < unread && !withinSorted(kept, position)) return "partial";
     if (within(pinned, position)) return "pinned";
-    return position < horizon ? "evicted" : "kept";
+    return position < horizon && !within(asked, position) ? "evicted" : "kept";
   };
-  const edges = [0, horizon, pinned, kept, inSomeHead, recalled].flat(2).filter((at) => at >= 0 && at < length);
+  const edges = [0, horizon, pinned, asked, kept, inSomeHead, recalled].flat(2).filter((at) => at >= 0 && at < length);
   const runs = [];
   for (const start of edges.sort((a, b) => a - b)) {
     if (runs.at(-1)?.state === state(start)) continue;

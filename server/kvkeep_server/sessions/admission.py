@@ -1,9 +1,13 @@
-"""The queue. A turn is admitted only when all the memory that it needs to finish has been reserved.
+"""The queue. A turn is admitted with the memory for its prompt and the start of its reply.
+
+A longer reply pauses and asks for more, a step at a time. If paused turns hold so much that the oldest could never go
+on, the youngest give up their caches, and replay their logs when there is room again.
 
 Turns with much to read wait in a lane of their own, so that a flood of them cannot hold up short ones.
 """
 
 import asyncio
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -16,6 +20,7 @@ from kvkeep_server.sessions.record import Record
 
 LONG_TOKENS = 512  # a turn with more than this to read takes the long lane
 LONG_READERS = 2  # reading more long prompts at once would finish none of them sooner
+REPLY_STEP = 128  # tokens of a reply for which memory is reserved at a time
 MOST_OVERTAKES = 16  # short turns that may go ahead of the first long one
 
 
@@ -41,6 +46,7 @@ class Admission:
         self._short, self._long = deque[Ticket](), deque[Ticket]()
         self._long_running: set[Ticket] = set()
         self._long_reading: set[Ticket] = set()  # those of them that have not yet made a token
+        self._paused: list[Ticket] = []  # running turns that wait for more memory, oldest first
         self._overtakes = 0
         self._blocked: Ticket | None = None  # it is first in line, and must wait until running turns free memory
         self._admitted_past_blocked: set[Ticket] = set()
@@ -61,17 +67,25 @@ class Admission:
             ticket.turn.skip_checkpoint()
         if (size := ticket.turn.peak_bytes()) > self._memory.capacity:
             raise _too_large(size, self._memory.capacity)
+        _grant_step(ticket.turn)
         is_long = ticket.tokens_to_read > LONG_TOKENS
         if is_long and len(self._long) >= self.max_long_queue:
             raise long_lane_full()
         (self._long if is_long else self._short).append(ticket)
         self.wake()
 
+    def pause(self, ticket: Ticket) -> None:
+        """Have a running turn wait for the memory of its reply's next step. `admitted` is resolved again then."""
+        ticket.admitted = asyncio.get_running_loop().create_future()
+        _grant_step(ticket.turn)
+        insort(self._paused, ticket, key=lambda each: each.turn.created_at)
+        self.wake()
+
     def withdraw(self, ticket: Ticket, error: Exception | None = None) -> None:
         """Take a ticket out of the queue. Does nothing once it has been admitted."""
         if ticket.admitted.done():
             return
-        (self._long if ticket in self._long else self._short).remove(ticket)
+        next(lane for lane in (self._paused, self._long, self._short) if ticket in lane).remove(ticket)
         if error:
             ticket.admitted.set_exception(error)
         else:
@@ -127,23 +141,40 @@ class Admission:
         """The ticket to serve now, or None if all must wait."""
         lanes = self._short, self._long
         short, long = ([each for each in lane if each not in passed and not each.record.saving] for lane in lanes)
-        if len(self.running) >= self._max_running or (ticket := self._first_in_line(short, long)) is None:
+        paused, memory = [each for each in self._paused if each not in passed], self._memory
+        if paused:
+            self._preempt_for(paused[0])
+        if growing := next((each for each in paused if memory.could_make_room(self._size(each), each.record)), None):
+            return growing
+        if len(self.running) >= self._max_running:
             return None
-        memory, size = self._memory, self._size(ticket)
+        if (ticket := paused[0] if paused else self._first_in_line(short, long)) is None:
+            return None
+        size = self._size(ticket)
         if self.background and not memory.has_room(ticket.record, size):
             self.background.cancelled = True
             return None
         if self._blocked is not ticket:
             self._blocked = None
             self._admitted_past_blocked.clear()
-        if size > memory.capacity or memory.could_make_room(size):
+        if size > memory.capacity or memory.could_make_room(size, ticket.record):
             return ticket
         # The ticket must wait for memory, and short turns that fit may start ahead of it. Stop admitting them once it
         # would fit without the turns that went ahead, or a steady flow of them could starve it.
         self._blocked = ticket
-        if memory.could_make_room(size - sum(each.record.charged for each in self._admitted_past_blocked)):
+        if memory.could_make_room(
+            size - sum(each.record.charged for each in self._admitted_past_blocked), ticket.record
+        ):
             return None
         return next((each for each in short if memory.could_make_room(self._size(each))), None)
+
+    def _preempt_for(self, oldest: Ticket) -> None:
+        """Drop younger paused turns' caches, until `oldest` needs to wait only for turns that are still running."""
+        younger = self._paused[self._paused.index(oldest) + 1 :]
+        while younger and self._size(oldest) + sum(each.record.charged for each in younger) > self._memory.capacity:
+            youngest = younger.pop()
+            youngest.prefix_bytes = 0
+            self._memory.drop(youngest.record)
 
     def _first_in_line(self, short: list[Ticket], long: list[Ticket]) -> Ticket | None:
         lane_is_open = len(self._long_reading) < LONG_READERS and len(self._long_running) < self._max_long_running
@@ -155,7 +186,9 @@ class Admission:
         if size > memory.capacity:
             raise _too_large(size, memory.capacity)
         for_prefixes = sum(each.prefix_bytes for each in (ticket, *self.running))
-        if for_prefixes > memory.prefixes.capacity or not memory.could_make_room(size + ticket.prefix_bytes):
+        if for_prefixes > memory.prefixes.capacity or not memory.could_make_room(
+            size + ticket.prefix_bytes, ticket.record
+        ):
             ticket.prefix_bytes = 0
         return memory.make_room(ticket.record, size + ticket.prefix_bytes, is_short=ticket not in self._long)
 
@@ -163,7 +196,9 @@ class Admission:
         memory, size = self._memory, self._size(ticket)
         ticket.copy_bytes = min(ticket.copy_bytes, size - ticket.turn.peak_bytes())
         size += ticket.prefix_bytes
-        if ticket in self._long:
+        if ticket in self._paused:
+            self._paused.remove(ticket)
+        elif ticket in self._long:
             self._long.remove(ticket)
             self._long_running.add(ticket)
             self._long_reading.add(ticket)
@@ -171,12 +206,20 @@ class Admission:
         else:
             self._short.remove(ticket)
             self._overtakes += bool(self._long)
-        if self._blocked:
+        if self._blocked is ticket:
+            self._blocked = None
+        elif self._blocked and ticket not in self.running:
             self._admitted_past_blocked.add(ticket)
         memory.charge(ticket.record, size)
         ticket.record.in_use = True
         self.running.add(ticket)
         ticket.admitted.set_result(True)
+
+
+def _grant_step(turn: Turn) -> None:
+    """Let a turn generate one more step of its reply, or all of it if the rest takes no more memory."""
+    step, whole = len(turn.tokens) + REPLY_STEP, turn.request.max_tokens
+    turn.granted_tokens = step if turn.peak_bytes(step) < turn.peak_bytes(whole) else whole
 
 
 def long_lane_full() -> ApiError:

@@ -12,6 +12,7 @@ from kvkeep.conversation.toolkit import Toolkit
 from kvkeep_server.errors import ApiError
 from kvkeep_server.sessions.admission import Admission
 from kvkeep_server.sessions.archive import Archive
+from kvkeep_server.sessions.exchanges import Tree
 from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.memory import Memory
 from kvkeep_server.sessions.record import Holder, Record
@@ -97,12 +98,6 @@ class Directory:
             self.loads += was_loaded  # not across the await, during which other requests add to it
             self._memory.settle(record)
 
-    async def read(self, key: Key) -> ConversationState:
-        async with self.hold(key) as record:
-            if not record.exists:
-                raise unknown_session(key)
-            return record.conversation.state
-
     async def make_room_in_store(self, record: Record) -> bool:
         """Count a new session against --max-sessions, deleting the oldest chats if need be. False if it cannot fit."""
         async with self._counting:
@@ -145,15 +140,10 @@ class Directory:
         if not existed:
             raise unknown_session(key)
 
-    async def copy(self, source: Key, target: Key) -> None:
-        # Checked before either is held, so that two forks in opposite directions cannot wait for each other.
-        in_memory, stored = self._memory.named.get(target), await self._archive.call(self._archive.store.head, target)
-        if source == target or stored or (in_memory and in_memory.exists):
-            raise _name_is_taken(target)
-        async with self.hold(source) as origin:
-            if not origin.exists:
-                raise unknown_session(source)
-            await self.create(target, origin.conversation.branch().state, origin)
+    async def check_free(self, key: Key) -> None:
+        in_memory, stored = self._memory.named.get(key), await self._archive.call(self._archive.store.head, key)
+        if stored or (in_memory and in_memory.exists):
+            raise _name_is_taken(key)
 
     async def create(self, key: Key, state: ConversationState, origin: Record | None = None) -> None:
         """Store a new session. It gets no K/V in memory until its first turn has been admitted."""
@@ -200,4 +190,4 @@ class Directory:
         """Forget a session that is not in the store."""
         record.head, record.is_remembered, record.is_chat = None, False, False
         self._memory.drop(record)
-        record.conversation = Conversation(self._toolkit)
+        record.conversation, record.tree = Conversation(self._toolkit), Tree()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvkeep.conversation.planned import Alternative, PlannedTurn
 from kvkeep.conversation.recalling import needs_index
-from kvkeep.conversation.requests import Generate, Request
+from kvkeep.conversation.requests import Generate, ListHeads, Request, Score, Search
 from kvkeep.conversation.resending import Bookmark
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Token, Turn
@@ -20,8 +20,9 @@ from kvkeep_server.metrics import Metrics
 from kvkeep_server.sessions.admission import Admission, Ticket
 from kvkeep_server.sessions.archive import Archive
 from kvkeep_server.sessions.audit import Auditor
-from kvkeep_server.sessions.chats import Chats, ChatTarget
+from kvkeep_server.sessions.chats import Chats, ChatTarget, ChatTurn
 from kvkeep_server.sessions.directory import Directory, unknown_session
+from kvkeep_server.sessions.exchanges import Receipt
 from kvkeep_server.sessions.indexes import Indexes
 from kvkeep_server.sessions.prefixes import Prefixes
 from kvkeep_server.sessions.record import Record
@@ -65,6 +66,7 @@ class Job:
     """
 
     planned: PlannedTurn  # set by the time `started` returns
+    chat: ChatTurn  # likewise, if the target is a chat
 
     def __init__(self, context: JobContext, target: Target, request: Request | Alternative, size: int) -> None:
         """`size` is that of the request's body, in bytes."""
@@ -78,7 +80,9 @@ class Job:
         self._queued, self._started, self._reached_engine = asyncio.Event(), asyncio.Event(), False
         self._has_output = asyncio.Event()
         self._tokens: asyncio.Queue[Token | None] = asyncio.Queue()
-        context.admission.preparing += 1
+        # The other choices of its request hold places in the queue until they start, which is at its first token.
+        self._places_held = request.alternatives if isinstance(request, Generate) else 0
+        context.admission.preparing += 1 + self._places_held
         self._is_preparing = True
         self.task = asyncio.create_task(self._drive())
 
@@ -86,6 +90,11 @@ class Job:
     def turn(self) -> Turn:
         assert self.planned.turn
         return self.planned.turn
+
+    def filled(self, receipt: Receipt) -> Receipt:
+        counts = self.planned.prompt_counts()
+        made = len(self.turn.tokens), self.planned.parsed.reasoning_tokens, str(self.turn.outcome)
+        return Receipt(receipt.request, counts.total, counts.cached, *made)
 
     def cancel(self, reason: Exception | None = None) -> None:
         """Stop the turn, unless it has ended. No reason means that the client has left."""
@@ -129,18 +138,24 @@ class Job:
 
     async def _drive(self) -> None:
         try:
-            if isinstance(self._target, ChatTarget):
-                assert isinstance(self._request, Generate)
-                async with self._context.chats.hold(self._target, self._request, self) as (record, request):
+            target, request, chats = self._target, self._request, self._context.chats
+            if isinstance(target, ChatTarget):
+                assert isinstance(request, Generate)
+                async with chats.hold(target, request, self) as self.chat:
+                    self.session_id = self.chat.session_id
+                    await self._run(self.chat.record, self.chat.request)
+            elif isinstance(target, Key):
+                self.session_id, will_change = target.session_id, not isinstance(request, Score | ListHeads | Search)
+                async with chats.hold_id(target, self, will_change) as record:
                     await self._run(record, request)
             else:
-                key = self._target if isinstance(self._target, Key) else None
-                async with self._context.directory.hold(key, self) as record:
-                    await self._run(record, self._request)
+                async with self._context.directory.hold(None, self) as record:
+                    await self._run(record, request)
         except Exception as error:
             self.error = as_api_error(error)
         finally:
             self._stop_preparing()
+            self._free_places()
             if self._ticket:
                 self._context.admission.leave(self._ticket)
             for event in (self._queued, self._started, self._has_output):
@@ -149,18 +164,17 @@ class Job:
 
     async def _run(self, record: Record, request: Request | Alternative) -> None:
         context, conversation = self._context, record.conversation
-        self.session_id = record.key.session_id if record.key else None
         if record.key and not isinstance(request, Generate) and not record.exists:
             raise unknown_session(record.key)
         # A chat needs no check: if it cannot be stored, its client still has it.
-        may_store = self._target.may_store if isinstance(self._target, ChatTarget) else False
-        if isinstance(request, Generate) and (isinstance(self._target, Key) or (request.receipt and may_store)):
+        must_be_stored = isinstance(self._target, ChatTarget) and bool(self._target.receipt) and record.may_store
+        if isinstance(request, Generate) and (isinstance(self._target, Key) or must_be_stored):
             await context.directory.check_store_size()
         if is_audited := isinstance(request, Generate) and context.auditor.chooses():
             request = replace(request, logprobs=True)
         planned = await self._plan(record, request)
         try:
-            await context.directory.check_new(record, must_be_stored=bool(planned.receipt and record.may_store))
+            await context.directory.check_new(record, must_be_stored)
             starter = await self._wait_for_admission(record, planned.turn) if planned.turn else None
             if starter and planned.is_history and starter.has_lost_cache:
                 # Its cache was dropped while it waited. A new plan skims, where this one would replay the whole log.
@@ -205,6 +219,10 @@ class Job:
         self._context.admission.preparing -= self._is_preparing
         self._is_preparing = False
 
+    def _free_places(self) -> None:
+        self._context.admission.preparing -= self._places_held
+        self._places_held = 0
+
     async def _wait_for_admission(self, record: Record, turn: Turn) -> Starter | None:
         """Returns None if the job was cancelled first."""
         self._stop_preparing()
@@ -222,13 +240,14 @@ class Job:
         return starter
 
     async def _run_in_engine(self, record: Record, turn: Turn) -> None:
-        context, loop, ended = self._context, asyncio.get_running_loop(), asyncio.Event()
+        context, loop, left_engine = self._context, asyncio.get_running_loop(), asyncio.Event()
         meter = context.metrics.meter(turn.policy.name, self.arrived_at)
 
         def deliver(token: Token) -> None:
             assert self._ticket
             self._tokens.put_nowait(token)
             self._has_output.set()
+            self._free_places()
             meter.token(token)
             context.admission.finished_reading(self._ticket)
 
@@ -236,26 +255,46 @@ class Job:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(action, *arguments)
 
-        turn.on_token, turn.on_end = partial(on_loop, deliver), partial(on_loop, ended.set)
+        turn.on_token = partial(on_loop, deliver)
+        turn.on_end = turn.on_pause = partial(on_loop, left_engine.set)
         turn.copier.on_prefix = partial(on_loop, context.admission.add_prefix, self._ticket, self._target.owner)
         context.engine.submit(turn)
         self._reached_engine = True
         self._started.set()
-        await ended.wait()
+        while await left_engine.wait() and not turn.outcome:
+            left_engine.clear()
+            await self._wait_for_memory(record, turn)
+            context.engine.submit(turn)
         meter.end(turn, self.planned.prompt_counts())
         if turn.error:
             raise turn.error
+
+    async def _wait_for_memory(self, record: Record, turn: Turn) -> None:
+        """Wait until a paused turn may go on, or is cancelled."""
+        context, ticket = self._context, self._ticket
+        assert ticket
+        turn.copier.prefixes_at = ()
+        if not self.cancelled:
+            context.admission.pause(ticket)
+            if await ticket.admitted and context.snapshots.usable(record, turn):
+                await context.snapshots.restore(record)
 
     async def _store(self, record: Record) -> None:
         context, change = self._context, self.planned.change
         record.updated = time.time()
         try:
-            if record.is_chat:
-                await context.chats.save(record, change, is_continuation=record.exists)
+            if isinstance(target := self._target, ChatTarget):
+                if change.erased:
+                    context.snapshots.cut_back(record, 0 if self.planned.before.has_lost_text else self.turn.reused)
+                await context.chats.save(
+                    self.chat, self.planned, target.receipt and self.filled(target.receipt), target.may_store
+                )
+            elif record.is_chat:
+                await context.chats.save_change(record, change)
             elif record.key:
                 await context.archive.commit(record, change)
         except StoreError as error:
-            if not isinstance(self._target, ChatTarget) or self.planned.receipt:
+            if not isinstance(self._target, ChatTarget) or self._target.receipt:
                 raise
             # This client sends its whole history each time, so nothing is lost.
             record.has_unsaved_turns = True

@@ -1,103 +1,136 @@
-"""Which of an owner's chats a resent history belongs to, or is most like."""
+"""Decides which chat a resent history belongs to, and which chat can lend it tokens or K/V.
 
+Many users may share one API key, and a request without a name cannot prove whose it is. So a history is linked to an
+earlier exchange only as firmly as the evidence allows. The link decides what is stored and deleted together. It never
+decides what an id shows.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from kvkeep.backends.base import Integers
-from kvkeep.conversation.history import History
-from kvkeep.conversation.state import ConversationState
-from kvkeep.conversation.trimming import put_back_trimmed
+from kvkeep.conversation.history import History, reply_digest
+from kvkeep.conversation.messages import opening_length
 from kvkeep.engine.prefix import common_start
+from kvkeep_server.sessions.exchanges import Exchange
 from kvkeep_server.sessions.record import Record
 
+RECENT_REPLIES = 8  # of a history, which are looked for among the exchanges
 SAMPLES = 16  # the messages that are looked up in each chat, to estimate how much of a history it has
 FEW = 4  # if the best chat lacks at most this many messages, no other is looked for to copy tokens from
+# Two users may well have had one short exchange in common, such as a greeting. These are taken to be no coincidence:
+PROVING_EXCHANGES = 2  # if the history has all that came before them, too
+PROVING_CHARACTERS = 200  # of the user's own, which count as one exchange more
+PROVING_EXCHANGES_ALONE = 3  # if the history has lost or changed some of what came before
 
 
-class Match(NamedTuple):
+class Link(NamedTuple):
+    """A history's tie to the last exchange that it holds."""
+
     chat: Record
-    state: ConversationState  # the chat's, when it was matched
-    history: History  # with the messages that it has trimmed from this chat's start, if it has
-    shared: int  # the messages that both then begin with
-    continues: bool  # the history only adds to the chat, or asks to go on with its last reply
-    has_checkpoint: bool  # from before the point where they part
-    is_named_chat: bool = False  # the request names this chat, so any difference is its client's own edit
-
-    @property
-    def rank(self) -> tuple[int, bool, bool, bool]:
-        """A larger value is a better fit."""
-        trimmed = len(self.history.trimmed)
-        return self.shared - trimmed, self.continues, not trimmed, self.has_checkpoint
+    parent: Exchange | None  # None for a chat that has a name
+    is_proved: bool  # the history is from that exchange's user. Otherwise it may be from anyone who began alike.
 
 
-def match(chat: Record, history: History, name: str | None) -> Match:
-    """A request may take over a chat, or its trimmed messages, only if both have the same name or neither has one."""
-    state, checkpoint = chat.conversation.state, chat.session.checkpoint
-    transcript, sent = state.transcript, history
-    shared = common_start(transcript.fingerprints, history.fingerprints)
-    if shared < len(transcript) and chat.name == name:
-        whole = put_back_trimmed(state, history)
-        longer = common_start(transcript.fingerprints, whole.fingerprints) if whole else 0
-        if whole and (longer - len(whole.trimmed) > shared or shared <= whole.trimmed.start):
-            history, shared = whole, longer
-    parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
-    continues = bool(transcript) and chat.name == name and transcript.through_last_reply(shared) == len(transcript)
-    has_checkpoint = checkpoint is not None and checkpoint.position <= parting
-    is_named_chat = (
-        bool(name)
-        and chat.name == name
-        and _count_in(sent.fingerprints, transcript.fingerprints[-SAMPLES:]) > 1
-        and recent_in_common(chat, sent) > 1
+def recent_digests(history: History) -> list[str]:
+    """The digests of the history's last exchanges, newest first."""
+    messages, digests = history.messages, list[str]()
+    for index in reversed(range(max(0, len(messages) - 64 * RECENT_REPLIES), len(messages))):
+        if messages[index].role == "assistant" and len(digests) < RECENT_REPLIES:
+            digests.append(reply_digest(messages[max(0, index - 1) : index + 1]))
+    return digests
+
+
+def find_link(chats: Sequence[Record], history: History, digests: Sequence[str]) -> Link | None:
+    """Link the history to a chat that it is proved to belong to, or else to one that it only adds to.
+
+    `chats` are in order of use, newest first, and `digests` are the history's `recent_digests`.
+    """
+    for digest in digests:
+        if not (having := [chat for chat in chats if digest in chat.tree.by_digest]):
+            continue
+        links = [Link(chat, chat.tree.exchanges[chat.tree.by_digest[digest]], True) for chat in having]
+        if proved := next((link for link in links if _is_proved(link, history, digests)), None):
+            return proved
+        free = (link for link in links if link.parent is link.chat.tree.newest and not link.chat.busy)
+        return next((link._replace(is_proved=False) for link in free if _may_go_on(link, history)), None)
+    return None
+
+
+def _is_proved(link: Link, history: History, digests: Sequence[str]) -> bool:
+    assert link.parent
+    tree, parent = link.chat.tree, link.parent
+    if parent.is_common:
+        return False
+    if not _has_all_of(link, history):
+        own = Counter(each.digest for each in islice(tree.ancestry(parent), 2 * RECENT_REPLIES) if not each.is_common)
+        return (own & Counter(digests)).total() >= PROVING_EXCHANGES_ALONE
+    if parent.is_proved or parent.parent:
+        return True
+    own_text = sum(len(each.content) for each in tree.history(parent).messages if each.role == "user")
+    is_regenerate = np.array_equal(_messages_of(link.chat)[:-1], history.fingerprints) and parent is not tree.newest
+    return 1 + (own_text >= PROVING_CHARACTERS) + is_regenerate >= PROVING_EXCHANGES
+
+
+def _may_go_on(link: Link, history: History) -> bool:
+    """Whether the history only adds to the chat. Its system messages may differ, unless the exchange is common."""
+    assert link.parent
+    theirs = _messages_of(link.chat)
+    return common_start(theirs, history.fingerprints) == len(theirs) or (
+        not link.parent.is_common and _has_all_of(link, history)
     )
-    return Match(chat, state, history, shared, continues, has_checkpoint, is_named_chat)
 
 
-def best_match(
-    chats: Sequence[Record], history: History, name: str | None, keeps_policy: Callable[[Record], bool]
-) -> Match | None:
-    """`chats` are in order of use, newest first, and of equal fits the newest wins."""
-    named = (chat for chat in chats if name and chat.name == name)
-    own = max(named, key=lambda chat: recent_in_common(chat, history), default=None)
-    if own and recent_in_common(own, history) > 1:
-        return match(own, history, name)
-    found = [match(chat, history, name) for chat in chats if _may_match(chat, history)]
-    found = [each._replace(continues=each.continues and not each.chat.busy) for each in found if each.shared]
-    if _is_in_doubt(found):
-        found = [each for each in found if not each.history.trimmed]
-    best = max((each for each in found if keeps_policy(each.chat)), key=lambda each: each.rank, default=None)
-    if best and len(best.history.messages) - best.shared <= FEW:
+def _has_all_of(link: Link, history: History) -> bool:
+    """Whether the history has every message of the exchange's, apart from system messages."""
+    assert link.parent
+    earlier = link.chat.tree.history(link.parent)
+    theirs, own = (each.fingerprints[opening_length(each.messages) :] for each in (earlier, history))
+    if common_start(theirs, own) == len(theirs):
+        return True
+    missing = np.flatnonzero(~np.isin(earlier.fingerprints, own)).tolist()
+    return theirs[0] == own[0] and all(earlier.messages[index].role == "system" for index in missing)
+
+
+def find_named(chats: Sequence[Record], history: History, name: str) -> Link | None:
+    """The chat that has this name, if it shares a recent exchange with the history.
+
+    A client may give its chat's name to a side request too, as for a title. That leaves the chat alone.
+    """
+    own = max(
+        (each for each in chats if each.name == name), key=lambda each: count_recent_in(each, history), default=None
+    )
+    is_its_own = (
+        own and count_recent_in(own, history) > 1 and _count_in(history.fingerprints, _messages_of(own)[-SAMPLES:]) > 1
+    )
+    return Link(own, None, True) if own and is_its_own else None
+
+
+def find_lender(chats: Sequence[Record], history: History, keeps_policy: Callable[[Record], bool]) -> Record | None:
+    """The chat most like the history. A new chat starts from its checkpoint, or copies its tokens."""
+
+    def fit(chat: Record) -> tuple[int, bool]:
+        shared, checkpoint = common_start(_messages_of(chat), history.fingerprints), chat.session.checkpoint
+        transcript = chat.conversation.state.transcript
+        parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
+        return shared, checkpoint is not None and checkpoint.position <= parting
+
+    alike = (chat for chat in chats if history.fingerprints[0] in _messages_of(chat)[:1])
+    best = next(filter(keeps_policy, sorted(alike, key=fit, reverse=True)), None)
+    if best and len(history.messages) - fit(best)[0] <= FEW:
         return best
     samples = history.fingerprints[:: max(1, len(history.fingerprints) // SAMPLES)]
-    # The most alike chat lends its tokens, so that a long history is not tokenised again.
-    alike = max(chats, key=lambda chat: _count_in(_messages_of(chat), samples), default=None)
-    if (
-        alike
-        and _count_in(_messages_of(alike), samples) > (_count_in(_messages_of(best.chat), samples) if best else 0) + 1
-    ):
-        return _as_lender(alike, history)
-    return best
+    most = max(chats, key=lambda chat: _count_in(_messages_of(chat), samples), default=None)
+    enough = (_count_in(_messages_of(best), samples) if best else 0) + 2
+    return most if most and _count_in(_messages_of(most), samples) >= enough else best
 
 
-def _may_match(chat: Record, history: History) -> bool:
-    """A quick test. A chat with no system message may have lost its first message, and so is known by its end."""
-    theirs = chat.conversation.state.transcript.fingerprints
-    if not len(theirs) or theirs[0] == history.fingerprints[0]:
-        return bool(len(theirs))
-    return history.messages[0].role != "system" and _count_in(theirs[-2 * FEW :], history.fingerprints[-2 * FEW :]) > 0
-
-
-def _as_lender(chat: Record, history: History) -> Match:
-    return Match(chat, chat.conversation.state, history, shared=0, continues=False, has_checkpoint=False)
-
-
-def recent_in_common(chat: Record, history: History) -> int:
-    """How many of the history's last messages the chat has.
-
-    A client may give its chat's name to a side request too, as for a title. Unless that shares a recent
-    exchange with the chat, it leaves the chat alone.
-    """
+def count_recent_in(chat: Record, history: History) -> int:
+    """How many of the history's last spoken messages the chat has."""
     recent = range(max(0, len(history.messages) - SAMPLES), len(history.messages))
     spoken = [index for index in recent if history.messages[index].role != "system"]
     return _count_in(_messages_of(chat), history.fingerprints[spoken])
@@ -109,20 +142,3 @@ def _count_in(many: Integers, few: Integers) -> int:
 
 def _messages_of(chat: Record) -> Integers:
     return chat.conversation.state.transcript.fingerprints
-
-
-def _is_in_doubt(found: Sequence[Match]) -> bool:
-    """Whether a history that fits a chat once that is trimmed could as well be another chat's.
-
-    That is so if another begins as the history does, or fits as well and has lost other messages.
-    """
-    best = max((each for each in found if each.history.trimmed), key=lambda each: each.rank, default=None)
-    if best is None:
-        return False
-    replied = min(best.rank[0], len(best.history.up_to_last_reply()) - len(best.history.trimmed))
-    return any(
-        each.rank[0] >= replied and not np.array_equal(each.history.fingerprints, best.history.fingerprints)
-        if each.history.trimmed
-        else each.shared > best.history.trimmed.start
-        for each in found
-    )

@@ -35,11 +35,6 @@ class Memory:
         if record in self.records:
             self.records[record] = self.records.pop(record)
 
-    def demote(self, record: Record) -> None:
-        """Make its K/V the first to go."""
-        if record in self.records:
-            self.records = {record: None} | self.records
-
     def settle(self, record: Record) -> None:
         """Charge the record for what it holds now, and forget it if there is no more reason to keep it."""
         if not record.exists:
@@ -62,9 +57,9 @@ class Memory:
         counted = record in self.records or len(self.records) < MOST_RECORDS
         return counted and self.allocated - (record.charged if record else 0) + size <= self.capacity
 
-    def could_make_room(self, size: int) -> bool:
-        """Whether `size` bytes would fit if all K/V that is not in use were dropped."""
-        return size + sum(record.charged for record in self.records if record.in_use) <= self.capacity
+    def could_make_room(self, size: int, record: Record | None = None) -> bool:
+        """Whether `record` could have `size` bytes if all K/V that is not in use were dropped."""
+        return size + sum(each.charged for each in self.records if each.in_use and each is not record) <= self.capacity
 
     def make_room(self, record: Record | None, size: int, is_short: bool = False) -> bool:
         """Free memory until `record` can have `size` bytes, and say whether it can have them now.

@@ -75,7 +75,7 @@ class Prefixes:
             if position - last >= FEWEST_SAVED and not (follows_checkpoint and last):
                 positions.append(last := position)
         if is_one_off and turn.request.max_tokens >= FEWEST_SAVED:  # its client may send prompt and reply back
-            positions.append(end + turn.request.max_tokens)
+            positions.append(end + min(turn.request.max_tokens, 128))
         backend, most = turn.model.backend, policy.limit or turn.model.shape.context
         sizes = (allocated_bytes(backend, policy, min(at, most)) + log_bytes(log) + 4 * at for at in positions)
         return Copies(positions, sum(sizes))

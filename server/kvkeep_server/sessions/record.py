@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kvkeep.conversation.conversation import Conversation
 from kvkeep.engine.session import Session
+from kvkeep_server.sessions.exchanges import Tree
 from kvkeep_server.store.base import Head, Key
 from kvkeep_server.store.snapshot_format import Stored
 
@@ -29,6 +30,7 @@ class Record:
     # A chat is a session that a /v1 route made, with a generated id.
     is_chat: bool = False
     name: str | None = None  # a digest of the name that its client gave it
+    tree: Tree = field(default_factory=Tree)  # empty for a chat that has a name, whose session is all of it
     may_store: bool = True
     is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
 
@@ -50,6 +52,12 @@ class Record:
     @property
     def session(self) -> Session:
         return self.conversation.session
+
+    @property
+    def chat_key(self) -> str | None:
+        """For the store's head. It has the digest of the chat's name, or else the id of its newest exchange."""
+        newest = self.tree.newest
+        return None if not self.is_chat else f"={newest.session_id}" if newest else f"{self.name}:"
 
     @property
     def busy(self) -> bool:

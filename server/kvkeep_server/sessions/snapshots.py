@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kvkeep.cache.scored import ScoredCache
 from kvkeep.engine.reader import Snapshot
 from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model
@@ -17,6 +18,8 @@ from kvkeep_server.store.snapshot_format import MANIFEST, Block, Manifest, Store
 
 T = TypeVar("T")
 SNAPSHOT_TOKENS = 2048
+SLOW_TOKENS = 1024  # a chat of this length would be slow to read again
+LARGE_MANIFEST = 1 << 20
 QUICKLY_SAVED = 8 << 20  # bytes that take about as long to write as an engine step
 LARGE_BYTES = 32 << 20
 logger = logging.getLogger("kvkeep")
@@ -52,10 +55,20 @@ class Snapshots:
         state = record.conversation.state
         passed_a_mark = state.size.tokens // SNAPSHOT_TOKENS > record.snapshot_tried_at // SNAPSHOT_TOKENS
         was_rebuilt = record.snapshot and state.log.last_rebuild(record.snapshot.applied) is not None
-        if record.is_chat and not (state.cache and state.cache.evicted):
-            return  # most are never continued, and one that fits in its cache is quickly read again
+        if record.is_chat and not state.has_lost_text and state.size.tokens < SLOW_TOKENS:
+            return
+        # A scored cache's manifest lists every entry. If that is large, it waits until the new K/V is as large.
+        reader, heads = record.session.reader, self._model.shape.cache_heads
+        manifest_bytes = 12 * heads * reader.cache.entries if reader and isinstance(reader.cache, ScoredCache) else 0
+        if manifest_bytes > max(LARGE_MANIFEST, self.unsaved_bytes(record)):
+            return
         if state.transcript or passed_a_mark or was_rebuilt:
             await self.save(record)
+
+    def cut_back(self, record: Record, read_index: int) -> None:
+        """Call it when a log was cut. The next snapshot reuses only blocks of the first `read_index` tokens read."""
+        if stored := record.snapshot:
+            record.snapshot = Stored(0, 0, read_index, [each for each in stored.blocks if each.stop <= read_index])
 
     async def save(self, record: Record, origin: Record | None = None) -> None:
         """Save the record's cache, or for a new fork that of its origin. No turn may run on it meanwhile."""
@@ -137,7 +150,13 @@ class Snapshots:
     def usable(self, record: Record, turn: Turn) -> Stored | None:
         """The stored snapshot, if it is the best start for the turn."""
         session, stored, read_limit = record.session, record.snapshot, min(turn.start, turn.end_position)
-        if session.reader or not stored or stored.position > read_limit or stored.applied > len(session.log.events):
+        if (
+            session.reader
+            or not stored
+            or not stored.applied
+            or stored.position > read_limit
+            or stored.applied > len(session.log.events)
+        ):
             return None
         if session.log.last_rebuild(stored.applied) is not None:
             return None

@@ -1,8 +1,8 @@
 """Finds the K/V from which a turn starts reading: its session's own, a stored snapshot, or a prefix."""
 
 from kvkeep.engine.copying import FEWEST_SAVED
-from kvkeep.engine.spans import common, total
 from kvkeep.engine.turn import Turn
+from kvkeep.spans import common, total
 from kvkeep_server.sessions.prefixes import Copies, Prefixes, Start
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.sessions.snapshots import Snapshots

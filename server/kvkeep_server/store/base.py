@@ -1,12 +1,12 @@
 """What a store does. It holds bytes and text, and knows nothing of models."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kvkeep.errors import KvkeepError
 
-FORMAT = 2
+FORMAT = 3
 
 
 class StoreError(KvkeepError):
@@ -30,10 +30,28 @@ class Head:
     life: str  # a random id. It changes whenever the log is replaced, as by deleting the name and using it again.
     revision: int  # the number of its records
     summary: str  # JSON
-    chat_key: str | None = None  # only a /v1 chat has one: see `Store.find_chats`
+    chat_key: str | None = None  # only a /v1 chat has one: see `Record.chat_key`
     # In seconds since 1970. The store sets `updated`, and `created` too if it is 0.
     created: float = field(default=0, compare=False)
     updated: float = field(default=0, compare=False)
+
+
+class ExchangeRow(NamedTuple):
+    """One exchange of a /v1 chat."""
+
+    id: str
+    digest: str  # see `Store.find_chats`
+    data: bytes
+
+
+class Commit(NamedTuple):
+    """All that one write changes in a session."""
+
+    head: Head
+    record: bytes
+    replacing: Head | None = None  # the stored head, if the session's records and parts are to be deleted first
+    exchanges: Sequence[ExchangeRow] = ()  # new ones, or new forms of stored ones
+    drops_exchanges: bool = False  # the stored ones are deleted first
 
 
 class Usage(NamedTuple):
@@ -46,20 +64,17 @@ class Usage(NamedTuple):
 class Store(Protocol):
     """Each call is atomic, and any thread may make it.
 
-    A session has records, which are the truth and have reached the disk when a call returns. It also has parts, such
-    as its snapshot. They only save time, and may be missing or damaged at any moment.
+    A session has records and exchanges, which are the truth and have reached the disk when a call returns. It also has
+    parts, such as its snapshot. They only save time, and may be missing or damaged at any moment.
     """
 
     def head(self, key: Key) -> Head | None: ...
 
-    def load(self, key: Key) -> tuple[Head, list[bytes]] | None:
-        """Return the head, and every record in order."""
+    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
+        """Return the head, every record in order, and a chat's exchanges."""
 
-    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
-        """Add a record. Raises ConflictError unless `head` directly follows the stored one, or is the first.
-
-        With `replacing`, which must be the stored head, the session's records and parts are deleted first.
-        """
+    def append(self, key: Key, commit: Commit) -> None:
+        """Add a record. Raises ConflictError unless its head directly follows the stored one, or is the first."""
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
         """Does nothing unless the session still has this life."""
@@ -74,13 +89,16 @@ class Store(Protocol):
     def usage(self) -> Usage:
         """It looks at every session, and so may be slow."""
 
+    def free_bytes(self) -> int:
+        """How much more the disk, or Redis's memory, could hold."""
+
     def delete(self, key: Key) -> bool: ...
 
     def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
         """List the owner's named sessions, or else their chats, by id."""
 
-    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
-        """Find the owner's chats whose `chat_key` begins with `prefix`."""
+    def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
+        """Find the owner's chats whose `chat_key`, or the digest of one of whose exchanges, begins with a prefix."""
 
     def count(self) -> int: ...
 

@@ -19,10 +19,10 @@ class PartFiles:
     """Each life has a folder, with a file for each part."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def lives(self) -> set[str]:
-        return set(os.listdir(self._folder)) if self._folder.is_dir() else set()
+        return set(os.listdir(self.folder)) if self.folder.is_dir() else set()
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each life's files, as whole blocks of the disk."""
@@ -30,15 +30,15 @@ class PartFiles:
         for life in self.lives():
             with contextlib.suppress(OSError):  # it is being deleted
                 sizes[life] = BLOCK
-                for file in list(os.scandir(self._folder / life)):
+                for file in list(os.scandir(self.folder / life)):
                     with contextlib.suppress(FileNotFoundError):
                         sizes[life] += -(-file.stat().st_size // BLOCK) * BLOCK
         return sizes
 
     def save(self, life: str, name: str, data: bytes) -> None:
         with _as_store_error():
-            self._folder.mkdir(0o700, exist_ok=True)
-            (folder := self._folder / life).mkdir(0o700, exist_ok=True)
+            self.folder.mkdir(0o700, exist_ok=True)
+            (folder := self.folder / life).mkdir(0o700, exist_ok=True)
             # A draft that a crash leaves behind has the part's prefix, so `keep` removes it.
             descriptor, draft = tempfile.mkstemp(prefix=f"{name}.", dir=folder)
             try:
@@ -51,18 +51,18 @@ class PartFiles:
 
     def load(self, life: str, name: str) -> bytes | None:
         with _as_store_error(), contextlib.suppress(FileNotFoundError):
-            return (self._folder / life / name).read_bytes()
+            return (self.folder / life / name).read_bytes()
         return None
 
     def keep(self, life: str, prefix: str, names: Collection[str]) -> bool:
         with _as_store_error():
-            found = {path.name: path for path in (self._folder / life).glob(f"{prefix}*")}
+            found = {path.name: path for path in (self.folder / life).glob(f"{prefix}*")}
             for name in found.keys() - names:
                 found[name].unlink(missing_ok=True)
         return found.keys() >= set(names)
 
     def delete(self, life: str) -> None:
-        shutil.rmtree(self._folder / life, ignore_errors=True)
+        shutil.rmtree(self.folder / life, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from kvkeep_server.store.base import Key, Store, StoreError
 # Shares of the limit. Past HIGH, parts are dropped down to LOW. The rest is for logs that are written meanwhile.
 HIGH, LOW = 0.95, 0.85
 RECORD_OVERHEAD, PART_OVERHEAD = 32 << 10, 8 << 10  # pages of the write-ahead log; a file's last block and its folder
+DEFAULT_ROOM, LEAST_ROOM = 16 << 30, 256 << 20
 REFRESH_SECONDS = 60  # other servers may write to the store too
 
 
@@ -18,7 +19,8 @@ class Quota:
     """
 
     def __init__(self, store: Store, limit: int | None) -> None:
-        self._store, self.limit, self._lock = store, limit or 0, threading.Lock()
+        """A `limit` of 0 is none, and None is the default."""
+        self._store, self.limit, self._lock = store, _default_limit(store) if limit is None else limit, threading.Lock()
         self._measured_logs = self.parts = 0
         self._appended = self._appended_when_measured = 0  # only the thread that commits adds to the first
         self._measured_at, self._measuring_seconds = -math.inf, 0.0
@@ -79,3 +81,10 @@ class Quota:
                 self.parts -= size
         self._measured_at = time.monotonic()
         self._measuring_seconds = self._measured_at - began
+
+
+def _default_limit(store: Store) -> int:
+    """The logs that the store has, and half of the space that it could use beside them."""
+    usage = store.usage()
+    room = (store.free_bytes() + sum(size for _, _, size in usage.parts)) // 2
+    return usage.logs + max(LEAST_ROOM, min(DEFAULT_ROOM, room))

@@ -1,13 +1,14 @@
 """A store in Redis or Valkey, which replicas on many machines share.
 
-A session is two hashes: one with its head and a field for each record, and one with its parts.
+A session is three hashes: one with its head and its records, one with its parts, and one with a chat's exchanges.
 """
 
 import logging
 import math
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import redis
@@ -15,7 +16,17 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvkeep_server.store import redis_scripts as scripts
-from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, Usage, check_format
+from kvkeep_server.store.base import (
+    FORMAT,
+    Commit,
+    ConflictError,
+    ExchangeRow,
+    Head,
+    Key,
+    StoreError,
+    Usage,
+    check_format,
+)
 
 HEAD = ("life", "revision", "summary", "chat_key", "created", "updated")
 REWRITE_SECONDS = 300  # rewriting Redis's append-only file is heavy, so it is asked for no more often than this
@@ -23,7 +34,7 @@ logger = logging.getLogger("kvkeep")
 
 
 class RedisStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, may_lose_turns: bool = False) -> None:
         # Messages leave out the URL, which may hold a password.
         try:
             self._client = redis.Redis.from_url(url, socket_timeout=10, retry=Retry(NoBackoff(), 1))
@@ -31,18 +42,33 @@ class RedisStore:
             raise StoreError(f"--store is not a usable Redis URL: {error}", "store") from error
         self._has_deleted, self._rewritten_at = False, -math.inf
         with self._connection() as client:
-            self._migrate()
             self._has_append_only_file = bool(client.info("persistence").get("aof_enabled"))
-            if not self._has_append_only_file:
-                logger.warning("Redis runs without appendonly: if it dies, turns are lost")
+            if not may_lose_turns and (wanted := self._settings_to_change()):
+                problem = f"this Redis could lose acknowledged turns; run it with {' and '.join(wanted)}"
+                raise StoreError(f"{problem}, or accept that with --allow-lossy-store", "store")
+            self._migrate()
+
+    def _settings_to_change(self) -> list[str]:
+        """A hosted Redis may not answer CONFIG, and is then judged by what INFO says."""
+        client: Any = self._client
+        memory, config = client.info("memory"), {}
+        with suppress(redis.ResponseError):
+            config = client.config_get("*appendfsync*")
+        is_unsafe = {
+            "appendonly yes": not self._has_append_only_file,
+            "appendfsync always": config.get("appendfsync", "always") != "always",
+            "no-appendfsync-on-rewrite no": config.get("no-appendfsync-on-rewrite") == "yes",
+            "maxmemory-policy noeviction": memory.get("maxmemory") and "allkeys" in memory.get("maxmemory_policy", ""),
+        }
+        return [setting for setting, is_wanted in is_unsafe.items() if is_wanted]
 
     def _migrate(self) -> None:
         """The marker stays until every session is converted, so a start that is killed is finished by the next."""
         client: Any = self._client
         client.set(scripts.FORMAT, FORMAT, nx=True)
         check_format(found := int(client.get(scripts.FORMAT)), "in Redis")
-        if found == 1:
-            client.mset({scripts.FORMAT: FORMAT, scripts.MIGRATING: 1})
+        if found < FORMAT:  # format 3 only adds keys to format 2
+            client.mset({scripts.FORMAT: FORMAT} | ({scripts.MIGRATING: 1} if found == 1 else {}))
         if client.exists(scripts.MIGRATING):
             for name, _ in client.zscan_iter(scripts.NAMES):
                 self._run(scripts.FROM_FORMAT_1, _key(name))
@@ -63,18 +89,22 @@ class RedisStore:
         with self._connection() as client:
             return _head(client.hmget(scripts.session_hash(key), HEAD))
 
-    def load(self, key: Key) -> tuple[Head, list[bytes]] | None:
+    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
         while head := self.head(key):
-            fields = ["life", *(f"turn:{number + 1}" for number in range(head.revision))]
+            fields = ["life", "revision", *(f"turn:{number + 1}" for number in range(head.revision))]
             with self._connection() as client:
-                life, *records = client.hmget(scripts.session_hash(key), fields)
-            if life == head.life.encode():
-                return head, records
+                both = client.pipeline().hmget(scripts.session_hash(key), fields).hgetall(scripts.exchanges_hash(key))
+                (life, revision, *records), exchanges = both.execute()
+            if (life, revision) == (head.life.encode(), b"%d" % head.revision):
+                named = ((*field.decode().split(), data) for field, data in exchanges.items())
+                return head, records, [ExchangeRow(id, digest, data) for digest, id, data in named]
         return None
 
-    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
-        fields = head.life, head.revision, head.summary, head.chat_key or "", head.created, record
-        if not self._run(scripts.APPEND, key, *fields, *((replacing.life, replacing.revision) if replacing else ())):
+    def append(self, key: Key, commit: Commit) -> None:
+        head, replacing = commit.head, commit.replacing
+        fields = head.life, head.revision, head.summary, head.chat_key or "", head.created, commit.record
+        old = (replacing.life, replacing.revision) if replacing else ("", 0)
+        if not self._run(scripts.APPEND, key, *fields, *old, int(commit.drops_exchanges), *chain(*commit.exchanges)):
             raise ConflictError
         self._has_deleted |= replacing is not None
 
@@ -101,12 +131,19 @@ class RedisStore:
             keys, pipeline = list(map(_key, client.zrange(scripts.AGES, 0, -1))), client.pipeline(transaction=False)
             for key in keys:
                 pipeline.memory_usage(scripts.session_hash(key), samples=0)
+                pipeline.memory_usage(scripts.exchanges_hash(key), samples=0)
                 pipeline.memory_usage(scripts.parts_hash(key), samples=0)
                 pipeline.hget(scripts.session_hash(key), "life")
             answers = pipeline.execute()
-        found = zip(keys, answers[2::3], answers[1::3], strict=True)
+        found = zip(keys, answers[3::4], answers[2::4], strict=True)
         parts = [(key, life.decode(), size) for key, life, size in found if life and size]
-        return Usage(sum(filter(None, answers[::3])), parts)
+        return Usage(sum(filter(None, answers[::4] + answers[1::4])), parts)
+
+    def free_bytes(self) -> int:
+        with self._connection() as client:
+            memory = client.info("memory")
+        # Rewriting its append-only file can take as much memory again.
+        return max(0, (memory.get("maxmemory") or memory.get("total_system_memory", 0) // 2) - memory["used_memory"])
 
     def delete(self, key: Key) -> bool:
         return self._delete(key)
@@ -128,10 +165,13 @@ class RedisStore:
             heads = map(_head, pipeline.execute())
         return [(key.session_id, head) for key, head in zip(keys, heads, strict=True) if head]
 
-    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
+    def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
         with self._connection() as client:
-            members = client.zrangebylex(scripts.CHAT_KEYS, f"[{owner}/{prefix}", f"({owner}/{prefix}~", 0, limit)
-        return [Key(owner, member.decode().rpartition(" ")[2]) for member in members]
+            pipeline = client.pipeline(transaction=False)
+            for prefix in prefixes:
+                pipeline.zrangebylex(scripts.CHAT_KEYS, f"[{owner}/{prefix}", f"({owner}/{prefix}~", 0, limit)
+            members = chain(*pipeline.execute())
+        return list(dict.fromkeys(Key(owner, member.decode().rpartition(" ")[2]) for member in members))[:limit]
 
     def count(self) -> int:
         with self._connection() as client:

@@ -4,7 +4,7 @@ from kvkeep_server.store.base import Key
 
 PREFIX = "kvkeep:"
 FORMAT, MIGRATING = f"{PREFIX}format", f"{PREFIX}migrating"
-# Sorted sets that index the sessions: by name, by the time of their last turn, and by `chat_key`.
+# Sorted sets that index the sessions: by name, by their last turn's time, and by `chat_key` or an exchange's digest.
 NAMES, AGES, CHAT_NAMES, CHAT_AGES, CHAT_KEYS = (
     f"{PREFIX}{name}" for name in ("names", "ages", "chat-names", "chat-ages", "chat-keys")
 )
@@ -22,19 +22,30 @@ def parts_hash(key: Key) -> str:
     return f"{PREFIX}parts:{member(key)}"
 
 
+def exchanges_hash(key: Key) -> str:
+    """Its fields are named `DIGEST ID`."""
+    return f"{PREFIX}exchanges:{member(key)}"
+
+
 def script_keys(key: Key) -> list[str]:
-    return [session_hash(key), parts_hash(key), NAMES, AGES, CHAT_NAMES, CHAT_AGES, CHAT_KEYS]
+    return [session_hash(key), parts_hash(key), exchanges_hash(key), NAMES, AGES, CHAT_NAMES, CHAT_AGES, CHAT_KEYS]
 
 
 # Every script gets `script_keys`, and as arguments the session's owner and id followed by its own.
 _COMMON = """
-local session, parts, names, ages, chat_names, chat_ages, chat_keys = unpack(KEYS)
+local session, parts, exchanges, names, ages, chat_names, chat_ages, chat_keys = unpack(KEYS)
 local owner, id = ARGV[1], ARGV[2]
 local member = owner .. '/' .. id
 local function chat_member(chat_key) return owner .. '/' .. chat_key .. ' ' .. id end
 local function unlist_chat_key()
   local chat_key = redis.call('HGET', session, 'chat_key')
   if chat_key then redis.call('ZREM', chat_keys, chat_member(chat_key)) end
+end
+local function drop_exchanges()
+  for _, field in ipairs(redis.call('HKEYS', exchanges)) do
+    redis.call('ZREM', chat_keys, chat_member(string.match(field, '%S+')))
+  end
+  redis.call('UNLINK', exchanges)
 end
 local function delete()
   unlist_chat_key()
@@ -50,12 +61,12 @@ def _script(body: str, when_full: bool = False) -> str:
 
 
 APPEND = _script("""
-local life, revision, summary, chat_key, created, record, old_life, old_revision = unpack(ARGV, 3)
+local life, revision, summary, chat_key, created, record, old_life, old_revision, drops = unpack(ARGV, 3, 11)
 local stored_life, stored_revision = unpack(redis.call('HMGET', session, 'life', 'revision'))
 if stored_life == life and redis.call('HGET', session, 'turn:' .. revision) == record then
   return 1  -- a repeat of this very write, whose answer was lost
 end
-if old_life then
+if old_life ~= '' then
   if stored_life ~= old_life or stored_revision ~= old_revision then return 0 end
   delete()
 elseif (stored_life or life) ~= life or tonumber(stored_revision or 0) + 1 ~= tonumber(revision) then
@@ -75,6 +86,11 @@ else
   redis.call('ZADD', chat_keys, 0, chat_member(chat_key))
   redis.call('ZADD', chat_names, 0, member)
   redis.call('ZADD', chat_ages, now, member)
+  if drops == '1' then drop_exchanges() end
+  for at = 12, #ARGV, 3 do  -- an exchange's id, digest and data
+    redis.call('HSET', exchanges, ARGV[at + 1] .. ' ' .. ARGV[at], ARGV[at + 2])
+    redis.call('ZADD', chat_keys, 0, chat_member(ARGV[at + 1]))
+  end
 end
 return 1
 """)
@@ -86,6 +102,7 @@ DELETE_IF_OLDER = _script(
     """
 local cutoff = ARGV[3]
 if cutoff and tonumber(redis.call('ZSCORE', ages, member) or 0) > tonumber(cutoff) then return 0 end
+drop_exchanges()
 return delete()
 """,
     when_full=True,

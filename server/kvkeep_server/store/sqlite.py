@@ -1,15 +1,16 @@
 """The default store: one SQLite file and a folder beside it. Several servers on one machine may share them."""
 
+import shutil
 import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvkeep_server.store import sqlite_schema
-from kvkeep_server.store.base import FORMAT, ConflictError, Head, Key, StoreError, Usage
+from kvkeep_server.store.base import FORMAT, Commit, ConflictError, ExchangeRow, Head, Key, StoreError, Usage
 from kvkeep_server.store.part_files import PartFiles
 
 HEAD = "life, revision, summary, chat_key, created, updated"
@@ -67,30 +68,35 @@ class SqliteStore:
         with self._transaction():
             return self._head(key)
 
-    def load(self, key: Key) -> tuple[Head, list[bytes]] | None:
+    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
         with self._transaction() as db:
             if (head := self._head(key)) is None:
                 return None
             rows = db.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (head.life,))
-            return head, [record for (record,) in rows]
+            exchanges = db.execute("SELECT id, digest, exchange FROM exchanges WHERE owner = ? AND chat = ?", key)
+            return head, [record for (record,) in rows], list(map(ExchangeRow._make, exchanges))
 
-    def append(self, key: Key, head: Head, record: bytes, replacing: Head | None = None) -> None:
-        fields = key._asdict() | vars(head) | {"updated": time.time(), "created": head.created or time.time()}
+    def append(self, key: Key, commit: Commit) -> None:
+        head, replacing, now = commit.head, commit.replacing, time.time()
+        fields = key._asdict() | vars(head) | {"updated": now, "created": head.created or now}
+        fields |= {"old_life": (replacing or head).life, "old": replacing.revision if replacing else head.revision - 1}
         with self._transaction(write=True) as db:
             if replacing:
-                statement = "DELETE FROM sessions WHERE life = :life AND revision = :revision"
-                if not db.execute(statement, vars(replacing)).rowcount:
-                    raise ConflictError
-            if head.revision == 1:
+                db.execute("DELETE FROM turns WHERE life = :old_life", fields)
+            if fields["old"]:
+                statement = """UPDATE sessions
+                    SET life = :life, revision = :revision, summary = :summary, chat_key = :chat_key, updated = :updated
+                    WHERE life = :old_life AND revision = :old"""
+            else:
                 statement = f"""INSERT OR IGNORE INTO sessions (owner, id, {HEAD})
                     VALUES (:owner, :session_id, :life, 1, :summary, :chat_key, :created, :updated)"""
-            else:
-                statement = """UPDATE sessions
-                    SET revision = :revision, summary = :summary, chat_key = :chat_key, updated = :updated
-                    WHERE life = :life AND revision = :revision - 1"""
             if not db.execute(statement, fields).rowcount:
                 raise ConflictError
-            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (head.life, head.revision, record))
+            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (head.life, head.revision, commit.record))
+            if commit.drops_exchanges:
+                db.execute("DELETE FROM exchanges WHERE owner = ? AND chat = ?", key)
+            rows = [(*key, *row) for row in commit.exchanges]
+            db.executemany("INSERT OR REPLACE INTO exchanges VALUES (?, ?, ?, ?, ?)", rows)
         if replacing:
             self._forget(replacing.life)
 
@@ -122,6 +128,9 @@ class SqliteStore:
         sizes = self._parts.sizes()
         return Usage(logs, [(Key(owner, id), life, sizes[life]) for owner, id, life in sessions if life in sizes])
 
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._parts.folder.parent).free
+
     def delete(self, key: Key) -> bool:
         with self._transaction(write=True) as db:
             head = self._head(key)
@@ -136,11 +145,12 @@ class SqliteStore:
         with self._transaction() as db:
             return [(row[0], Head(*row[1:])) for row in db.execute(query, (owner, after, chats, limit))]
 
-    def find_chats(self, owner: str, prefix: str, limit: int) -> list[Key]:
-        query = """SELECT owner, id FROM sessions
-            WHERE owner = ? AND chat_key >= ? AND chat_key < ? ORDER BY updated DESC LIMIT ?"""
+    def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
+        query = """SELECT id FROM sessions WHERE owner = :owner AND chat_key >= :prefix AND chat_key < :prefix || '~'
+            UNION SELECT chat FROM exchanges WHERE owner = :owner AND digest = :prefix LIMIT :limit"""
         with self._transaction() as db:
-            return [Key(*row) for row in db.execute(query, (owner, prefix, f"{prefix}~", limit))]
+            found = [db.execute(query, {"owner": owner, "prefix": each, "limit": limit}) for each in prefixes]
+            return list(dict.fromkeys(Key(owner, id) for rows in found for (id,) in rows))[:limit]
 
     def count(self) -> int:
         with self._transaction() as db:

@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import time
 
-from kvkeep_server.store.base import FORMAT, StoreError, check_format
+from kvkeep_server.store.base import StoreError, check_format
 from kvkeep_server.store.part_files import PartFiles
 
 APPLICATION_ID = int.from_bytes(b"kvkp")
@@ -29,7 +29,14 @@ TO_FORMAT_2 = (
     "UPDATE sessions SET created = updated",
     "CREATE INDEX chats_by_key ON sessions (owner, chat_key) WHERE chat_key IS NOT NULL",
     "CREATE INDEX chats_by_age ON sessions (updated) WHERE chat_key IS NOT NULL",
-    f"PRAGMA user_version = {FORMAT}",
+    "PRAGMA user_version = 2",
+)
+TO_FORMAT_3 = (
+    """CREATE TABLE exchanges (
+        owner TEXT NOT NULL, chat TEXT NOT NULL, id TEXT NOT NULL, digest TEXT NOT NULL, exchange BLOB NOT NULL,
+        PRIMARY KEY (owner, chat, id), FOREIGN KEY (owner, chat) REFERENCES sessions (owner, id) ON DELETE CASCADE)""",
+    "CREATE INDEX exchanges_by_digest ON exchanges (owner, digest)",
+    "PRAGMA user_version = 3",
 )
 INCREMENTAL = 2
 logger = logging.getLogger("kvkeep")
@@ -55,8 +62,8 @@ def _update_tables(db: sqlite3.Connection, location: str) -> None:
         if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
             raise sqlite3.DatabaseError("it is another program's database")
         check_format(found := db.execute("PRAGMA user_version").fetchone()[0], location)
-        if found == 1:
-            for statement in TO_FORMAT_2:
+        for statements in (TO_FORMAT_2, TO_FORMAT_3)[found - 1 :]:
+            for statement in statements:
                 db.execute(statement)
 
 

@@ -104,12 +104,13 @@ class Program:
             chunk.fresh = fresh[:, first:end]
             if plain_queries is not None:
                 chunk.queries = plain_queries[:, :, first:end]
-            most_columns = max(most_columns, len(chunk.order) + length)
+            # A column is listed twice if it is in the first token's window and among the last token's pins.
+            twice = max(0, chunk.pin_ends.item(length - 1) - chunk.window_starts.item(0))
+            most_columns = max(most_columns, len(chunk.order) + length + twice)
             first, most_positions = end, max(most_positions, _rotations_needed(chunk))
         self._tables = tables = rows, array("q", records), spans
-        # Pins and windows overlap by a span at most. The odd 64 bytes keep lines from sharing cache sets.
-        columns = most_columns + span_rows + 4 * PANEL
-        score_stride = 4 * (columns - columns % PANEL) + 64
+        columns = most_columns + 4 * PANEL
+        score_stride = 4 * (columns - columns % PANEL) + 64  # the odd 64 bytes keep lines from sharing cache sets
         self._fit_scratch(attention.scratch_bytes(shape.head_dim, min(count, span_rows) * group, score_stride))
         query_bytes = 4 * count * shape.heads * shape.head_dim
         queries = self._queries.fit(2 * query_bytes)

@@ -16,7 +16,7 @@ from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.attention import Turning, attend
 from kvkeep.backends.reference.batch import Batch
 from kvkeep.backends.reference.graphs import Graphs, capture_on_cuda
-from kvkeep.backends.reference.pool import Pool
+from kvkeep.backends.reference.pool import Pool, PoolSlab
 from kvkeep.backends.shape import Shape
 
 
@@ -42,7 +42,7 @@ class ReferenceBackend(Backend):
             torch.set_num_threads(threads)
 
     def slab(self, slots: int) -> Slab:
-        return self._pool.take(slots)
+        return PoolSlab(self._pool, slots)
 
     def embedding(self, tokens: Part, position_table: Tensor | None, gain: float) -> Callable[[Any], Any]:
         table = as_floats(tokens, tokens.dtype if isinstance(tokens, Tensor) else self._product_dtype).to(self.device)

@@ -14,7 +14,7 @@ from kvkeep.backends.base import Integers
 from kvkeep.conversation.recall.chunk import Chunk
 from kvkeep.conversation.recall.passages import cut, settled_before
 from kvkeep.conversation.recall.source import Source
-from kvkeep.engine.spans import Span
+from kvkeep.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
 
 CHUNK_PASSAGES = 512  # in every chunk but the last

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,14 +65,15 @@ class Ranking:
 
 
 def rank(
-    index: Index, query: str, tokenizer: Tokenizer, embedder: Embedder | None, barred: range = range(0)
+    index: Index, query: str, tokenizer: Tokenizer, embedder: Embedder | None, barred: Sequence[range] = ()
 ) -> Ranking:
     words = _last_terms(query)
     if not index.chunks or not words:
         return Ranking([], "no_good_match" if words else "small_talk")
     count, traits = len(index), index.column("traits")
     is_allowed = np.ones(count, bool)
-    is_allowed[barred.start : barred.stop] = False
+    for passages in barred:
+        is_allowed[passages.start : passages.stop] = False
     # A word is a speaker's name if they said a good part of the chat.
     has_names = (traits & Trait.NAMED.value).any()
     spoken = dict(zip(words, index.hits(list(map(speaker_key, words))), strict=True)) if has_names else {}

@@ -3,7 +3,7 @@
 import functools
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from kvkeep.conversation.recall.index import Index
 from kvkeep.conversation.recall.ranking import Match
 from kvkeep.conversation.recall.source import Source
 from kvkeep.conversation.recall.terms import terms
-from kvkeep.engine.spans import Span, merged
+from kvkeep.spans import Span, merged
 from kvkeep.text.vocabulary import Vocabulary
 
 # A match is dropped below this share of the best score. Out of its context, a sentence that nearly matches misleads a
@@ -28,7 +28,7 @@ class Selector:
     index: Index
     query: str
     matches: Sequence[Match]
-    barred: range  # passages
+    barred: Container[int]  # passages
     room: int  # the limit on tokens
     joint: int  # the tokens that follow each span
 

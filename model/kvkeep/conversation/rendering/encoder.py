@@ -13,6 +13,7 @@ from kvkeep.text.tokenizer import Tokenizer
 ESCAPE = secrets.token_hex(12)
 # Some tokenizers have these as tokens of their own without calling them special.
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 class Encoder:
@@ -22,11 +23,13 @@ class Encoder:
     training. Many tokenizers would add spaces if it were tokenised piece by piece.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
+        """`template` is the chat template's source."""
         self._inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         self._inner.encode_special_tokens = True
         added = self._inner.get_added_tokens_decoder()
-        aliased = {id: token for id, token in added.items() if token.special or token.content in TAGS}
+        controls = {id: token.content for id, token in added.items() if _is_control(token, template)}
+        aliased = {id: token for id, token in added.items() if id in controls or token.content in TAGS}
         self._inner.add_special_tokens([token.content for token in aliased.values() if not token.special])
         secret = secrets.token_hex(12)
         self._aliases = {token.content: f"<{secret}{id}>" for id, token in aliased.items()}
@@ -39,7 +42,7 @@ class Encoder:
             ]
         )
         self._ids = {self._inner.token_to_id(self._aliases[token.content]): id for id, token in aliased.items()}
-        special, with_tags = _any_of(tokenizer.special.values()), _any_of(self._aliases)
+        special, with_tags = _any_of(controls.values()), _any_of(self._aliases)
         self._starts = {False: re.compile(f"(?={special})"), True: re.compile(f"(?={with_tags})")}
         self.special = re.compile(f"(?<!{ESCAPE})(?:{special})")
         self._aliased = re.compile(f"(?<!{ESCAPE})(?:{with_tags})")
@@ -73,6 +76,12 @@ class Encoder:
             clean.append(token == len(offsets) or offsets[token][0] >= character)
             character += len(part)
         return [self._ids.get(id, id) for id in encoding.ids], starts, clean
+
+
+def _is_control(token: tokenizers.AddedToken, template: str) -> bool:
+    """Whether a token frames messages. Some tokenizers, such as DeepSeek's, do not call their role tokens special."""
+    is_written = token.content in template and not token.content.isspace() and not token.content.isalnum()
+    return token.special or (token.content not in TAGS and (is_written or bool(CONTROL.fullmatch(token.content))))
 
 
 def _any_of(names: Iterable[str]) -> str:

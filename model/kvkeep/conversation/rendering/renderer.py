@@ -48,7 +48,7 @@ class Rendered:
 class Renderer:
     def __init__(self, model: Model, template: Template | None = None) -> None:
         self._template, self._tokenizer = template or Template(model.folder), model.tokenizer
-        self._encoder, self._end_tokens = Encoder(model.tokenizer), model.end_tokens
+        self._encoder, self._end_tokens = Encoder(model.tokenizer, self._template.source), model.end_tokens
         sample = [QUESTION, REPLY, QUESTION]
         spaced = [{"role": each.role, "content": f"{each.content} \t"} for each in sample]
         keeps_space = "b \t" in self._template.render(spaced)
@@ -87,6 +87,8 @@ class Renderer:
             stand_in = [QUESTION, CALLING] if answers_call else STAND_INS[after_role]
             text, edges = self._render([*stand_in, *messages], kwargs)
             cuts, edges = [edges[len(stand_in) - 1][1]], edges[len(stand_in) :]
+        if kwargs.get("enable_thinking") is False and not is_started:
+            text += self._empty_thought(text[edges[-1][1] if edges else cuts[0] :])
         # Cut the text into three parts for each message: what closes the one before, its header, and its content.
         # The generation prompt counts as one more message, with no content.
         text, edges = (text[: edges[-1][1]], edges) if is_started else (text, [*edges, (len(text), len(text))])
@@ -105,6 +107,14 @@ class Renderer:
         # Some templates put the tools into the first user message, before its content.
         first = places[spoken].content_start if tools else places[spoken].start
         return Rendered(tokens[closed:], places[:-1], places[-1], max(DEFAULT_FIRST, first))
+
+    def _empty_thought(self, header: str) -> str:
+        """The text that keeps a model from thinking, if its template has no switch that did so in this header."""
+        thought = self._template.thought
+        if not thought or (state := thought.after_header(header).state) == "off":
+            return ""
+        space = "\n\n" * thought.closing.startswith("<")  # as the models that write such tags were trained
+        return ("\n" * bool(space) if state == "open" else thought.opening + space) + thought.closing + space
 
     def _check(self, message: Message, where: str) -> None:
         calls = (

@@ -15,6 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvkeep.errors import InputError
 from kvkeep.models.checkpoint import read_json
+from kvkeep.text.thought import Thought
+
+THOUGHT_MARKS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class _Generation(Extension):
@@ -48,12 +51,13 @@ class Template:
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         names: dict[str, Any] = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
+            for name, token in (read_json(folder / "special_tokens_map.json") | config).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         names |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self._source, self._own_names = source, {*names, "messages", "tools", "documents", "add_generation_prompt"}
-        self.thinks = "</think>" in source  # whether the model may begin a reply with its reasoning
+        self.source, self._own_names = source, {*names, "messages", "tools", "documents", "add_generation_prompt"}
+        # The marks around the reasoning with which the model may begin a reply. None if it does not think.
+        self.thought = next((Thought(*marks) for marks in THOUGHT_MARKS if marks[1] in source), None)
         try:
             self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})
         except jinja2.TemplateError as error:
@@ -65,8 +69,8 @@ class Template:
             problem = f"chat_template_kwargs has {min(taken)}, which kvkeep sets itself"
             raise InputError(f"{problem}; leave it out", "chat_template_kwargs")
         # Later turns are rendered without the system message, so a switch in its text has to be carried along.
-        switch = {"enable_thinking": False} if "/no_think" in system and "/no_think" in self._source else {}
-        names = set(re.findall(r"\w+", self._source)) if kwargs else ()
+        switch = {"enable_thinking": False} if "/no_think" in system and "/no_think" in self.source else {}
+        names = {*re.findall(r"\w+", self.source), "enable_thinking" if self.thought else ""} if kwargs else ()
         return {name: kwargs[name] for name in sorted(kwargs) if name in names} | switch
 
     def render(self, messages: list[dict[str, Any]], kwargs: Mapping[str, Any] | None = None) -> str:

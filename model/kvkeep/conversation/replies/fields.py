@@ -23,6 +23,7 @@ class JsonSchema(Tolerant):
 
 
 class ResponseFormat(Tolerant):
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema", description="llama.cpp's place for the schema.")
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -78,14 +79,17 @@ def as_json(value: Any, param: str, limit: int) -> str:
 
 
 def schema_of(format: ResponseFormat | None) -> dict[str, Any] | None:
-    if format is None or format.type == "text":
+    if format is None:
         return None
-    if format.type == "json_object":
-        return {"type": "object"}
-    if format.json_schema is None or "json_schema" not in format.json_schema.model_fields_set:
+    nested = format.json_schema if format.json_schema and "json_schema" in format.json_schema.model_fields_set else None
+    schemas = [each for each in (nested.json_schema if nested else None, format.bare_schema) if each is not None]
+    if schemas and (format.type == "text" or schemas[0] != schemas[-1]):
+        problem = "a schema and the type text" if format.type == "text" else "two schemas that differ"
+        raise InputError(f"response_format has {problem}; send one of them", "response_format")
+    if format.type == "json_schema" and not schemas:
         raise InputError("response_format lacks json_schema.schema; give the schema there", "response_format")
-    as_json(format.json_schema.json_schema, "response_format", SCHEMA_CHARACTERS)
-    return format.json_schema.json_schema
+    as_json(schemas and schemas[0], "response_format", SCHEMA_CHARACTERS)
+    return schemas[0] if schemas else {"type": "object"} if format.type == "json_object" else None
 
 
 def definitions(functions: Sequence[Function]) -> str:

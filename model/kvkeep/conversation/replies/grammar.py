@@ -4,21 +4,24 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from kvkeep.conversation.replies.rules import THOUGHT_CLOSING, THOUGHT_OPENING, ReplyForm, Tool
-from kvkeep.conversation.replies.schemas import for_grammar
+from kvkeep.conversation.replies.rules import ReplyForm, Tool
+from kvkeep.conversation.replies.schemas import JsonRules
 
 MOST_CALLS = 16  # in one reply. A small model may repeat a call without end.
 LEADING_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
-def arguments_schema(tool: Tool, is_required: bool) -> str:
-    """Tools from other programs often have keywords that cannot be enforced. They are refused only if it matters."""
+def arguments_rules(name: str, tool: Tool, is_required: bool) -> str:
+    """The rule `name` for a call's arguments, which may come in any order.
+
+    Tools from other programs often have keywords that cannot be enforced. They are refused only if it matters.
+    """
     is_empty = set(tool.parameters) <= {"type", "properties", "required", "title"} and not any(
         tool.parameters.get(key) for key in ("properties", "required")
     )
     schema = NO_PARAMETERS if is_empty else {**tool.parameters, "type": "object"}
-    return for_grammar(schema, is_lenient=not is_required and not tool.is_strict)
+    return JsonRules(name, schema, is_lenient=not is_required and not tool.is_strict, keeps_order=False).write()
 
 
 def triggers(form: ReplyForm) -> list[str]:
@@ -41,7 +44,7 @@ class GrammarWriter:
         lines, bodies = ["ANY: /(?s:.*)/", "SPACE: /[ \\n]{1,2}/"], []
         if rules.schema is not None and rules.calling != "required":
             bodies.append("json")
-            lines.append(f"json: %json {for_grammar(rules.schema)}")
+            lines.append(JsonRules("json", rules.schema).write())
         if rules.calling in ("auto", "required"):
             bodies.append(f"{self._literal(self._form.calls.opening)} calls")
             lines += self._calls()
@@ -49,16 +52,17 @@ class GrammarWriter:
             bodies = ["free"]
             lines += self._free_text()
         lines.append(f"body: {' | '.join(bodies)}")
+        first_mark, last_mark = self._form.thought[:2] if self._form.thought else ("", "")
         # Unless its tag is a token, llguidance cannot tell the start of a thought from that of any other free text.
-        is_unclear = bodies == ["free"] and self._form.thinking == "possible" and THOUGHT_OPENING not in self._tags
+        is_unclear = bodies == ["free"] and self._form.thinking == "possible" and first_mark not in self._tags
         if self._form.thinking == "off" or is_unclear:
             return "\n".join(["start: body", *lines])
-        if THOUGHT_CLOSING in self._tags:
-            lines += [f"thought: {self._text('THOUGHT', [THOUGHT_CLOSING])} <[{self._tags[THOUGHT_CLOSING]}]>"]
-            lines += [f"THOUGHT: ANY & ~(ANY {_quoted(THOUGHT_CLOSING)} ANY)"]
+        if last_mark in self._tags:
+            lines += [f"thought: {self._text('THOUGHT', [last_mark])} <[{self._tags[last_mark]}]>"]
+            lines += [f"THOUGHT: ANY & ~(ANY {_quoted(last_mark)} ANY)"]
         else:
-            lines += [f"thought[lazy]: ANY {_quoted(THOUGHT_CLOSING)}"]
-        opening = f"<[{self._tags[THOUGHT_OPENING]}]>" if THOUGHT_OPENING in self._tags else _quoted(THOUGHT_OPENING)
+            lines += [f"thought[lazy]: ANY {_quoted(last_mark)}"]
+        opening = f"<[{self._tags[first_mark]}]>" if first_mark in self._tags else _quoted(first_mark)
         thought = "thought SPACE?" if self._form.thinking == "open" else f"({opening} thought SPACE?)?"
         return "\n".join([f"start: {thought} body", *lines])
 
@@ -73,7 +77,7 @@ class GrammarWriter:
             "calls: call ending",
             f"call: {' | '.join(options)}",
             f"ending: {more} {self._literal(format.closing)}",
-            *(f"arguments_{at}: %json {arguments_schema(tool, is_required)}" for at, tool in enumerate(rules.tools)),
+            *(arguments_rules(f"arguments_{at}", tool, is_required) for at, tool in enumerate(rules.tools)),
         ]
 
     def _free_text(self) -> list[str]:

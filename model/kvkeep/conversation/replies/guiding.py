@@ -10,9 +10,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvkeep.backends.base import Floats
-from kvkeep.conversation.replies.grammar import GrammarWriter, arguments_schema, triggers
+from kvkeep.conversation.replies.grammar import GrammarWriter, arguments_rules, triggers
 from kvkeep.conversation.replies.rules import ReplyForm, Tool
-from kvkeep.conversation.replies.schemas import for_grammar
+from kvkeep.conversation.replies.schemas import JsonRules
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 
@@ -25,6 +25,7 @@ class Guide:
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, form: ReplyForm) -> None:
         self._matcher, self._tokenizer, self._param = matcher.deep_copy(), tokenizer, _param(form)
         self.is_free_text = form.rules.schema is None and form.rules.calling != "required"
+        self.must_end = form.rules.schema is not None
         self._triggers = [trigger.encode() for trigger in triggers(form)]
         self._longest, self._recent = max(map(len, self._triggers), default=1), b""
 
@@ -97,18 +98,24 @@ def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 def _usable(tokenizer: LLTokenizer, tool: Tool) -> Tool:
     """An optional tool whose schema cannot be compiled even leniently takes any object, unless it is strict."""
-    is_faulty = _matcher(tokenizer, f"start: %json {arguments_schema(tool, is_required=False)}").is_error()
+    is_faulty = _matcher(tokenizer, arguments_rules("start", tool, is_required=False)).is_error()
     return tool._replace(parameters={"additionalProperties": True}) if is_faulty and not tool.is_strict else tool
 
 
 def _fault(tokenizer: LLTokenizer, form: ReplyForm, whole: LLMatcher) -> InputError:
     """Try each schema alone, to name the one that is at fault."""
     rules = form.rules
-    schemas = [("response_format", "the schema", for_grammar(rules.schema))] if rules.schema is not None else []
+    schemas = (
+        [("response_format", "the schema", JsonRules("start", rules.schema).write())]
+        if rules.schema is not None
+        else []
+    )
     for tool in rules.tools:
-        schemas.append(("tools", f"the parameters of {tool.name}", arguments_schema(tool, rules.calling == "required")))
+        schemas.append(
+            ("tools", f"the parameters of {tool.name}", arguments_rules("start", tool, rules.calling == "required"))
+        )
     for param, name, schema in schemas:
-        if (matcher := _matcher(tokenizer, f"start: %json {schema}")).is_error():
+        if (matcher := _matcher(tokenizer, schema)).is_error():
             return InputError(f"{param}: {name} cannot be honoured ({_reason(matcher)}); change that part", param)
     return InputError(f"{_param(form)} cannot be honoured ({_reason(whole)}); simplify it", _param(form))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from kvkeep.conversation.messages import Call, Message
-from kvkeep.conversation.replies.rules import THOUGHT_CLOSING, THOUGHT_OPENING, ReplyForm
+from kvkeep.conversation.replies.rules import ReplyForm
 from kvkeep.engine.turn import Token
 
 
@@ -22,7 +22,9 @@ class ReplyParser:
         self._form, self._pending, self._is_over = form, "", False
         self._pieces: list[Piece] = []
         self.calls = self.reasoning_tokens = 0
-        self._drops_space = form.thinking == "open"  # the whitespace that follows a tag
+        self._opening, self._closing = form.thought[:2] if form.thought else ("", "")
+        # The whitespace that follows a tag is dropped, but not that within a thought which the request has started.
+        self._drops_space = form.thinking == "open" and not (form.thought and form.thought.pending)
         # Each state takes what it can from `_pending`. The parser goes on for as long as that changes the state.
         states = {"off": self._in_content, "possible": self._at_start, "open": self._in_reasoning}
         self._state: Callable[[], Iterator[Piece]] = states[form.thinking]
@@ -43,9 +45,15 @@ class ReplyParser:
 
     def add(self, token: Token) -> list[Piece]:
         was_reasoning = self._state == self._in_reasoning
-        pieces = self._take(token.text + self._form.special.get(token.id, ""))
+        pieces = self._take(token.text + self._special_text(token.id))
         self.reasoning_tokens += was_reasoning or self._state == self._in_reasoning
         return pieces
+
+    def _special_text(self, token: int) -> str:
+        """The name of a special token that marks a thought or a call. A thought's marks mean nothing in the answer."""
+        name = self._form.special.get(token, "")
+        is_stray = name in (self._opening, self._closing) and self._state not in (self._at_start, self._in_reasoning)
+        return "" if is_stray else name
 
     def end(self) -> list[Piece]:
         """Release the text that was held back."""
@@ -78,14 +86,14 @@ class ReplyParser:
 
     def _at_start(self) -> Iterator[Piece]:
         text = self._pending.lstrip()
-        if text.startswith(THOUGHT_OPENING):
-            self._pending, self._state, self._drops_space = text[len(THOUGHT_OPENING) :], self._in_reasoning, True
-        elif self._is_over or not THOUGHT_OPENING.startswith(text):
+        if text.startswith(self._opening):
+            self._pending, self._state, self._drops_space = text[len(self._opening) :], self._in_reasoning, True
+        elif self._is_over or not self._opening.startswith(text):
             self._state = self._in_content
         yield from ()
 
     def _in_reasoning(self) -> Iterator[Piece]:
-        text, tag = self._up_to([THOUGHT_CLOSING])
+        text, tag = self._up_to([self._closing])
         yield Piece("reasoning", text)
         if tag:
             self._state, self._drops_space = self._in_content, True

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from kvkeep.conversation.rendering.tool_style import DEFAULT_FORMAT, CallFormat
-
-THOUGHT_OPENING, THOUGHT_CLOSING = "<think>", "</think>"
-# possible: the reply may begin with reasoning. open: the prompt has begun it.
-Thinking = Literal["off", "possible", "open"]
+from kvkeep.text.thought import Thought, ThoughtState
 
 
 class Tool(NamedTuple):
@@ -29,13 +26,12 @@ class ReplyRules:
 @dataclass(frozen=True)
 class ReplyForm:
     rules: ReplyRules = field(default_factory=ReplyRules)
-    thinking: Thinking = "off"
+    thought: Thought | None = None  # as the prompt leaves it. None if the model does not think.
     calls: CallFormat = DEFAULT_FORMAT
-    # The special tokens that `calls` has, which a reply's text leaves out.
+    # The special tokens that `calls` and the thought's marks have, which a reply's text leaves out.
     special: Mapping[int, str] = field(default_factory=dict)
     id: str = field(default_factory=lambda: secrets.token_hex(10))  # its calls' ids are made from it
 
-
-def thinking_after(header: str) -> Thinking:
-    """`header` is the generation prompt of a model that can think."""
-    return "off" if THOUGHT_CLOSING in header else "open" if THOUGHT_OPENING in header else "possible"
+    @property
+    def thinking(self) -> ThoughtState:
+        return self.thought.state if self.thought else "off"

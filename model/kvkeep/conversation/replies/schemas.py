@@ -1,6 +1,11 @@
-"""Prepares a JSON schema for llguidance."""
+"""Turns a JSON schema into rules of llguidance's grammar.
+
+llguidance's own `%json` allows an object's properties only in the schema's order. A model that writes a later property
+first then loses the optional ones before it. So objects get rules of their own here, and all other values get `%json`.
+"""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +13,111 @@ from typing import Any
 OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Beside any of these, an object may need properties that it does not list.
 OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+OBJECT_KEYS = {"type", "properties", "required", "additionalProperties"}
+DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
+MOST_PROPERTIES = 64  # llguidance remembers those that have been written in the bits of one integer
 
 
-def for_grammar(schema: Mapping[str, Any], is_lenient: bool = False) -> str:
-    """With `is_lenient`, keywords that cannot be enforced are skipped. Otherwise they are an error."""
-    prepared = schema if _combines(schema) else _closed(schema)
-    return json.dumps({**prepared, "x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}})
+class JsonRules:
+    """Writes the rule `name`, and the rules that it uses.
+
+    With `is_lenient`, keywords that cannot be enforced are skipped, and otherwise they are an error. With
+    `keeps_order`, required properties keep the schema's order, and only optional ones may come anywhere.
+    """
+
+    def __init__(
+        self, name: str, schema: Mapping[str, Any], is_lenient: bool = False, keeps_order: bool = True
+    ) -> None:
+        self._name, self._keeps_order = name, keeps_order
+        self._options = {"x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+        self._can_take_apart = not _combines(schema)
+        self._root = _closed(schema) if self._can_take_apart else schema
+        self._rules: list[str] = []
+        self._definitions: dict[str, str] = {}  # the rule of each $ref
+
+    def write(self) -> str:
+        references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(self._root))
+        can_take_apart = self._can_take_apart and all(self._definition(each) is not None for each in references)
+        value = self._value(self._root) if can_take_apart and self._has_free_order(self._root) else None
+        return "\n".join([f"{self._name}: {value or self._as_json(self._root)}", *self._rules])
+
+    def _has_free_order(self, schema: Any) -> bool:
+        """Whether any object in the schema may have its properties in more than one order."""
+        if not isinstance(schema, Mapping):
+            return isinstance(schema, list) and any(map(self._has_free_order, schema))
+        if _is_plain_object(schema):
+            in_order = len(set(schema.get("required", ()))) if self._keeps_order else 0
+            if len(schema["properties"]) > max(1, in_order):
+                return True
+        return any(map(self._has_free_order, schema.values()))
+
+    def _value(self, schema: Any) -> str:
+        """Add the rules for one value, and return the name of the first."""
+        keys = schema.keys() - ANNOTATIONS if isinstance(schema, Mapping) else set()
+        if keys == {"$ref"} and schema["$ref"] in self._definitions:
+            return self._definitions[schema["$ref"]]
+        index, name = len(self._rules), f"{self._name}_{len(self._rules)}"
+        self._rules.append("")
+        if keys == {"$ref"}:
+            self._definitions[schema["$ref"]] = name
+            body = self._value(self._definition(schema["$ref"]))
+        elif keys and _is_plain_object(schema):
+            body = self._object(name, schema)
+        elif keys == {"anyOf"} and isinstance(schema["anyOf"], list) and self._may_have_objects(schema):
+            body = " | ".join(map(self._value, schema["anyOf"]))
+        elif keys == {"type", "items"} and schema["type"] == "array" and self._may_have_objects(schema):
+            item = self._value(schema["items"])
+            body = f'"[" ({item} (", " {item})*)? "]"'
+        else:
+            body = self._as_json(schema)
+        self._rules[index] = f"{name}: {body}"
+        return name
+
+    def _object(self, name: str, schema: Mapping[str, Any]) -> str:
+        """The rules' parameter has a bit for each property that is written. Required ones have the lowest bits."""
+        required = [key for key in schema["properties"] if key in schema.get("required", ())]
+        optional = [key for key, each in schema["properties"].items() if key not in required and each is not False]
+        members = []
+        for bit, key in enumerate([*required, *optional]):
+            is_in_turn = self._keeps_order and 0 < bit < len(required)
+            condition = f"and(bit_clear({bit}), bit_set({bit - 1}))" if is_in_turn else f"bit_clear({bit})"
+            rest = f"{self._value(schema['properties'][key])} {name}_more::set_bit({bit}) %if {condition}"
+            members.append((json.dumps(key, ensure_ascii=False) + ": ", rest))
+        ending = '"}"' + (f" %if is_ones([0:{len(required)}])" if required else "")
+        for rule, comma in ((f"{name}_first", ""), (f"{name}_more", ", ")):
+            options = [f"{json.dumps(comma + key, ensure_ascii=False)} {rest}" for key, rest in members]
+            self._rules.append(f"{rule}::_ : " + "\n  | ".join([ending, *options]))
+        return f'"{{" {name}_first::0'
+
+    def _as_json(self, schema: Any) -> str:
+        own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
+        names = ("$defs", "definitions") if "$ref" in json.dumps(own) else ()
+        return "%json " + json.dumps(
+            {**{key: self._root[key] for key in names if key in self._root}, **own, **self._options}
+        )
+
+    def _definition(self, reference: str) -> Any:
+        found = DEFINITION.fullmatch(reference)
+        table = self._root.get(found[1]) if found else None
+        return table.get(found[2]) if found and isinstance(table, dict) else None
+
+    def _may_have_objects(self, schema: Any) -> bool:
+        return self._has_free_order(schema) or "$ref" in json.dumps(schema)
+
+
+def _is_plain_object(schema: Mapping[str, Any]) -> bool:
+    """Whether the schema only lists an object's properties, and allows no others."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() - ANNOTATIONS <= OBJECT_KEYS
+        and schema.get("type") == "object"
+        and schema.get("additionalProperties") is False
+        and isinstance(listed, dict)
+        and 0 < len(listed) <= MOST_PROPERTIES
+        and isinstance(required, list)
+        and all(map(list(listed).__contains__, required))
+    )
 
 
 def _closed(schema: Any) -> Any:

@@ -10,8 +10,8 @@ from kvkeep.backends.shape import Shape
 from kvkeep.conversation.state import ConversationState
 from kvkeep.engine.log import Event, Log, Recall, Skim, Switch
 from kvkeep.engine.request import check_pins
-from kvkeep.engine.spans import common, total
 from kvkeep.errors import InputError
+from kvkeep.spans import common, total
 
 
 def check_state(state: ConversationState, shape: Shape) -> None:
@@ -67,14 +67,13 @@ def _check_events(log: Log, shape: Shape) -> None:
         policy, start = switch.policy, 0 if switch.rebuild else switch.at
         length = end - start - total(common([(start, end)], skims) if end - start > shape.context else ())
         _require_rising((edge for pin in switch.pins for edge in pin), 1 << 32, "pins")
-        question = switch.question_pin
-        _require(not question or question[0] < question[1], "a question's pin is empty")
+        _require_rising((edge for pin in switch.question for edge in pin), 1 << 32, "question's pins")
         try:
             _require(policy.resolve(shape.context).spec() == policy.spec(), f"the policy {policy} lacks a parameter")
-            check_pins(shape, policy, switch.pins)
+            check_pins(shape, policy, switch.pins, switch.question)
         except InputError as error:
             raise ValueError(error) from error
-        pins_too_many = shape.learned_positions and 2 * len(policy.pinned) >= shape.context
+        pins_too_many = shape.learned_positions and 2 * total(policy.pinned) >= shape.context
         runs_for_ever = policy.limit is not None and not pins_too_many
         _require(runs_for_ever or length <= shape.context, f"it has more tokens under {policy} than the context holds")
 

@@ -12,7 +12,7 @@ from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.errors import InputError
 from kvkeep.sealing import is_intact, sealed
 
-FORMAT = 1
+FORMAT = 2
 
 
 def encode_file(toolkit: Toolkit, state: ConversationState) -> bytes:

@@ -1,6 +1,6 @@
 """A conversation is saved as a summary, and a list of records that each add to the ones before.
 
-This is format 2. A format 1 record or summary is also a valid one, with some fields absent.
+This is format 3. An earlier format's record or summary is also a valid one, with some fields absent.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvkeep.conversation.messages import Call, Message, Receipt, Role, Setup
+from kvkeep.conversation.messages import Call, Message, Role, Setup
 from kvkeep.conversation.results import LastTurn
 from kvkeep.conversation.state import Change, ConversationState
 from kvkeep.conversation.toolkit import Toolkit
@@ -24,6 +24,7 @@ from kvkeep.engine.session import CacheState
 from kvkeep.errors import InputError, MissingPolicyError, OtherModelError
 from kvkeep.models.shares import Share
 from kvkeep.policies.base import Policy
+from kvkeep.policies.positional import Sink
 
 Count = Annotated[int, Field(ge=0, lt=1 << 32)]
 Spans = Annotated[tuple[tuple[Count, Count], ...], Field(fail_fast=True)]
@@ -41,7 +42,9 @@ class SavedSwitch(Saved):
     policy: dict[str, Any]
     shares: Annotated[tuple[Share, ...], Field(fail_fast=True)] | None = None
     pins: Spans = ()
-    question_pin: tuple[Count, Count] | None = None
+    question: Spans = ()
+    lists_question: bool = False
+    question_pin: tuple[Count, Count] | None = None  # format 2's question, which is one of its `pins` too
 
 
 class SavedSkim(Saved):
@@ -68,7 +71,7 @@ class SavedMessage(Saved):
     calls: tuple[Call, ...] = Field((), fail_fast=True)
     setup: Setup | None = None
     reasoning: str = ""
-    receipt: Receipt | None = None
+    receipt: Any = None  # format 2 kept a response's details here
     place: tuple[Count, Count, Count, bool]
 
 
@@ -91,6 +94,7 @@ class SavedCache(Saved):
     kept: list[tuple[Count, Count]] = Field(fail_fast=True)
     context_used: Count
     pins: Spans = ()
+    question: Spans = ()
 
 
 class Summary(Saved):
@@ -102,6 +106,7 @@ class Summary(Saved):
     state: SavedCache | None
     last_turn: LastTurn | None
     trimmed: tuple[Count, Count] = (0, 0)
+    spec: str | None = None
 
 
 def summarise(toolkit: Toolkit, state: ConversationState) -> Summary:
@@ -113,6 +118,7 @@ def summarise(toolkit: Toolkit, state: ConversationState) -> Summary:
         state=cache,
         last_turn=state.last_turn,
         trimmed=(state.trimmed.start, state.trimmed.stop),
+        spec=state.spec,
     )
 
 
@@ -169,9 +175,12 @@ def decode_state(toolkit: Toolkit, summary: Summary, records: Iterable[bytes]) -
         fields: dict[str, Any] = dict(saved) | {"policy": policy_of(saved.policy), "bytes": size}
         cache = CacheState(**fields)
     transcript = Transcript().extended(messages, places)
-    return ConversationState(
-        log, log.size, transcript, summary.first, cache, summary.last_turn, range(*summary.trimmed)
-    )
+    spec = summary.spec
+    earlier_default = Sink(first=summary.first or 0, window=min(1024, toolkit.model.shape.context // 2))
+    if spec is None and cache and cache.policy == earlier_default:
+        spec = ""
+    trimmed = range(*summary.trimmed)
+    return ConversationState(log, log.size, transcript, summary.first, cache, summary.last_turn, trimmed, spec)
 
 
 def _encode_message(message: Message, place: Place) -> dict[str, Any]:
@@ -187,7 +196,7 @@ def _encode_event(event: Event) -> dict[str, Any]:
             "policy": event.policy.spec(),
         }
         saved |= {"pins": event.pins} if event.pins else {}
-        saved |= {"question_pin": event.question_pin} if event.question_pin else {}
+        saved |= {"question": event.question, "lists_question": event.lists_question} if event.question else {}
         return saved if event.shares is None else saved | {"shares": event.shares}
     if isinstance(event, Skim):
         return {"kind": "skim", "at": event.at, "end": event.end}
@@ -197,7 +206,17 @@ def _encode_event(event: Event) -> dict[str, Any]:
 def _decode_event(event: SavedEvent, policy_of: Callable[[dict[str, Any]], Policy]) -> Event:
     if isinstance(event, SavedSwitch):
         is_rebuild = event.kind == "rebuild"
-        return Switch(event.at, policy_of(event.policy), is_rebuild, event.shares, event.pins, event.question_pin)
+        pins = tuple(pin for pin in event.pins if not event.question_pin or pin[0] != event.question_pin[0])
+        question = event.question or tuple(pin for pin in event.pins if pin not in pins)
+        return Switch(
+            event.at,
+            policy_of(event.policy),
+            is_rebuild,
+            event.shares,
+            pins,
+            question,
+            event.lists_question or bool(event.question_pin),
+        )
     if isinstance(event, SavedSkim):
         return Skim(event.at, event.end)
     return Recall(event.at, tuple(event.spans), array("I", event.tokens))

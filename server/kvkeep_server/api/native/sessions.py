@@ -13,6 +13,7 @@ from kvkeep.conversation.results import CacheReply, LastTurn
 from kvkeep.conversation.saving.records import Summary, summarise
 from kvkeep_server.api.reading import SESSION_ID, Caller, JsonRoute, KeyInPath, PlainCaller, PolicyCaller, SessionId
 from kvkeep_server.api.sending import whole
+from kvkeep_server.sessions.chat_ids import chat_of
 from kvkeep_server.sessions.directory import unknown_session
 from kvkeep_server.sessions.record import Record
 from kvkeep_server.store.base import Head, Key
@@ -70,15 +71,16 @@ async def list_sessions(
 
 @router.get("/{session_id}")
 async def get_session(key: KeyInPath, caller: PlainCaller) -> SessionReply:
-    service = caller.service
-    running = await service.directory.running(key)
-    record = service.memory.named.get(key)
+    service, session_id = caller.service, key.session_id
+    if isinstance(found := await service.chats.resolve(key), Record):
+        return _describe(caller, session_id, found)
+    running, record = await service.directory.running(found), service.memory.named.get(found)
     if record and record.is_remembered and (record.has_unsaved_turns or not record.head):
-        return _describe(caller, key.session_id, record)
-    if head := await service.archive.call(service.archive.store.head, key):
-        return _describe(caller, key.session_id, head)
+        return _describe(caller, session_id, record)
+    if head := await service.archive.call(service.archive.store.head, found):
+        return _describe(caller, session_id, head)
     if running and running.session.log.policy:
-        return _describe(caller, key.session_id, running)
+        return _describe(caller, session_id, running)
     raise unknown_session(key)
 
 
@@ -92,8 +94,8 @@ async def get_heads(key: KeyInPath, caller: PlainCaller) -> Response:
 
 @router.delete("/{session_id}")
 async def delete_session(key: KeyInPath, caller: PlainCaller) -> Deleted:
-    """Forget a session. A turn that is running ends with an error."""
-    await asyncio.shield(caller.service.directory.delete(key))
+    """Forget a session, or a chat with all its branches. A turn that is running ends with an error."""
+    await asyncio.shield(caller.service.chats.delete(key))
     return Deleted(session_id=key.session_id)
 
 
@@ -101,7 +103,7 @@ async def delete_session(key: KeyInPath, caller: PlainCaller) -> Deleted:
 async def fork_session(key: KeyInPath, body: ForkBody, caller: PolicyCaller) -> SessionReply:
     """Copy a session, to try another policy on the same history."""
     service, fork = caller.service, Key(caller.owner, body.session_id)
-    await asyncio.shield(service.directory.copy(key, fork))
+    await asyncio.shield(service.fork(key, fork))
     if policies := caller.policies(body.policy):
         try:
             await whole(caller.request, service.start(fork, Generate(policies=policies)))
@@ -112,13 +114,15 @@ async def fork_session(key: KeyInPath, body: ForkBody, caller: PolicyCaller) -> 
 
 
 def _describe(caller: Caller, session_id: str, source: Head | Record) -> SessionReply:
-    toolkit, record = caller.service.toolkit, caller.service.memory.named.get(Key(caller.owner, session_id))
+    toolkit, named, key = caller.service.toolkit, caller.service.memory.named, Key(caller.owner, session_id)
+    record = named.get(key) or named.get(chat_of(key) or key)
     if isinstance(source, Head):
         summary = Summary.model_validate_json(source.summary)
     else:
         summary = summarise(toolkit, source.conversation.state)
     if summary.state:
-        cache, kept = CacheReply(**dict(summary.state) | {"pins": summary.state.pins or None}), summary.state.kept
+        ranges = {"pins": summary.state.pins or None, "question": summary.state.question or None}
+        cache, kept = CacheReply(**dict(summary.state) | ranges), summary.state.kept
     else:  # its first turn is running, or it was rewound to its start
         policy = (record and record.session.log.policy) or toolkit.resolved_default
         cache, kept = CacheReply(policy=policy.spec(), position=0, entries=0, evicted=0, bytes=0), []
@@ -127,10 +131,12 @@ def _describe(caller: Caller, session_id: str, source: Head | Record) -> Session
 
 
 def _listed(caller: Caller, session_id: str, source: Head | Record) -> ListedSession:
+    if source.chat_key and source.chat_key.startswith("="):
+        session_id = source.chat_key[1:]
     return ListedSession(
         **dict(_describe(caller, session_id, source)),
         created=round(source.created, 3),
         updated=round(source.updated, 3),
-        chat=isinstance(source, Record) or source.chat_key is not None,
+        chat=source.chat_key is not None,
         stored=isinstance(source, Head),
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+from importlib.metadata import version
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -29,6 +30,7 @@ class PolicyList(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
+    version: str = version("kvkeep")
     model: str
     context: int
 

@@ -47,7 +47,7 @@ async def get_tokens(
     end: Annotated[int | None, Query(ge=0)] = None,
 ) -> TokensReply:
     """The session's stream from `start` to `end`: 8,192 tokens at most."""
-    state = await caller.service.directory.read(key)
+    state = await caller.service.read(key)
     stop = min(start + TOKENS_A_PAGE, state.size.tokens if end is None else min(end, state.size.tokens))
     tokens, before = state.log.tokens[start:stop].tolist(), state.log.tokens[max(0, start - LOOK_BACK) : start]
     pieces = await asyncio.to_thread(caller.service.model.tokenizer.pieces, tokens, before)
@@ -62,7 +62,7 @@ async def get_messages(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> MessagePage:
     """The session's transcript, oldest first, evicted messages included."""
-    state, stop = await caller.service.directory.read(key), after + limit
+    state, stop = await caller.service.read(key), after + limit
     return MessagePage(messages=state.messages(after, stop), next=stop if stop < len(state.transcript) else None)
 
 
@@ -76,7 +76,7 @@ async def rewind_session(key: KeyInPath, body: RewindBody, caller: PlainCaller) 
 @router.get("/{session_id}/export", response_class=Response, responses={200: FILE})
 async def export_session(key: KeyInPath, caller: PlainCaller) -> Response:
     """The session as a file, which PUT and the library's `open` take. It has the log, and no K/V."""
-    state = await caller.service.directory.read(key)
+    state = await caller.service.read(key)
     data = await asyncio.to_thread(encode_file, caller.service.toolkit, state)
     headers = {"Content-Disposition": f'attachment; filename="{key.session_id}.kvkeep"'}
     return Response(data, headers=headers, media_type="application/octet-stream")

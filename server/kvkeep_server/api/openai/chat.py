@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field, SkipValidation
 
-from kvkeep.conversation.conversation import DEFAULT_REPLY_TOKENS
 from kvkeep.conversation.fields import ContinueField, MessagesField
 from kvkeep.conversation.message_reading import read_messages
 from kvkeep.conversation.replies.fields import FormatField, FunctionTool, ToolChoice
 from kvkeep.conversation.replies.parsing import Piece, ReplyParser
+from kvkeep.conversation.requests import DEFAULT_REPLY_TOKENS
 from kvkeep.conversation.results import CacheReply, ToolCall, tool_calls, unless_absent
 from kvkeep.errors import InputError
 from kvkeep_server.api.openai import replies
@@ -105,7 +105,7 @@ async def chat(
         [tool.function for tool in body.tools],
         body.tool_choice,
         body.response_format,
-        ("reasoning_effort", body.reasoning_effort),
+        body.reasoning_effort,
         is_named=bool(name),
         continue_final_message=_continues(body),
         max_tokens=_max_tokens(body),
@@ -174,7 +174,7 @@ def _logprobs(caller: Caller, job: Job, tokens: Sequence[Shown]) -> ChatLogprobs
     vocabulary = caller.service.toolkit.vocabulary
     # The end token is no part of the content.
     request = job.turn.request
-    ends = () if request.ignore_eos and not request.new_constraint else job.turn.model.end_tokens
+    ends = () if request.ignore_eos and job.planned.form.rules.schema is None else job.turn.model.end_tokens
 
     def fields(token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": vocabulary[token], "logprob": logprob, "bytes": list(vocabulary.utf8(token))}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from pydantic import Field
+
 from kvkeep.conversation.fields import KeepQuestionField
 from kvkeep.conversation.history import History
 from kvkeep.conversation.messages import Message, Setup, with_setup
@@ -11,12 +13,14 @@ from kvkeep.conversation.replies.fields import (
     Function,
     KwargsField,
     ResponseFormat,
+    Tolerant,
     ToolChoice,
     as_json,
     definitions,
     reply_rules,
 )
 from kvkeep.conversation.requests import Generate
+from kvkeep.errors import InputError
 from kvkeep_server.api.openai.fields import CompletionFields
 from kvkeep_server.api.reading import Caller
 from kvkeep_server.errors import ApiError
@@ -24,10 +28,24 @@ from kvkeep_server.errors import ApiError
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
+class Reasoning(Tolerant):
+    effort: Effort | None = None
+    enabled: bool | None = Field(None, exclude=True)
+
+
+class ThinkingSwitch(Tolerant):
+    type: Literal["enabled", "disabled", "adaptive"]
+
+
 class ChatFields(CompletionFields):
     parallel_tool_calls: bool = True
     keep_question: KeepQuestionField = None
     chat_template_kwargs: KwargsField = None
+    # The switches for thinking that other servers have.
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = Field(None, description="Ollama's name for enable_thinking.")
+    thinking: ThinkingSwitch | None = Field(None, description="DeepSeek's and Anthropic's form of it.")
+    reasoning: Reasoning = Reasoning()
 
     def chat_request(
         self,
@@ -36,26 +54,38 @@ class ChatFields(CompletionFields):
         functions: Sequence[Function],
         choice: ToolChoice,
         format: ResponseFormat | None,
-        effort: tuple[str, Effort | None],
+        effort: Effort | None = None,
         is_named: bool = False,
         **more: Any,
     ) -> Generate:
-        """`effort` is that field's name on the route, and its value."""
-        kwargs = self._template_kwargs(caller, *effort)
+        """`effort` is the value of `reasoning_effort`, on a route that has that field."""
+        kwargs = self._template_kwargs(caller, effort)
         setup = Setup(definitions(functions), as_json(kwargs, "chat_template_kwargs", KWARGS_CHARACTERS))
         return self.request(
             caller,
             history=History.of(with_setup(messages, setup), is_named),
             rules=reply_rules(format, functions, choice, self.parallel_tool_calls),
             template_kwargs=kwargs,
-            keep_question=bool(functions) if self.keep_question is None else self.keep_question,
+            keep_question=self.keep_question,
             **more,
         )
 
-    def _template_kwargs(self, caller: Caller, param: str, effort: Effort | None) -> dict[str, Any]:
+    def _template_kwargs(self, caller: Caller, effort: Effort | None) -> dict[str, Any]:
         template = caller.service.toolkit.template
-        if effort not in (None, "none") and not template.thinks:
-            problem = f"this route cannot honour {param}, since the model does not think"
+        switches = {
+            "reasoning_effort": effort,
+            "reasoning": self.reasoning.effort or self.reasoning.enabled,
+            "enable_thinking": self.enable_thinking,
+            "think": self.think,
+            "thinking": self.thinking and self.thinking.type != "disabled",
+        }
+        thinks = {name: value not in (False, "none") for name, value in switches.items() if value is not None}
+        if len(set(thinks.values())) > 1:
+            raise InputError(f"{' and '.join(thinks)} disagree about thinking; send one of them", next(iter(thinks)))
+        level = next((value for value in switches.values() if isinstance(value, str)), None)
+        if level not in (None, "none") and not template.thought:
+            problem = f"this route cannot honour {(param := next(iter(thinks)))}, since the model does not think"
             raise ApiError(400, "unsupported_parameter", f"{problem}; leave it out", param)
-        from_effort = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
-        return template.used_kwargs(from_effort | (self.chat_template_kwargs or {}))
+        kwargs: dict[str, Any] = {"enable_thinking": all(thinks.values())} if thinks else {}
+        kwargs |= {"reasoning_effort": level} if level else {}
+        return template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))

@@ -31,6 +31,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
+    "truncation": ("auto",),
     "add_generation_prompt": (True,),
     "n_predict": (-1, -2, 0),
     "truncate_prompt_tokens": (-1, 0),

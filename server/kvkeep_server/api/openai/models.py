@@ -1,5 +1,6 @@
 """GET /v1/models. A model's name can carry a policy, so that a chat app's model picker switches policies."""
 
+import re
 import time
 from typing import Literal
 
@@ -7,12 +8,12 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from kvkeep.errors import InputError
-from kvkeep.policies.base import DEFAULT_FIRST
 from kvkeep_server.api.reading import PlainCaller
 from kvkeep_server.errors import ApiError
 from kvkeep_server.service import Service
 
 router = APIRouter(prefix="/v1")
+VERSION = re.compile(r"v?\d[\w.-]*|latest|default|main")
 STARTED = int(time.time())
 LISTED_POLICIES = (
     "sink:window=256",
@@ -36,11 +37,13 @@ class ModelList(BaseModel):
 
 
 def spec_in_name(service: Service, model: str) -> str | None:
-    """The SPEC of NAME@SPEC. Other services' names have an @ too, so with those it must begin with a policy's name."""
+    """The SPEC of NAME@SPEC. Other services put a version after an @, or begin a name with one. Those are no specs."""
     if model.startswith(own := f"{service.model.name}@"):
         return model.removeprefix(own)
-    _, at, spec = model.rpartition("@")
-    return spec if at and model != service.model.name and spec.partition(":")[0] in service.policies.classes else None
+    name, _, spec = model.rpartition("@")
+    is_known = spec.partition(":")[0] in service.policies.classes
+    is_version = not name or VERSION.fullmatch(spec)
+    return spec if "@" in model and model != service.model.name and (is_known or not is_version) else None
 
 
 @router.get("/models")
@@ -61,7 +64,7 @@ async def get_model(model: str, caller: PlainCaller) -> ModelCard:
 
 def _is_usable(service: Service, spec: str) -> bool:
     try:
-        service.toolkit.choose_policy([spec], DEFAULT_FIRST)
+        service.toolkit.choose_policy([spec])
     except InputError:
         return False
     return True

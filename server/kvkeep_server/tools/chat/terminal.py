@@ -41,6 +41,8 @@ class TerminalChat:
             _note("\n[stopped]")
         else:
             _note(f"\n[{_figures(event)}]")
+            for warning in event["cache"].get("warnings", ()):
+                _note(f"[{warning}]")
 
     def command(self, name: str, argument: str) -> None:
         if name == "/policy":

@@ -10,8 +10,9 @@ from kvkeep.conversation.message_reading import in_order_of_calls, read_messages
 from kvkeep.conversation.messages import Message
 from kvkeep.conversation.replies import fields
 from kvkeep.errors import InputError
-from kvkeep_server.api.openai.chat_fields import ChatFields, Effort
+from kvkeep_server.api.openai.chat_fields import ChatFields
 from kvkeep_server.errors import ApiError
+from kvkeep_server.sessions.exchanges import Receipt
 
 TEXT_PARTS = ("input_text", "output_text", "text")
 
@@ -43,10 +44,6 @@ class Text(fields.Tolerant):
     verbosity: Literal["medium"] | None = None
 
 
-class Reasoning(fields.Tolerant):
-    effort: Effort | None = None
-
-
 class ResponseBody(ChatFields):
     input: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(
         [], description="Text, or messages, function calls and their outputs."
@@ -57,7 +54,7 @@ class ResponseBody(ChatFields):
     tools: list[dict[str, Any]] = Field([], fail_fast=True, description="Of the type function.")
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     text: Text = Text()
-    reasoning: Reasoning = Reasoning()
+    truncation: Literal["auto", "disabled"] = Field("auto", description="disabled refuses to evict any of the input.")
     # Nothing is encrypted, and the session keeps the reasoning, so asking for that is harmless.
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, Annotated[str, Field(max_length=512)]] = Field({}, max_length=16)
@@ -80,9 +77,9 @@ class ResponseBody(ChatFields):
         given = self.text.format
         return fields.ResponseFormat(type=given.type, json_schema=given) if given else None
 
-    def history(self, earlier: Sequence[Message]) -> list[Message]:
+    def history(self, earlier: Sequence[Message], receipt: Receipt | None) -> list[Message]:
         """`earlier` ends with the previous response, whose instructions and tools are not carried over."""
-        messages = _without_instructions(earlier)
+        messages = _without_instructions(earlier, receipt)
         if given := _as_chat_messages(self.input):
             new = read_messages(given, "input")
             messages += in_order_of_calls(messages[-1], new, given) if messages else new
@@ -112,8 +109,8 @@ class ResponseBody(ChatFields):
         return self.model_dump(include=names) | own
 
 
-def _without_instructions(messages: Sequence[Message]) -> list[Message]:
-    if not messages or messages[0].role != "system" or not (receipt := messages[-1].receipt):
+def _without_instructions(messages: Sequence[Message], receipt: Receipt | None) -> list[Message]:
+    if not messages or messages[0].role != "system" or not receipt:
         return list(messages)
     length = json.loads(receipt.request)["instructions_length"]
     own = messages[0].content[length and length + 2 :]

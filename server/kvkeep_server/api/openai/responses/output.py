@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kvkeep.conversation.messages import Message, Receipt
+from kvkeep.conversation.messages import Message
 from kvkeep.conversation.replies.parsing import Piece, ReplyParser
+from kvkeep_server.sessions.exchanges import Receipt
 
 Json = dict[str, Any]
 # For each kind of item: how its id begins, and the name of the events for its text.
@@ -16,12 +17,12 @@ KINDS = {
 }
 
 
-def response(opening: Message, receipt: Receipt, reply: Message | None) -> Json:
+def response(id: str, opening: Message, receipt: Receipt, reply: Message | None) -> Json:
     """`opening` is the chat's first message. Without `reply`, the response is still in progress."""
     asked = json.loads(receipt.request)
     length, strict = asked.pop("instructions_length"), asked.pop("strict")
     tools = json.loads(opening.setup.tools) if opening.setup and opening.setup.tools else []
-    fields = asked | {"id": receipt.id, "object": "response", "status": "in_progress", "output": [], "usage": None}
+    fields = asked | {"id": id, "object": "response", "status": "in_progress", "output": [], "usage": None}
     fields |= {"error": None, "incomplete_details": None, "instructions": opening.content[:length] or None}
     fields["tools"] = [
         {"type": "function", "parameters": None, "strict": is_strict} | tool["function"]
@@ -38,7 +39,7 @@ def response(opening: Message, receipt: Receipt, reply: Message | None) -> Json:
         "output_tokens_details": {"reasoning_tokens": receipt.reasoning_tokens},
         "total_tokens": receipt.prompt_tokens + receipt.completion_tokens,
     }
-    items = Items(receipt.id)
+    items = Items(id)
     pieces = [Piece("reasoning", reply.reasoning), Piece("content", reply.content)]
     pieces += [
         piece for call in reply.calls for piece in (Piece("call", call.name), Piece("arguments", call.arguments))

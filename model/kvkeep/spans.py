@@ -39,3 +39,8 @@ def without(some: Iterable[Span], others: Iterable[Span]) -> list[Span]:
 def total(spans: Iterable[Span]) -> int:
     """The number of positions in spans that do not overlap."""
     return sum(stop - start for start, stop in spans)
+
+
+def clipped(spans: Iterable[Span], position: int) -> tuple[Span, ...]:
+    """The parts of the spans that lie before `position`."""
+    return tuple((start, min(end, position)) for start, end in spans if start < position)
