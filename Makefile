@@ -3,14 +3,19 @@ BIN := .venv/bin
 COMPOSE = docker compose --file docker/compose.yaml $(if $(filter cuda,$(DEVICE)),--file docker/compose.cuda.yaml)
 # TORCH=cpu takes torch's build without CUDA.
 INSTALL_TORCH = $(if $(TORCH),$(BIN)/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/$(TORCH) torch)
+# Torch's idle threads must sleep, or they take the cores from the other worker.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: run test lint up down
+.PHONY: run test quick lint up down
 
 run: .venv/.run
 	$(BIN)/kvkeep serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+quick: .venv/.dev
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from kvkeep.conversation.recall.index import Index
-from kvkeep.conversation.requests import Generate
-from kvkeep.conversation.searching import source_of
+from kvkeep.evaluation.compare.facts import invent, plant
 from kvkeep.models.load import load_model
-from kvkeep.quality.facts import invent, plant
+from kvkeep.recall.index import Index
+from kvkeep.session.requests import Generate
+from kvkeep.session.search import corpus_of
 from kvkeep.text.files import read_text
+from kvkeep_server.api.delivery import whole
+from kvkeep_server.residents.indexes import Indexes
 from kvkeep_server.service import Service
-from kvkeep_server.sessions.indexes import Indexes
-from kvkeep_server.sessions.job import Job
 from kvkeep_server.settings import Settings
 from kvkeep_server.store.base import Key
 
@@ -32,32 +32,34 @@ look_ups: list[float] = []
 
 def time_look_ups() -> None:
     """That is all that recall adds before a turn: loading the index, indexing what is new, searching and choosing."""
-    add_recall = Indexes.add_recall
+    with_index = Indexes.with_index
 
     async def timed(*arguments: object) -> object:
-        began, planned = time.perf_counter(), await add_recall(*arguments)
+        began, planned = time.perf_counter(), await with_index(*arguments)
         look_ups.append(time.perf_counter() - began)
         return planned
 
-    Indexes.add_recall = timed
+    Indexes.with_index = timed
 
 
-async def turn(service: Service, prompt: str | list[int], **more: object) -> Job:
-    await (job := service.start(KEY, Generate(prompt, policies=POLICY, **more))).finished()
-    return job
+async def turn(service: Service, prompt: str | list[int], **more: object) -> float:
+    """Run a turn, and return the seconds that it took once it had left the queue."""
+    began, request = time.perf_counter(), Generate(prompt, policies=POLICY, **more)
+    [reply] = await whole(service.start(lambda job: service.replies.generate(job, KEY, request), "", 0))
+    return time.perf_counter() - began - reply.done.timing.queue_seconds
 
 
 def fill_vectors(service: Service) -> None:
     """Embedding a million tokens takes minutes. Random vectors cost as much to load and to search."""
-    conversation, recaller = service.memory.named[KEY].conversation, service.toolkit.recaller
+    session, recaller = service.memory.named[KEY].session, service.toolkit.recaller
     size, chance = len(recaller.embedder.embed("query", "a")[0]), np.random.default_rng(0)
-    chunks = Index().following(service.toolkit.vocabulary, source_of(conversation.state)).chunks
-    vectors = (chance.integers(-127, 127, (len(chunk), size), np.int8) for chunk in chunks)
+    segments = Index().following(service.toolkit.vocabulary, corpus_of(session.state)).segments
+    vectors = (chance.integers(-127, 127, (len(segment), size), np.int8) for segment in segments)
     filled = (
-        replace(chunk, vectors=own, scales=np.full(len(chunk), 1 / 1440, "f4"))
-        for chunk, own in zip(chunks, vectors, strict=True)
+        replace(segment, vectors=own, scales=np.full(len(segment), 1 / 1440, "f4"))
+        for segment, own in zip(segments, vectors, strict=True)
     )
-    conversation.index = Index(tuple(filled))
+    session.index = Index(tuple(filled))
 
 
 def show(name: str, times: list[float]) -> None:
@@ -76,18 +78,15 @@ async def measure(flags: argparse.Namespace, settings: Settings) -> None:
             fill_vectors(service)
         await turn(service, "Who is Darcy?")
         show("the first look-up ever, which indexes all", look_ups)
-        recalls = [(await turn(service, fact.question)).turn.request.recall for fact in facts]
+        found = 0
+        for fact in facts:
+            await turn(service, fact.question)
+            last = service.memory.named[KEY].session.state.log.events[-1]
+            found += last.kind == "recall" and fact.statement in model.tokenizer.decode(last.tokens)
         show("a question", look_ups[1:])
-        found = sum(
-            fact.statement in model.tokenizer.decode(each.tokens)
-            for fact, each in zip(facts, recalls, strict=True)
-            if each
-        )
-        print(
-            f"facts found: {found} of 20; the index has {service.memory.named[KEY].conversation.index.nbytes >> 20} MiB"
-        )
-        reads = [(await turn(service, tokens[at : at + 32], may_recall=False)).turn for at in range(0, 640, 32)]
-        show("reading 32 tokens", [each.ended_at - each.began_at for each in reads])
+        print(f"facts found: {found} of 20; the index has {service.memory.named[KEY].session.index.nbytes >> 20} MiB")
+        reads = [await turn(service, tokens[at : at + 32], may_recall=False) for at in range(0, 640, 32)]
+        show("reading 32 tokens", reads)
         await turn(service, "Who is Darcy?")
     look_ups.clear()
     for fact in facts[:RESTARTS]:

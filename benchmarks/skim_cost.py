@@ -6,20 +6,21 @@ python benchmarks/skim_cost.py novel.txt play.txt --policy sink:window=256 --pol
 import argparse
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from kvkeep.conversation.skimming import default_skim, unpinned
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.engine.engine import Engine
-from kvkeep.engine.request import TurnRequest
-from kvkeep.engine.session import Session
+from kvkeep.engine.log import Log, Switch
+from kvkeep.engine.plan import plan_turn
 from kvkeep.engine.turn import Turn
 from kvkeep.models.load import Model, load_model
 from kvkeep.policies.base import Policy
 from kvkeep.policies.registry import Registry
+from kvkeep.session.skims import default_skim, unpinned
 from kvkeep.spans import total
 from kvkeep.text.files import read_text
 
@@ -28,13 +29,12 @@ SCORED = 128
 
 def predictions(model: Model, tokens: Sequence[int], policy: Policy, skim: int) -> torch.Tensor:
     """The logprobs [SCORED, vocabulary] of the last tokens, after reading or skimming those before."""
-    session, rows, before = Session(), [], len(tokens) - SCORED
+    rows, before = [], len(tokens) - SCORED
     skims = unpinned([(0, before - skim)], policy, ()) if 0 < skim < before else []
-    Engine(model).run([Turn(model, session, TurnRequest(tokens[:before], policy, skims=skims))])
-    observed = TurnRequest(
-        tokens[before:], policy, observer=lambda _, logits: rows.append(torch.tensor(logits)), observe_after=0
-    )
-    Engine(model).run([Turn(model, session, observed)])
+    switch = Switch(0, policy.resolve(model.shape.context, has_shares=bool(model.shares)), shares=model.shares)
+    turn = Turn(model, replace(plan_turn(model.shape, Log(), None, switch, tokens, skims=skims), observe_from=before))
+    turn.observer = lambda _, logits: rows.append(torch.tensor(logits))
+    Engine(model).run([turn])
     return torch.cat(rows).log_softmax(-1)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from kvkeep.engine.writing import Writer
+from kvkeep.engine.writer import Writer
 
 
 @contextlib.contextmanager

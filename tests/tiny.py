@@ -12,11 +12,14 @@ import torch
 import transformers
 
 from kvkeep.engine.engine import Engine
-from kvkeep.engine.request import TurnRequest
-from kvkeep.engine.session import Session
+from kvkeep.engine.log import Switch
+from kvkeep.engine.plan import Generation, plan_turn
+from kvkeep.engine.reader import copy_of
 from kvkeep.engine.turn import Turn
 from kvkeep.models.load import load_model
 from kvkeep.policies.registry import Registry
+from kvkeep.session.live import LiveSession
+from kvkeep.session.state import State
 
 POLICIES = Registry()
 POSITIONAL = ["full", "window:window=7", "sink:first=3,window=9", "block:start=5,size=4,window=6"]
@@ -121,10 +124,56 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(len(SPECIAL), VOCABULARY, count).tolist()
 
 
-def new_turn(model, session, prompt, policy, **options):
-    policy = POLICIES.parse(policy) if isinstance(policy, str) else policy
-    options = {"ignore_eos": True, "logprobs": True} | options
-    return Turn(model, session or Session(), TurnRequest(prompt, policy, **options))
+class Session(LiveSession):
+    """A session without messages, for tests of the engine."""
+
+    @property
+    def log(self):
+        return self.state.log
+
+    @property
+    def figures(self):
+        return self.state.cache
+
+    @property
+    def loaded(self):
+        return self.cache.loaded
+
+    def copy(self):
+        copy = Session(self.state)
+        copy.cache = self.cache and copy_of(self.cache)
+        return copy
+
+
+def new_turn(
+    model,
+    session,
+    prompt,
+    policy,
+    rebuild=False,
+    pins=None,
+    skims=(),
+    roles=(),
+    recall=None,
+    observer=None,
+    **generation,
+):
+    """The turn's `session` takes its result when it ends."""
+    session, policy = session or Session(), POLICIES.parse(policy) if isinstance(policy, str) else policy
+    log, policy = session.log, policy.resolve(model.shape.context, has_shares=bool(model.shares))
+    pins = log.pins_before(len(log.tokens)) if pins is None else pins
+    switch = Switch(
+        0, policy, "rebuild" if rebuild else "switch", model.shares if policy.wants_calibration else None, pins
+    )
+    generation = Generation(**{"ignore_eos": True, "logprobs": True} | generation)
+    plan = plan_turn(model.shape, log, session.figures, switch, prompt, generation, roles, skims)
+    plan = dataclasses.replace(plan, observe_from=len(log.tokens) + 1) if observer else plan
+    turn = Turn(model, plan.with_recall(recall) if recall else plan)
+    turn.session, turn.observer = session, observer
+    turn.on_leave = lambda: session.take_back(turn, turn.state and State(turn.log, cache=turn.state))
+    session.lend_to(turn)
+    session.hand_over()
+    return turn
 
 
 def run(model, prompt, policy, session=None, **options):
@@ -146,7 +195,7 @@ def logprobs(model, tokens, policy, session=None):
 
 def held(session):
     """The read indices in each head."""
-    contents = session.reader.cache.contents()
+    contents = session.loaded.cache.contents()
     return [each.tolist() for each in np.split(contents.all_read_indices(), contents.counts.cumsum()[:-1])]
 
 

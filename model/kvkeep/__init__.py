@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from kvkeep.errors import InputError, KvkeepError
 
 if TYPE_CHECKING:
-    from kvkeep.conversation.results import Delta, Reply, ScoreReply
+    from kvkeep.evaluation.check.conformance import check_policy
     from kvkeep.policies.base import ScoredPolicy
     from kvkeep.policies.entries import Entries
-    from kvkeep.quality.conformance import check_policy
-    from kvkeep.runtime.running import Stream
     from kvkeep.runtime.runtime import Runtime, load
     from kvkeep.runtime.session import Session
+    from kvkeep.runtime.stream import Stream
+    from kvkeep.session.results import Delta, Reply, ScoreReply
 
 __all__ = [
     "Delta",
@@ -29,11 +29,11 @@ __all__ = [
     "load",
 ]
 _MODULES = {
-    "conversation.results": ("Delta", "Reply", "ScoreReply"),
+    "session.results": ("Delta", "Reply", "ScoreReply"),
     "policies.base": ("ScoredPolicy",),
     "policies.entries": ("Entries",),
-    "quality.conformance": ("check_policy",),
-    "runtime.running": ("Stream",),
+    "evaluation.check.conformance": ("check_policy",),
+    "runtime.stream": ("Stream",),
     "runtime.runtime": ("Runtime", "load"),
     "runtime.session": ("Session",),
 }

@@ -1,9 +1,16 @@
 """Arithmetic on ranges of positions."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Annotated
 
-Span = tuple[int, int]  # [start, end) in positions
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+Position = Annotated[int, Field(ge=0, lt=1 << 32)]  # the bounds are checked when a saved session is read
+Span = tuple[Position, Position]  # [start, end)
+Spans = Annotated[tuple[Span, ...], Field(fail_fast=True)]
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
@@ -44,3 +51,10 @@ def total(spans: Iterable[Span]) -> int:
 def clipped(spans: Iterable[Span], position: int) -> tuple[Span, ...]:
     """The parts of the spans that lie before `position`."""
     return tuple((start, min(end, position)) for start, end in spans if start < position)
+
+
+def common_start(one: Sequence[int] | NDArray[np.int64], other: Sequence[int] | NDArray[np.int64]) -> int:
+    """The length of the longest start that two sequences have in common."""
+    length = min(len(one), len(other))
+    differs = np.asarray(one[:length]) != np.asarray(other[:length])
+    return int(differs.argmax()) if differs.any() else length

@@ -9,7 +9,6 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from kvkeep.conversation.fields import describe_fault
 from kvkeep.errors import (
     ContextError,
     InputError,
@@ -22,6 +21,7 @@ from kvkeep.errors import (
     PositionError,
     UnknownPinError,
 )
+from kvkeep.session.fields import describe_fault
 from kvkeep_server.store.base import ConflictError, StoreError
 
 logger = logging.getLogger("kvkeep")
@@ -31,6 +31,14 @@ TYPES = {
     404: "not_found_error",
     409: "conflict_error",
     429: "rate_limit_error",
+}
+INPUT_ERRORS: dict[type[InputError], tuple[int, str]] = {
+    LimitError: (413, "limit_exceeded"),
+    ContextError: (400, "context_length_exceeded"),
+    PositionError: (409, "wrong_position"),
+    UnknownPinError: (404, "unknown_pin"),
+    OtherModelError: (409, "other_model"),
+    MissingPolicyError: (409, "missing_policy"),
 }
 
 
@@ -64,6 +72,10 @@ class OverflowApiError(ApiError):
     """An `OverflowingError`, for which the /v1 routes have OpenAI's code."""
 
 
+def long_lane_full() -> ApiError:
+    return ApiError(429, "queue_full", "too many long prompts are waiting; try again shortly", retry=True)
+
+
 def as_api_error(error: BaseException) -> ApiError:
     """Convert any error to the one that the client gets. If the server is at fault, log the cause too."""
     if isinstance(error, PolicyError | ModelError | StoreError) and not isinstance(error, ConflictError):
@@ -71,22 +83,10 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
-        case LimitError():
-            return ApiError(413, "limit_exceeded", str(error), error.param)
-        case ContextError():
-            return ApiError(400, "context_length_exceeded", str(error), error.param)
-        case PositionError():
-            return ApiError(409, "wrong_position", str(error), error.param)
-        case UnknownPinError():
-            return ApiError(404, "unknown_pin", str(error), error.param)
         case OverflowingError():
             return OverflowApiError(400, "invalid_input", str(error), error.param)
-        case OtherModelError():
-            return ApiError(409, "other_model", str(error), error.param)
-        case MissingPolicyError():
-            return ApiError(409, "missing_policy", str(error), error.param)
         case InputError():
-            return ApiError(400, "invalid_input", str(error), error.param)
+            return ApiError(*INPUT_ERRORS.get(type(error), (400, "invalid_input")), str(error), error.param)
         case RequestValidationError():
             return _invalid(error)
         case HTTPException():

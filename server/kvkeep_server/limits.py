@@ -1,6 +1,6 @@
 """The fixed limits on a request. docs/api.md states them."""
 
-from kvkeep.conversation.requests import Generate
+from kvkeep.engine.plan import Generation
 from kvkeep.errors import check_limit
 
 BODY_BYTES = 8 << 20
@@ -15,8 +15,8 @@ MESSAGES = 32_768
 QUERY_CHARACTERS = 16_384
 
 
-def check_generation(request: Generate) -> None:
-    """The limits that need no tokeniser."""
-    check_limit("max_tokens", request.max_tokens or 0, MAX_TOKENS, "tokens", "lower it, and go on in another turn")
-    check_limit("stop", len(request.stop), STOP_STRINGS, "strings", "send fewer")
-    check_limit("stop", max(map(len, request.stop), default=0), STOP_CHARACTERS, "characters", "shorten it")
+def check_generation(generation: Generation) -> None:
+    """Check the limits that need no tokeniser."""
+    check_limit("max_tokens", generation.max_tokens, MAX_TOKENS, "tokens", "lower it, and go on in another turn")
+    check_limit("stop", len(generation.stop), STOP_STRINGS, "strings", "send fewer")
+    check_limit("stop", max(map(len, generation.stop), default=0), STOP_CHARACTERS, "characters", "shorten it")

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
-from kvkeep.conversation.planned import PromptCounts
-from kvkeep.engine.turn import Token, Turn
+from kvkeep.engine.turn import Turn
+from kvkeep.engine.writer import Token
+from kvkeep.session.plan import PromptCounts
 
 OUTCOMES = ("finished", "aborted", "refused", "overloaded", "failed")
 TOKEN_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5)
@@ -51,9 +52,6 @@ class Metrics:
             registry=self.registry,
         )
 
-    def meter(self, policy: str, arrived_at: float) -> "Meter":
-        return Meter(self, policy, arrived_at)
-
     def count_request(self, status: int) -> None:
         outcome = {499: "aborted", 429: "overloaded", 503: "overloaded"}.get(status)
         self.requests.labels(outcome or ("finished" if status < 400 else "refused" if status < 500 else "failed")).inc()
@@ -81,11 +79,11 @@ class Meter:
         metrics.prompt_tokens.labels(self._policy).inc(prompt.read)
         metrics.reused_tokens.labels(self._policy).inc(prompt.cached)
         metrics.skimmed_tokens.labels(self._policy).inc(prompt.skimmed)
-        metrics.recalled_tokens.labels(self._policy).inc(len(turn.request.recall.tokens) if turn.request.recall else 0)
+        metrics.recalled_tokens.labels(self._policy).inc(len(turn.plan.recall.tokens) if turn.plan.recall else 0)
         metrics.drafted_tokens.labels(self._policy).inc(turn.drafted)
         metrics.drafts_kept.labels(self._policy).inc(turn.drafts_kept)
         metrics.queue_time.observe(turn.began_at - self._arrived_at)
-        self._count_evicted(turn.evicted)
+        self._count_evicted(turn.state.evicted - turn.plan.evicted_before if turn.state else 0)
         if turn.outcome in ("stop", "length"):
             metrics.whole_turn.labels(self._policy).observe(turn.ended_at - self._arrived_at)
 

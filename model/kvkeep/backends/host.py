@@ -1,4 +1,4 @@
-"""K/V in main memory: the CPU backend's caches, and every backend's snapshots."""
+"""K/V in main memory: the CPU backend's caches."""
 
 import contextlib
 import mmap
@@ -37,7 +37,7 @@ class HostSlab:
     def __init__(self, backend: Backend, slots: int) -> None:
         memory = allocate(slots * backend.slot_bytes, is_sparse=True)
         self._rows = memory.view(numpy_type(backend.precision.kv)).reshape(slots, 2, backend.row_length)
-        self.address, self.nbytes = memory.ctypes.data, memory.nbytes
+        self.address = memory.ctypes.data
 
     def read(self, slots: Integers) -> Tensor:
         return torch.from_numpy(self._rows.take(slots, axis=0))

@@ -11,8 +11,8 @@ import numpy as np
 
 from kvkeep.backends.base import Backend, Chunk, Integers, Slab
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.entry_tensors import SessionFacts
 from kvkeep.cache.pinned import Pinned
-from kvkeep.cache.showing import Source
 from kvkeep.policies.base import Policy
 
 
@@ -43,7 +43,7 @@ class Cache(ABC):
         """Whether it can stage tokens of which only the first few may be accepted."""
         return True
 
-    def make_room(self, source: Source) -> None:  # noqa: B027
+    def make_room(self, session: SessionFacts) -> None:  # noqa: B027
         """Call it before `stage`. A cache that evicts in batches does so now, if it is full."""
 
     def stage(self, tokens: Sequence[int], read_indices: Integers | None = None, has_drafts: bool = False) -> Chunk:
@@ -92,7 +92,7 @@ class Cache(ABC):
     def contents(self) -> Contents: ...
 
     @abstractmethod
-    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, session: SessionFacts) -> None:
         """Take over what this policy keeps of the contents that the `earlier` policy left."""
 
     @abstractmethod

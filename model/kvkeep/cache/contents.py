@@ -5,24 +5,24 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from kvkeep.backends.base import Backend, Integers, Slab
-from kvkeep.backends.host import HostSlab
+from kvkeep.backends.base import Integers, Slab
 
 PIECE_SLOTS = 1024  # K/V is moved this many slots at a time, so that a move needs almost no memory of its own
 
 
 @dataclass(frozen=True)
 class Contents:
-    """Arrays of size `total` list the entries head by head, and within a head oldest first.
+    """A cache's entries. Arrays of size `total` list them head by head, and within a head oldest first.
 
-    The K/V stays in `slab`. If that is a live cache's, it is valid only until the cache next changes: see `copy`.
+    The K/V stays in `slab`, and so is valid only until its cache next changes.
     """
 
     counts: Integers  # [cache_heads] the entries in each head
     read_indices: Integers  # [total], or just one head's if all heads hold the same tokens
-    slab: Slab
-    slots: Integers | None  # [total] where the entries lie in the slab; None if they fill it in order
+    slab: Slab | None  # None for a stored snapshot's, whose K/V is written straight into the cache that it fills
+    slots: Integers  # [total] where the entries lie in the slab
     tokens_read: int
     table_row: int
     rewritten_at: int = 0  # see `Cache.rewritten_at`
@@ -40,19 +40,14 @@ class Contents:
         """The mean over heads, which caches keep a whole number."""
         return self.total // len(self.counts)
 
-    @property
-    def nbytes(self) -> int:
-        """The size of a copy."""
-        assert isinstance(self.slab, HostSlab)
-        arrays = self.read_indices, *self.extras.values(), *self.carried.values()
-        return self.slab.nbytes + sum(array.nbytes for array in arrays)
-
     def all_read_indices(self) -> Integers:
         shared = len(self.read_indices) != self.total
         return np.tile(self.read_indices, len(self.counts)) if shared else self.read_indices
 
-    def all_slots(self) -> Integers:
-        return np.arange(self.total) if self.slots is None else self.slots
+    def rows(self, indexes: Integers | slice = slice(None)) -> Tensor:
+        """Copy out the stored K/V of some of the entries."""
+        assert self.slab
+        return self.slab.read(self.slots[indexes])
 
     def in_every_head(self) -> Integers:
         """The read indices that all heads hold."""
@@ -68,19 +63,21 @@ class Contents:
             self,
             counts=np.diff(indexes.searchsorted(self.counts.cumsum()), prepend=0),
             read_indices=self.all_read_indices()[indexes],
-            slots=self.all_slots()[indexes],
+            slots=self.slots[indexes],
             extras={name: extra.take(indexes, axis=-1) for name, extra in self.extras.items()},
         )
 
-    def copy(self, backend: Backend) -> Self:
-        """Copy the K/V into main memory of its own."""
-        slab = HostSlab(backend, self.total)
-        self.move_to(slab, np.arange(self.total))
-        return replace(self, slab=slab, slots=None)
+    def first(self, count: int) -> "Contents":
+        """The contents after only `count` tokens had been read. Every head must still have all that it has read."""
+        heads = len(self.counts)
+        slots = self.slots.reshape(heads, -1)[:, :count].ravel()
+        return Contents(np.full(heads, count), np.arange(count), self.slab, slots, count, count)
 
     def move_to(self, slab: Slab, targets: Integers) -> None:
         """Write the K/V into these slots. They may be in the same slab, if the entries keep their order."""
-        sources = self.all_slots()
+        if self.slab is None:
+            return
+        sources = self.slots
         if slab is self.slab:
             # In this order, no entry is overwritten before it has been moved.
             order = np.concatenate((np.flatnonzero(targets < sources), np.flatnonzero(targets > sources)[::-1]))

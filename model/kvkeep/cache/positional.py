@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvkeep.backends.base import Backend, Chunk, Integers, Slab
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
-from kvkeep.cache.showing import Source
+from kvkeep.cache.entry_tensors import SessionFacts
 from kvkeep.errors import InputError
 from kvkeep.policies.base import LARGEST, Policy, PositionalPolicy, ScoredPolicy
 
@@ -133,7 +133,7 @@ class PositionalCache(Cache):
         self._order, self._freed = np.arange(self.entries), np.empty(0, np.int64)
         contents.move_to(self.slab, self._slots())
 
-    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, session: SessionFacts) -> None:
         common = contents.in_every_head()
         kept = common[self._stays(common, contents.tokens_read)]
         self.fill(replace(contents, extras={}).only(np.isin(contents.all_read_indices(), kept)))

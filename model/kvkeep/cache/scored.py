@@ -11,8 +11,8 @@ from kvkeep.backends.base import Backend, Chunk, Integers, Slab, Tallies
 from kvkeep.backends.shape import Shape
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
+from kvkeep.cache.entry_tensors import SessionFacts
 from kvkeep.cache.eviction import Survivors, evict
-from kvkeep.cache.showing import Source
 from kvkeep.policies.base import Policy, ScoredPolicy, overrides
 
 
@@ -79,9 +79,9 @@ class ScoredCache(Cache):
     def takes_drafts(self) -> bool:
         return len(self._tallies) <= 1  # see `_staged_tallies`
 
-    def make_room(self, source: Source) -> None:
+    def make_room(self, session: SessionFacts) -> None:
         if self.entries == self.limit:
-            survivors = self._survivors(self.contents(), source)
+            survivors = self._survivors(self.contents(), session)
             self.is_ahead = True
             self._keep(survivors)
 
@@ -171,7 +171,7 @@ class ScoredCache(Cache):
             self._origin = int(contents.carried["origin"][0])
             np.maximum(self._read_indices - self._origin, 0, out=self._positions)
 
-    def inherit(self, contents: Contents, earlier: Policy, source: Source) -> None:
+    def inherit(self, contents: Contents, earlier: Policy, session: SessionFacts) -> None:
         extras, carried = dict(contents.extras), {}
         # Only a sum over all queries means the same under another budget. Other attention is counted anew.
         if (
@@ -183,7 +183,7 @@ class ScoredCache(Cache):
             queries = contents.carried.get("queries", np.empty(0))
             carried["queries"] = queries if queries.shape == self._queries.shape else np.zeros_like(self._queries)
         contents = self._with_new_origin(replace(contents, extras=extras, carried=carried))
-        self._keep(self._survivors(contents, source) if contents.entries > self.limit else Survivors(contents))
+        self._keep(self._survivors(contents, session) if contents.entries > self.limit else Survivors(contents))
 
     def to_reread(self, most: int) -> Integers:
         held = self.held()
@@ -191,9 +191,9 @@ class ScoredCache(Cache):
         candidates = np.union1d(held[self.pinned.covers(held)], newest)
         return self._pinned_and_newest(candidates, min(most, self.limit - self._stride))
 
-    def _survivors(self, contents: Contents, source: Source) -> Survivors:
+    def _survivors(self, contents: Contents, session: SessionFacts) -> Survivors:
         kept, values = evict(
-            self.backend, self.policy, contents, self.pinned.covers(contents.all_read_indices()), source
+            self.backend, self.policy, contents, self.pinned.covers(contents.all_read_indices()), session
         )
         if self.policy.attention_queries != "all":  # the first tally was this eviction's
             kept = replace(kept, extras=kept.extras | {"tallies": kept.extras["tallies"][1:]})

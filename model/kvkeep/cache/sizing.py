@@ -25,7 +25,7 @@ def allocated_bytes(backend: Backend, policy: Policy, entries: int) -> int:
 
 
 def allowance_within(backend: Backend, cache_memory: int) -> int:
-    """The most entries that `auto` may keep: half of the memory, since loading a snapshot takes as much again."""
+    """The most entries that `auto` may keep: half of the memory, since a checkpoint takes as much again."""
     context = backend.shape.context
     entry = allocated_bytes(backend, Auto().resolve(context), context) / context
     entries = int(cache_memory / 2 / entry)

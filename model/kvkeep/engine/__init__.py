@@ -1,1 +1,1 @@
-"""Sessions, turns and the loop that advances them."""
+"""Reads logs into caches and samples tokens, for many turns in one batch."""

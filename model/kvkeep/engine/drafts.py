@@ -12,7 +12,7 @@ LONGEST_REST = 32
 
 
 class Drafter:
-    """It belongs to one turn."""
+    """Proposes one turn's speculative tokens, by n-gram lookup in its log."""
 
     def __init__(self) -> None:
         self._text = bytearray()  # the log's newest tokens, for searching

@@ -16,7 +16,7 @@ DRAFTING_ROWS = 8  # a step has drafts only up to this many tokens in all; beyon
 
 
 class Engine:
-    """Not thread-safe. `EngineThread` runs one for many threads."""
+    """Advances a batch of turns, one forward pass at a time. It is not thread-safe: see `EngineThread`."""
 
     def __init__(self, model: Model, speculate: bool = False) -> None:
         self.model, self._speculate = model, speculate
@@ -44,14 +44,14 @@ class Engine:
 
     def step(self) -> None:
         """Read some tokens of each turn, and sample the next token for each turn that has read all of its own."""
-        plan = self._plan()
+        counts = self._schedule()
         try:
             with self.model.decoder.in_use:
-                drafted = self._read(plan)
-                ready = [turn for turn in plan if not turn.outcome and turn not in drafted and turn.caught_up()]
+                drafted = self._read(counts)
+                ready = [turn for turn in counts if not turn.outcome and turn not in drafted and turn.caught_up()]
                 self._sample(ready, drafted)
         except Exception as error:  # the forward pass itself failed, which all these turns share
-            for turn in plan:
+            for turn in counts:
                 if not turn.outcome:
                     turn.fail(error)
         paused = [turn for turn in self.turns if turn.must_pause]
@@ -59,24 +59,24 @@ class Engine:
         for turn in paused:
             _isolated(turn, turn.pause)
 
-    def _plan(self) -> dict[Turn, int]:
+    def _schedule(self) -> dict[Turn, int]:
         """End the cancelled turns, and decide how many tokens each of the others reads in this step."""
         for turn in self.turns:
             if turn.cancelled:
                 _isolated(turn, turn.abort)
         live = [turn for turn in self.turns if not turn.outcome]
-        foreground = [turn for turn in live if not turn.request.background]
+        foreground = [turn for turn in live if not turn.is_background]
         demands = {turn: demand for turn in foreground or live if (demand := _isolated(turn, turn.demand))}
         counts = self._scheduler.plan(list(demands.values()), keep_short=not foreground)
         return dict(zip(demands, counts, strict=True))
 
-    def _read(self, plan: dict[Turn, int]) -> Drafted:
+    def _read(self, counts: dict[Turn, int]) -> Drafted:
         """Stage a chunk for each turn, read all chunks in one forward pass, and only then add them to the caches.
 
         Chunks with drafts are returned instead, since sampling decides how much of them is kept.
         """
-        most_drafts = max(0, DRAFTING_ROWS - sum(plan.values())) // max(1, len(plan)) if self._speculate else 0
-        staged = ((turn, _isolated(turn, turn.stage, count, most_drafts)) for turn, count in plan.items() if count)
+        most_drafts = max(0, DRAFTING_ROWS - sum(counts.values())) // max(1, len(counts)) if self._speculate else 0
+        staged = ((turn, _isolated(turn, turn.stage, count, most_drafts)) for turn, count in counts.items() if count)
         chunks, drafted = {turn: chunk for turn, chunk in staged if chunk}, Drafted()
         if not chunks:
             return drafted
@@ -91,12 +91,12 @@ class Engine:
 
     def _sample(self, turns: list[Turn], drafted: Drafted) -> None:
         for turn in turns:
-            if not turn.request.max_tokens:
+            if not turn.plan.generation.max_tokens:
                 _isolated(turn, turn.finish, "length")
         turns = [turn for turn in turns if not turn.outcome]
-        if not (
-            rows := [*(turn.reader.hidden for turn in turns), *(row for _, own in drafted.values() for row in own)]
-        ):
+        rows: list[Floats | None] = [turn.reader.hidden for turn in turns if turn.reader]
+        rows += [row for _, own in drafted.values() for row in own]
+        if not rows:
             return
         logits, first = self.model.decoder.logits(np.array(rows)), len(turns)
         for turn, row in zip(turns, logits, strict=False):

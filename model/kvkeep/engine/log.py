@@ -3,11 +3,14 @@
 from array import array
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
+from typing import Annotated, Literal, NamedTuple
 
-from kvkeep.models.shares import Shares
-from kvkeep.policies.base import Policy
-from kvkeep.spans import Span, clipped
+from pydantic import Field
+
+from kvkeep.models.shares import Share, Shares
+from kvkeep.policies.base import LARGEST, Policy, SavedPolicy
+from kvkeep.spans import Position, Span, Spans, clipped
 
 
 @dataclass(frozen=True)
@@ -17,13 +20,13 @@ class Switch:
     A rebuild reads the stream from its start under them, without the earlier recalls and skims.
     """
 
-    at: int
-    policy: Policy
-    rebuild: bool = False
+    at: Position
+    policy: SavedPolicy
+    kind: Literal["switch", "rebuild"] = "switch"
     # If the policy asked for the model's calibrated shares: those, or an empty tuple if it had none.
-    shares: Shares | None = None
-    pins: tuple[Span, ...] = ()  # all that requests have pinned, in order. Some may still be to come.
-    question: tuple[Span, ...] = ()  # the open question, which is pinned only until the next one
+    shares: Annotated[tuple[Share, ...], Field(fail_fast=True)] | None = None
+    pins: Spans = ()  # all that requests have pinned, in order. Some may still be to come.
+    question: Spans = ()  # the open question, which is pinned only until the next one
     lists_question: bool = field(default=False, compare=False)  # its request pinned it, so it is listed among the pins
 
     @property
@@ -35,17 +38,19 @@ class Switch:
 class Recall:
     """Before position `at`, `tokens` are read: the text of `spans`, and whatever frames it."""
 
-    at: int
-    spans: tuple[Span, ...]
-    tokens: "array[int]"
+    at: Position
+    spans: Spans
+    tokens: Annotated[tuple[Position, ...], Field(fail_fast=True)]
+    kind: Literal["recall"] = "recall"
 
 
 @dataclass(frozen=True)
 class Skim:
     """The positions from `at` to `end` are passed over without being read."""
 
-    at: int
-    end: int
+    at: Position
+    end: Position
+    kind: Literal["skim"] = "skim"
 
     @property
     def span(self) -> Span:
@@ -58,20 +63,20 @@ Event = Switch | Recall | Skim
 class RoleStart(NamedTuple):
     """From position `at` on, the tokens belong to a message with this role."""
 
-    at: int
-    role: str
+    at: Position
+    role: Literal["system", "user", "assistant", "tool"]
 
 
 class TurnEnd(NamedTuple):
     """How a turn left the log. A rewind to this position restores it."""
 
-    position: int
-    events: int  # the number in the log
-    unread: int  # the last tokens, which the cache had not read yet
+    position: Position
+    events: Position  # the number in the log
+    unread: Position  # the last tokens, which the cache had not read yet
 
 
 class LogSize(NamedTuple):
-    """The length of each of a log's lists. It marks a moment in the log's growth."""
+    """The length of each of a log's lists, which marks a moment in the log's growth."""
 
     tokens: int = 0
     events: int = 0
@@ -81,9 +86,10 @@ class LogSize(NamedTuple):
 
 @dataclass
 class Log:
-    """Events are in the order in which they apply. The first is a rebuild at position 0.
+    """A stream of tokens, and the events that affect its cache. Only the turn that made a log changes it.
 
-    Their positions rise, except that a rebuild's skims may lie before the position at which it was asked for.
+    Events are in the order in which they apply, and the first is a rebuild at position 0. Their positions rise, except
+    that a rebuild's skims may lie before the position at which it was asked for.
     """
 
     tokens: "array[int]" = field(default_factory=lambda: array("I"))
@@ -96,18 +102,27 @@ class Log:
         return LogSize(len(self.tokens), len(self.events), len(self.roles), len(self.turn_ends))
 
     @property
+    def nbytes(self) -> int:
+        """Roughly the size of a copy, whose lists share their items with this log."""
+        return 4 * len(self.tokens) + 8 * (len(self.events) + len(self.roles) + len(self.turn_ends))
+
+    @property
     def switch(self) -> Switch | None:
         """The last switch. If the stream was cut short, its pins may reach past the end."""
-        return next((event for event in reversed(self.events) if isinstance(event, Switch)), None)
+        return self.switch_before(len(self.events)) if self.events else None
+
+    def switch_before(self, applied: int) -> Switch:
+        """The switch that holds once so many events have been applied."""
+        return next(event for at in reversed(range(applied)) if isinstance(event := self.events[at], Switch))
 
     @property
     def policy(self) -> Policy | None:
         return switch.policy if (switch := self.switch) else None
 
-    def pins_before(self, position: int) -> tuple[Span, ...]:
+    def pins_before(self, position: int = LARGEST) -> tuple[Span, ...]:
         return clipped(switch.pins, position) if (switch := self.switch) else ()
 
-    def question_before(self, position: int) -> tuple[Span, ...]:
+    def question_before(self, position: int = LARGEST) -> tuple[Span, ...]:
         return clipped(switch.question, position) if (switch := self.switch) else ()
 
     def skims(self, since: int | None = None) -> list[Span]:
@@ -117,20 +132,32 @@ class Log:
 
     @property
     def shares(self) -> Shares | None:
-        """Those that the session has had since its last rebuild. None if no policy has asked for any."""
+        """The shares that the session has had since its last rebuild. None if no policy has asked for any."""
         for event in reversed(self.events):
-            if isinstance(event, Switch) and (event.shares is not None or event.rebuild):
+            if isinstance(event, Switch) and (event.shares is not None or event.kind == "rebuild"):
                 return event.shares
         return None
+
+    def plain_end(self) -> int:
+        """The position up to which reading this log only appends the stream's tokens to the cache."""
+        origin = self.last_rebuild() or 0
+        policy = self.switch_before(origin + 1).policy
+        for event in islice(self.events, origin + 1, None):
+            if event.at >= policy.plain_entries or not isinstance(event, Switch) or event.policy != policy:
+                return min(event.at, policy.plain_entries)
+        return policy.plain_entries
 
     def unread_at(self, end: int) -> int:
         """How many of the last tokens the last turn left unread, if it ended at position `end`."""
         return self.turn_ends[-1].unread if self.turn_ends and self.turn_ends[-1].position == end else 0
 
     def role_at(self, position: int) -> str | None:
-        """None for plain text that comes before any message."""
+        """The role of the message that has this position. None for plain text that comes before any message."""
         index = bisect_right(self.roles, position, key=lambda role: role.at)
         return self.roles[index - 1].role if index else None
+
+    def roles_before(self, position: int) -> list[RoleStart]:
+        return self.roles[: bisect_left(self.roles, position, key=lambda role: role.at)]
 
     def size_at(self, position: int) -> LogSize:
         """The size that the log had when its stream ended at `position`."""
@@ -139,24 +166,25 @@ class Log:
         events = last.events
         while last.position < position and events < len(self.events) and self.events[events].at < position:
             events += 1
-        return LogSize(position, events, bisect_left(self.roles, position, key=lambda role: role.at), turn_ends)
+        return LogSize(position, events, len(self.roles_before(position)), turn_ends) if position else LogSize()
 
     def copy(self, size: LogSize | None = None) -> "Log":
         """Copy the whole log, or its start up to `size`."""
         tokens, events, roles, turn_ends = size or self.size
         return Log(self.tokens[:tokens], self.events[:events], self.roles[:roles], self.turn_ends[:turn_ends])
 
-    def shorten_last_skim(self, is_final: bool) -> None:
-        """Call it after cutting the stream within a turn. If that turn skimmed its newest tokens, they are to be read.
+    def cut(self, size: LogSize, is_final: bool) -> "Log":
+        """Copy the log's start. If that ends within a turn which skimmed its newest tokens, they are to be read.
 
         Unless the cut `is_final`, more text will follow it, and so it is enough that the stream ends after the skim.
         """
-        last, length, policy = self.events[-1] if self.events else None, len(self.tokens), self.policy
-        if not isinstance(last, Skim) or (self.turn_ends and self.turn_ends[-1].events == len(self.events)):
-            return
-        end = length - 2 * (policy.limit or 1 if policy else 1)
-        if last.end >= length or (is_final and last.end > end):
-            self.events[-1:] = [Skim(last.at, end)] if end > last.at else []
+        log = self.copy(size)
+        last, policy = log.events[-1] if log.events else None, log.policy
+        if isinstance(last, Skim) and not (log.turn_ends and log.turn_ends[-1].events == len(log.events)):
+            end = size.tokens - 2 * (policy.limit or 1 if policy else 1)
+            if last.end >= size.tokens or (is_final and last.end > end):
+                log.events[-1:] = [Skim(last.at, end)] if end > last.at else []
+        return log
 
     def truncate(self, size: LogSize) -> None:
         del self.tokens[size.tokens :], self.events[size.events :]
@@ -165,4 +193,4 @@ class Log:
     def last_rebuild(self, since: int = 0, until: int | None = None) -> int | None:
         """The index of the last rebuild among events[since:until]."""
         indexes = reversed(range(since, len(self.events) if until is None else until))
-        return next((index for index in indexes if getattr(self.events[index], "rebuild", False)), None)
+        return next((index for index in indexes if self.events[index].kind == "rebuild"), None)

@@ -28,6 +28,25 @@ class ReadOrder:
         self._recalls: list[Recall | None] = [None]
         self._is_recall = array("b", [False])
 
+    @classmethod
+    def of(cls, log: Log, applied: int) -> "ReadOrder":
+        """The order of a cache that has applied this many of the log's events."""
+        order = cls()
+        for event in log.events[log.last_rebuild(until=applied) : applied]:
+            if isinstance(event, Recall | Skim):
+                order.add(event)
+        return order
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing was recalled or skimmed, so that each read index is a position."""
+        return len(self._positions) == 1
+
+    def copy(self) -> "ReadOrder":
+        order = ReadOrder()
+        vars(order).update({name: runs[:] for name, runs in vars(self).items()})
+        return order
+
     def add(self, event: Recall | Skim) -> None:
         start = self.read_index(event.at)
         if isinstance(event, Skim):
@@ -37,7 +56,7 @@ class ReadOrder:
             self._add_run(start + len(event.tokens), event.at, None)
 
     def read_index(self, position: int) -> int:
-        """For a position that was skimmed, it is that of the next token read."""
+        """Convert a position to a read index. A position that was skimmed gets that of the next token read."""
         return self._index_in_run(bisect_right(self._positions, position) - 1, position)
 
     def read_ranges(self, span: Span) -> list[range]:

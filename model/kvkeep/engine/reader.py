@@ -4,45 +4,20 @@ A new turn, a replay and a rebuild all work this way: the reader catches up with
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
 from kvkeep.backends.base import Backend, Chunk, Floats, Integers
 from kvkeep.cache.base import Cache
-from kvkeep.cache.contents import Contents
+from kvkeep.cache.kinds import new_cache
 from kvkeep.cache.pinned import Pinned
-from kvkeep.cache.positional import PositionalCache
 from kvkeep.cache.scored import ScoredCache
-from kvkeep.cache.sizing import allocated_bytes
 from kvkeep.engine.log import Log, Recall, Switch
 from kvkeep.engine.read_order import RECALLED, ReadOrder
+from kvkeep.engine.snapshot import Loaded, Snapshot, Start, best_start
 from kvkeep.models.shares import Shares
-from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.policies.base import Policy
 from kvkeep.policies.entries import Entries
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A reader's state. It is valid for any log that begins with the tokens and events that the reader had read."""
-
-    position: int
-    applied: int
-    hidden: Floats | None
-    contents: Contents
-
-
-def follow_events(log: Log, applied: int) -> tuple[Switch, ReadOrder]:
-    """The last switch and the read order of a reader that has applied this many of the log's events."""
-    origin, order, switch = log.last_rebuild(until=applied), ReadOrder(), None
-    for event in log.events[origin:applied]:
-        if isinstance(event, Switch):
-            switch = event
-        else:
-            order.add(event)
-    assert switch is not None
-    return switch, order
 
 
 class Reader:
@@ -51,23 +26,38 @@ class Reader:
     Each engine step calls `prepare`, `take` and `accept`, in that order.
     """
 
-    def __init__(self, backend: Backend, log: Log, snapshot: Snapshot | None = None) -> None:
-        """Start at the snapshot, or else with an empty cache at the log's last rebuild."""
+    def __init__(self, backend: Backend, log: Log, start: Start | None = None, takes_cache: bool = False) -> None:
+        """Begin at `start`, or else at the log's last rebuild.
+
+        With `takes_cache`, the reader goes on in the snapshot's own K/V, and so that snapshot must not be used again.
+        """
+        start = start or best_start(log, 0, ())
+        loaded = start.snapshot.loaded if start.snapshot else None
         self.backend, self.log = backend, log
-        self.position = snapshot.position if snapshot else 0  # the next token of the stream to read
-        self.applied = snapshot.applied if snapshot else (log.last_rebuild() or 0) + 1  # the next event to apply
-        self.hidden = snapshot.hidden if snapshot else None  # the last token's final state, which predicts the next
+        self.position = start.position  # the next token of the stream to read
+        self.applied = start.applied  # the next event to apply
+        self.order = loaded.order.copy() if loaded and not start.is_cut else ReadOrder()
+        self.hidden = loaded.hidden if loaded and not start.is_cut else None
         self.restarts = 0  # how often a learned position table has run out since this reader was made
         # Two queues that must be read before the next token of the stream. `_recalled` holds recalled token ids.
         # `_to_reread` holds the read indices of the tokens to read again after a learned position table has run out.
         self._recalled: Sequence[int] = ()
         self._to_reread = np.empty(0, np.int64)
-        switch, self.order = follow_events(log, self.applied)
-        self._switch = switch  # the one that holds now
+        self._switch = log.switch_before(self.applied)  # the one that holds now
         self._has_just_skimmed = False
-        self.cache = self._new_cache(switch.policy, is_plain=not snapshot or "tallies" not in snapshot.contents.extras)
-        if snapshot:
-            self.cache.fill(snapshot.contents)
+        policy = self._switch.policy
+        self.cache = self._cache_from(loaded.cache, start, takes_cache) if loaded else new_cache(backend, policy, False)
+        self._set_pins(self.cache)
+
+    def _cache_from(self, source: Cache, start: Start, takes_cache: bool) -> Cache:
+        policy = self._switch.policy
+        if takes_cache and not start.is_cut:
+            return source
+        slab = source.slab if takes_cache and source.policy.limit == policy.limit else None
+        cache = new_cache(self.backend, policy, isinstance(source, ScoredCache) and not start.is_cut, slab)
+        cache.most_entries = source.most_entries if slab else 0
+        cache.fill(source.contents().first(start.position) if start.is_cut else source.contents())
+        return cache
 
     @property
     def inserted(self) -> int:
@@ -96,18 +86,13 @@ class Reader:
     def evicted(self) -> int:
         return self.cache.tokens_read - self.cache.entries - len(self._to_reread)
 
-    @property
-    def allocated_bytes(self) -> int:
-        return allocated_bytes(self.backend, self.cache.policy, self.cache.most_entries)
-
-    def view(self) -> Snapshot:
-        """A snapshot that shares the cache's K/V. It is valid only until the reader next moves."""
-        assert self.at_rest
-        return Snapshot(self.position, self.applied, self.hidden, self.cache.contents())
-
     def snapshot(self) -> Snapshot:
-        view = self.view()
-        return replace(view, contents=view.contents.copy(self.backend))
+        """The reader's state, with its own K/V. The snapshot is valid only until the reader next moves."""
+        assert self.at_rest
+        cache = self.cache
+        can_cut_back = self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
+        loaded = Loaded(cache, self.order, self.hidden)
+        return Snapshot(self.log, self.position, self.applied, cache.entries, can_cut_back, loaded)
 
     def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
         """Apply the events that are due, and return the most tokens that the next chunk can have.
@@ -124,8 +109,8 @@ class Reader:
         if stop is not None and stop >= self.position:
             end = min(end, stop)
         wanted = len(self._to_reread) or len(self._recalled) or end - self.position
-        if wanted and not self.cache.room(wanted):
-            self._begin_scoring()
+        if wanted and not self.cache.room(wanted):  # `auto` begins to sum attention, in the same slab
+            self._move_to(new_cache(self.backend, self.cache.policy, is_scoring=True, slab=self.cache.slab))
         return self.cache.room(wanted)
 
     def take(self, count: int, drafts: Sequence[int] = ()) -> Chunk:
@@ -161,7 +146,7 @@ class Reader:
 
     @property
     def shares(self) -> Shares | None:
-        """This and the next two methods make the reader its cache's `Source`."""
+        """The session's shares. With the next two methods, this makes the reader its cache's `SessionFacts`."""
         # A log can be replayed by any model with the same tokens, whose heads may be others.
         shares = self._switch.shares
         return shares if len(shares or ()) == self.backend.shape.cache_heads else None
@@ -199,29 +184,13 @@ class Reader:
             self._set_pins(self.cache)
             self.cache.release_unpinned()
             return
-        cache = self._new_cache(policy, is_plain=earlier.entries == earlier.tokens_read <= policy.plain_entries)
-        cache.inherit(earlier.contents(), earlier.policy, self)
-        self.cache = cache
+        is_plain = earlier.entries == earlier.tokens_read <= policy.plain_entries
+        self._move_to(new_cache(self.backend, policy, is_scoring=not is_plain))
 
-    def _begin_scoring(self) -> None:
-        """Hand the slab of `auto`'s plain cache to a scored one. No K/V is copied."""
-        plain = self.cache
-        assert isinstance(plain.policy, ScoredPolicy)
-        scored = ScoredCache(self.backend, plain.policy, plain.slab)
-        self._set_pins(scored)
-        scored.inherit(plain.contents(), plain.policy, self)
-        self.cache = scored
-
-    def _new_cache(self, policy: Policy, is_plain: bool) -> Cache:
-        """`is_plain` says that a policy which sums attention only from some point on has not come to that point."""
-        is_scored = isinstance(policy, ScoredPolicy) and not (is_plain and policy.plain_entries)
-        cache = (
-            ScoredCache(self.backend, cast(ScoredPolicy, policy))
-            if is_scored
-            else PositionalCache(self.backend, policy)
-        )
+    def _move_to(self, cache: Cache) -> None:
         self._set_pins(cache)
-        return cache
+        cache.inherit(self.cache.contents(), self.cache.policy, self)
+        self.cache = cache
 
     def _set_pins(self, cache: Cache) -> None:
         """Convert the pinned positions to read indices, which every recall and skim before them shifts."""
@@ -231,3 +200,10 @@ class Reader:
             by_policy.append(range(start, start + sum(map(len, order.read_ranges(span)))))
         by_request = (indices for span in self._switch.all_pins for indices in order.read_ranges(span))
         cache.pinned = Pinned(by_policy, by_request)
+
+
+def copy_of(snapshot: Snapshot) -> Snapshot:
+    """Copy a snapshot together with its K/V."""
+    assert snapshot.loaded
+    start = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
+    return Reader(snapshot.loaded.cache.backend, snapshot.log, start).snapshot()

@@ -75,10 +75,8 @@ class Sampler:
         settings, logits = self._settings, logits.copy()
         logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         tokens, counts = np.array(list(self._counts), np.int64), np.array(list(self._counts.values()))
-        repeated, ratio = (
-            np.concatenate((self._earlier[self._earlier < len(logits)], tokens)),
-            settings.repetition_penalty,
-        )
+        repeated = np.concatenate((self._earlier[self._earlier < len(logits)], tokens))
+        ratio = settings.repetition_penalty
         logits[repeated] = np.where(logits[repeated] > 0, logits[repeated] / ratio, logits[repeated] * ratio)
         logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
         return logits

@@ -1,265 +1,243 @@
-"""One turn in the engine: it adds a prompt to a session's log, waits until that is read, and then samples tokens."""
+"""One turn in the engine: it reads a plan's log from some start, and then samples tokens."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from kvkeep.backends.base import Chunk, Floats
-from kvkeep.engine.copying import Copier
+from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.engine.cache_state import CacheState
 from kvkeep.engine.drafts import Drafter
-from kvkeep.engine.log import Event, Log, Skim, Switch, TurnEnd
-from kvkeep.engine.reader import Reader
-from kvkeep.engine.request import TurnRequest, checked, peak_bytes, session_pins, session_shares
+from kvkeep.engine.log import Log, Skim, Switch, TurnEnd
+from kvkeep.engine.plan import Generation, TurnPlan, plan_turn
+from kvkeep.engine.reader import Reader, copy_of
 from kvkeep.engine.scheduler import Demand
-from kvkeep.engine.session import CacheState, Session
-from kvkeep.engine.writing import Writer, Written
+from kvkeep.engine.scorer import Scorer
+from kvkeep.engine.snapshot import Loaded, Snapshot, Start, best_start
+from kvkeep.engine.writer import Token, Writer
 from kvkeep.models.load import Model
-from kvkeep.policies.base import LARGEST, Opening
-from kvkeep.spans import Span
+from kvkeep.policies.base import Policy
 
 OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
 Outcome = Literal["stop", "length", "aborted", "failed"]
-
-
-@dataclass(frozen=True, slots=True)
-class Token:
-    id: int
-    text: str  # the text that is ready to show; it may be empty, or include text held back from earlier tokens
-    entries: int
-    evicted: int  # by this turn so far
-    time: float
-    logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()
-    own_text: str = ""  # what this token adds to the text, whether or not a stop string holds it back or cuts it off
-    is_last: bool = False
+# Receives a position, and the logits [rows, vocabulary] that predict the tokens from there on. It must copy what it
+# keeps.
+Observer = Callable[[int, Floats], None]
 
 
 class Turn:
-    """One request on a session, as the engine runs it.
+    """Runs a plan on a log and a cache of its own, so that a turn which fails leaves nothing to undo.
 
-    The constructor only validates the request; the session is not changed until `begin`. The callbacks run on the
+    Its owner sets the attributes of the first group before the turn is added to the engine. The callbacks run on the
     engine's thread.
 
     A turn pauses, and leaves the engine, once its reply has `granted_tokens`. Its owner then finds more memory, raises
-    that number and adds the turn again. If the session's cache was dropped meanwhile, the turn replays the log.
+    that number and adds the turn again. If its reader was dropped meanwhile, it replays its log from `start`.
     """
 
-    def __init__(self, model: Model, session: Session, request: TurnRequest) -> None:
-        self.model, self.session = model, session
-        self.shares = session_shares(model, session, request.rebuild) if request.policy.wants_calibration else None
-        first = request.first if session.first is None else session.first
-        self.policy = request.policy.resolve(model.shape.context, Opening(first), has_shares=bool(self.shares))
-        self.request = checked(model, session, request, self.policy)
+    def __init__(self, model: Model, plan: TurnPlan) -> None:
+        self.model, self.plan, self.log = model, plan, plan.log.copy()
+        self.start: Start = best_start(self.log, 0, ())
+        self.takes_cache = False  # see `Reader`
+        self.relative: Turn | None = None  # a running turn, whose cache it copies if that is the better start
+        self.granted_tokens = plan.generation.max_tokens
+        self.is_background = False  # it runs only while no other turn does
+        self.scorer = None if plan.observe_from is None else Scorer(plan.log.tokens, plan.generation.top_logprobs)
+        self.observer: Observer | None = self.scorer
+        # A cache that can be cut back is its own checkpoint, so a copy is needed only from where that ends.
+        self.checkpoint_at = max(plan.checkpoint_at, self.log.plain_end()) if plan.checkpoint_at else None
+        self.checkpoint: Snapshot | None = None  # an earlier turn's, until this turn takes a new one
+        self.copies_at: set[int] = set()  # positions at which `on_copy` gets a copy of the cache
+        self.on_copy: Callable[[Snapshot], None] | None = None
         self.on_token: Callable[[Token], None] | None = None
-        self.on_end: Callable[[], object] | None = None
-        self.on_pause: Callable[[], object] | None = None
+        self.on_leave: Callable[[], object] | None = None  # when it pauses or ends
+        self.cancelled = False  # any thread may set it
+
+        self.reader: Reader | None = None
         self.tokens: list[Token] = []
-        self.granted_tokens = self.request.max_tokens
-        self._state_at_pause: CacheState | None = None  # until it generates again
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
-        self.is_kept = False  # True once the turn has ended and all or part of it stays in the session's log
-        self.cancelled = False  # any thread may set it
-        self.restarts = 0
-        self.drafted = self.drafts_kept = 0  # tokens
-        self.has_drafts = False  # in the chunk that it has staged
+        self.state: CacheState | None = None  # at its last pause or its end. None if it leaves no trace.
         self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
-        self.skims: list[Span] = []  # what it passes over from there on, while replaying earlier turns too
-        self.copier = Copier(request.checkpoint_at, request.shares_checkpoint)
-        self._log, self.size_before = session.log, session.log.size
-        self.start = self.size_before.tokens  # the prompt's first position
+        self.skims: list[tuple[int, int]] = []  # what it passes over from there on, in earlier turns too
+        self.restarts = self.drafted = self.drafts_kept = 0
+        self.has_drafts = False  # in the chunk that it has staged
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
-        self._before = session.first, session.state
-        self._evicted_before = session.state.evicted if session.state and not request.rebuild else 0
+        self._observed = plan.observe_from or 0
 
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
 
     @property
-    def met_stop_string(self) -> bool:
-        return bool(self.tokens) and self._writer.met_stop_string
+    def _reader(self) -> Reader:
+        assert self.reader
+        return self.reader
 
-    @property
-    def reader(self) -> Reader:
-        assert self.session.reader
-        return self.session.reader
+    def snapshot(self) -> Snapshot | None:
+        """The turn's own cache, if it can be used. While the turn runs, only the engine's thread may call this."""
+        reader = self.reader
+        return reader.snapshot() if reader and reader.at_rest and reader.position else None
 
-    @property
-    def evicted(self) -> int:
-        """The number of entries that this turn evicted. Valid only after the turn has ended."""
-        state = self.session.state
-        return 0 if state is None or state is self._before[1] else max(0, state.evicted - self._evicted_before)
-
-    def branch(self) -> Session:
-        """A copy of the session from before this turn, which shares the checkpoint. Any thread may call it."""
-        return Session(self._log.copy(self.size_before), *self._before, resume=self.copier.shared)
+    def release(self) -> None:
+        """Let go of all K/V, once the turn has ended."""
+        self.reader = self.checkpoint = self.relative = None
+        self.start = self.start._replace(snapshot=None)
 
     def peak_bytes(self, reply_tokens: int | None = None) -> int:
-        """The most that the session allocates until the reply has so many tokens. Default: those granted."""
-        to_come = (self.granted_tokens if reply_tokens is None else reply_tokens) - len(self.tokens)
-        request = TurnRequest([], self.policy) if self.tokens else self.request
-        return peak_bytes(self.model, self.session, request, self.policy, to_come)
+        """The most that the turn allocates, checkpoint included, until its reply has so many tokens.
+
+        The default is the tokens that it has been granted.
+        """
+        backend, reader, context = self.model.backend, self.reader, self.model.shape.context
+        end = len(self.plan.log.tokens) + (self.granted_tokens if reply_tokens is None else reply_tokens)
+        start = Start(reader.position, reader.applied, reader.cache.entries) if reader else self.start
+        position, applied, entries = start[:3]
+        policy = self.log.switch_before(applied).policy
+        taken = self.start.snapshot.nbytes if self.takes_cache and self.start.snapshot else 0
+        peak = allocated_bytes(backend, policy, reader.cache.most_entries) if reader else taken
+        for event in (*self.log.events[applied:], Switch(end, policy)):
+            position, entries = event.at, entries + event.at - position
+            if isinstance(event, Switch):
+                may_restart = backend.shape.learned_positions and position > context
+                peak = max(peak, allocated_bytes(backend, policy, entries + may_restart * (context // 2)))
+                entries, policy = min(entries, policy.limit or entries), event.policy
+            else:
+                entries += event.at - event.end if isinstance(event, Skim) else len(event.tokens)
+        takes_checkpoint = self.checkpoint_at is not None and self.checkpoint_at < end
+        return peak + max(self.checkpoint.nbytes if self.checkpoint else 0, peak * takes_checkpoint)
+
+    # ---- The engine calls these. ----
+
+    def begin(self) -> None:
+        """Start to read, or go on after a pause."""
+        if not self.reader:
+            other = best_start(self.log, self.plan.latest_start, [self.relative.snapshot() if self.relative else None])
+            if other.position > self.start.position:
+                self.start, self.takes_cache = other, False
+            self.reader = Reader(self.model.backend, self.log, self.start, self.takes_cache)
+            self.start, self.relative = self.start._replace(snapshot=None), None  # so that their K/V can be freed
+        if self.tokens:
+            return
+        plan, reader, self.began_at = self.plan, self.reader, time.perf_counter()
+        self.reused, self.skims = reader.position, self.log.skims(reader.applied)
+        self._stop_at = max(plan.read_end, self.log.events[-1].at) if plan.unread else None
+        self._writer, self._drafter = Writer(self.model, plan.generation, self.log.tokens, plan.policy.limit), Drafter()
+        wanted = {*self.copies_at, -1 if self.checkpoint_at is None else self.checkpoint_at}
+        reached = (at for at in wanted if not any(start < at <= end for start, end in self.skims))
+        self._pauses = sorted(at for at in reached if at >= reader.position)
+
+    def demand(self) -> Demand:
+        """Say how much the turn could read in the next step. A room of 0 means that it has read everything."""
+        reader, pauses = self._reader, self._pauses
+        room, read_end = 0, len(self.log.tokens) - self.plan.unread
+        # A copy is taken only where the reader goes on afterwards, since otherwise the cache itself is as good.
+        while pauses and pauses[0] < read_end and not (room := reader.prepare(pauses[0], before_events=True)):
+            self._copy_at(pauses.pop(0))
+        room = room or reader.prepare(self._stop_at)
+        return Demand(room, reader.backlog, reader.cache.entries, is_generating=bool(self.tokens) and room == 1)
+
+    def _copy_at(self, position: int) -> None:
+        reader = self._reader
+        if position != reader.position or not position:
+            return
+        if position == self.checkpoint_at:
+            self.checkpoint = None  # first, so that two are never in memory at once
+        copy = copy_of(reader.snapshot())
+        if position == self.checkpoint_at:
+            self.checkpoint, self.checkpoint_at = copy, None
+        if self.on_copy and position in self.copies_at:
+            self.on_copy(copy)
+
+    def stage(self, count: int, most_drafts: int) -> Chunk:
+        reader, drafts = self._reader, list[int]()
+        if most_drafts and self.tokens and reader.backlog == 1 and reader.cache.takes_drafts:
+            room = [self.granted_tokens - len(self.tokens) - 1, *(at - len(self.log.tokens) for at in self._pauses[:1])]
+            drafts = self._drafter.draft(self.log.tokens, min(most_drafts, *room))
+        restarts, chunk = reader.restarts, reader.take(count, drafts)
+        self.has_drafts = bool(drafts) and not reader.inserted
+        is_replaying = reader.backlog > 1 if self.tokens else reader.position < self.plan.prompt_start - 1
+        if not is_replaying or (self.plan.is_rebuild and not self.tokens):
+            self.restarts += reader.restarts - restarts
+        return chunk
+
+    def accept(self, chunk: Chunk, hidden: Floats) -> None:
+        """Add the chunk to the cache, and pass the prompt's logits to the observer if there is one."""
+        reader = self._reader
+        first, previous = reader.position, reader.hidden
+        reader.accept(chunk, hidden)
+        end = min(reader.position + 1, len(self.plan.log.tokens)) if self.observer and reader.position > first else 0
+        while self.observer and self._observed < end:
+            rows = hidden[max(0, self._observed - first - 1) : end - first - 1][:OBSERVED_ROWS]
+            if self._observed == first:  # an earlier turn read the token that predicts it
+                rows = np.array([previous])
+            self.observer(self._observed, self.model.decoder.logits(rows))
+            self._observed += len(rows)
+
+    def caught_up(self) -> bool:
+        reader = self._reader
+        return reader.at_rest and reader.applied == len(self.log.events) and reader.backlog <= self.plan.unread
+
+    def sample(self, logits: Floats) -> None:
+        self._add([self._writer.write(logits)], self._reader.cache.entries)
+
+    def check_drafts(self, chunk: Chunk, hidden: Floats, logits: Floats) -> None:
+        """Sample after each of the chunk's tokens, for as long as that gives the next. The cache takes only those."""
+        written, entries = list[Token](), self._reader.cache.entries + 1
+        for row, draft in zip(logits, [*chunk.tokens[1:], None], strict=True):
+            written.append(self._writer.write(row))
+            if written[-1].ending or written[-1].id != draft:
+                break
+        self._reader.accept(chunk, hidden[: len(written)])
+        self.drafted, self.drafts_kept = self.drafted + len(chunk.tokens) - 1, self.drafts_kept + len(written) - 1
+        if len(chunk.tokens) > 1:
+            self._drafter.learn(accepted=len(written) - 1)
+        self._add(written, entries)
+
+    def _add(self, written: list[Token], first_entries: int) -> None:
+        """Add tokens to the stream. The cache had `first_entries` when the first was sampled, unless it was full."""
+        reader, now, self.state = self._reader, time.perf_counter(), None
+        for index, token in enumerate(written):
+            entries = min(reader.cache.entries, first_entries + index)
+            evicted_since = len(written) - 1 - index - (reader.cache.entries - entries)
+            evicted = max(0, reader.evicted - evicted_since - self.plan.evicted_before)
+            self.log.tokens.append(token.id)
+            self.tokens.append(token._replace(entries=entries, evicted=evicted, time=now))
+            if self.on_token:
+                self.on_token(self.tokens[-1])
+        if ending := written[-1].ending:
+            self.finish("length" if ending == "length" else "stop")
 
     @property
     def must_pause(self) -> bool:
         return not self.outcome and not self.cancelled and 0 < self.granted_tokens <= len(self.tokens)
 
     def pause(self) -> None:
-        self._state_at_pause = CacheState.of(self.reader)
-        assert self.on_pause
-        self.on_pause()
+        self._note_state()
+        if self.on_leave:
+            self.on_leave()
 
-    def moved_bytes(self) -> int:
-        """The size of the session's cache if the turn will copy it into a new one, to switch policies. Else 0."""
-        cache = self.reader.cache
-        is_moved = not self.request.rebuild and not self.policy.evicts_like(cache.policy)
-        return cache.entries * self.model.backend.entry_bytes if is_moved else 0
-
-    def skip_checkpoint(self) -> None:
-        """Before the turn begins, give up its checkpoints to save memory."""
-        self.request, self.copier.checkpoint_at = replace(self.request, checkpoint_at=None), None
-        self.session.checkpoint = self.session.resume = None
-
-    @property
-    def end_position(self) -> int:
-        """The position that the reader must reach before the turn can sample its first token, or end."""
-        return self.start + len(self.request.prompt) - self.request.unread
-
-    def log_to_read(self) -> Log:
-        """Before the turn begins: a copy of the log as it will be with the prompt."""
-        return self._add_to(self.session.log.copy())
-
-    def _add_to(self, log: Log) -> Log:
-        request, (pins, question), events = self.request, session_pins(self.session, self.request), list[Event]()
-        has_other_shares = self.shares is not None and self.shares != log.shares
-        has_other_policy = self.policy != log.policy or has_other_shares
-        has_other_pins = (pins, question) != (log.pins_before(LARGEST), log.question_before(LARGEST))
-        if request.rebuild or has_other_policy or has_other_pins:
-            # A change of pins alone leaves the unread tokens unread, since reading them could evict what it pins.
-            at = self.start if has_other_policy else min(self.start, self.end_position)
-            listed = (
-                bool(log.switch and log.switch.lists_question)
-                if request.lists_question is None
-                else request.lists_question
-            )
-            events.append(
-                Switch(at, self.policy, request.rebuild or not log.events, self.shares, pins, question, listed)
-            )
-        log.events += [*events, *(Skim(*span) for span in request.skims), *filter(None, [request.recall])]
-        log.tokens.extend(request.prompt)
-        log.roles.extend(request.roles)
-        return log
-
-    def begin(self) -> None:
-        """Add the turn to the session's log, or go on after a pause."""
-        if self.tokens:
-            self.session.open(self.model.backend)
-            return
-        self.began_at = time.perf_counter()
-        session, request = self.session, self.request
-        if session.first is None:
-            session.first = request.first
-        log = self._add_to(session.log)
-        self._stop_at = max(self.end_position, log.events[-1].at) if request.unread else None
-        self._writer, self._drafter = Writer(self.model, request, log.tokens, self.policy.limit), Drafter()
-        reader = session.open(self.model.backend)
-        self.reused, self.skims = reader.position, log.skims(reader.applied)
-        self.copier.begin(reader, self.end_position)
-
-    def demand(self) -> Demand:
-        """Say how much the turn could read in the next step. A room of 0 means that it has read everything."""
-        reader, pauses, room = self.reader, self.copier.pauses, 0
-        while pauses and not (room := reader.prepare(pauses[0], before_events=True)):
-            self.copier.copy_at_pause(self.session, reader)
-        room = room or reader.prepare(self._stop_at)
-        return Demand(room, reader.backlog, reader.cache.entries, is_generating=bool(self.tokens) and room == 1)
-
-    def stage(self, count: int, most_drafts: int) -> Chunk:
-        reader, drafts = self.reader, list[int]()
-        if most_drafts and self.tokens and reader.backlog == 1 and reader.cache.takes_drafts:
-            drafts = self._drafter.draft(
-                reader.log.tokens, min(most_drafts, self.granted_tokens - len(self.tokens) - 1)
-            )
-        restarts, chunk = reader.restarts, reader.take(count, drafts)
-        self.has_drafts = bool(drafts) and not reader.inserted
-        # Restarts while replaying earlier turns are not this turn's.
-        if (reader.position >= self.start - 1 or self.request.rebuild) and not (self.tokens and reader.backlog > 1):
-            self.restarts += reader.restarts - restarts
-        return chunk
-
-    def accept(self, chunk: Chunk, hidden: Floats) -> None:
-        """Add the chunk to the cache. If the request has an observer, as for scoring, pass it the prompt's logits."""
-        first, previous, request = self.reader.position, self.reader.hidden, self.request
-        self.reader.accept(chunk, hidden)
-        if request.observer is None or self.tokens:
-            return
-        if not request.observe_after and first <= self.start < self.reader.position:
-            # The token that predicts the prompt's first may have been read by an earlier turn.
-            row = previous if first == self.start else hidden[self.start - 1 - first]
-            assert row is not None
-            request.observer(self.start, self.model.decoder.logits(row[None]))
-        stop = min(self.reader.position, self.start + len(request.prompt) - 1)
-        for position in range(max(first, self.start + max(0, request.observe_after - 1)), stop, OBSERVED_ROWS):
-            rows = hidden[position - first : min(position + OBSERVED_ROWS, stop) - first]
-            request.observer(position + 1, self.model.decoder.logits(rows))
-
-    def caught_up(self) -> bool:
-        reader = self.reader
-        if self.copier.pauses or not reader.at_rest or reader.applied < len(reader.log.events):
-            return False
-        return reader.backlog <= self.request.unread
-
-    def sample(self, logits: Floats) -> None:
-        self._add([self._writer.write(logits)], self.reader.cache.entries)
-
-    def check_drafts(self, chunk: Chunk, hidden: Floats, logits: Floats) -> None:
-        """Sample after each of the chunk's tokens, for as long as that gives the next. The cache takes only those."""
-        written, entries = list[Written](), self.reader.cache.entries + 1
-        for row, draft in zip(logits, [*chunk.tokens[1:], None], strict=True):
-            written.append(self._writer.write(row))
-            if written[-1].ending or written[-1].id != draft:
-                break
-        self.reader.accept(chunk, hidden[: len(written)])
-        self.drafted, self.drafts_kept = self.drafted + len(chunk.tokens) - 1, self.drafts_kept + len(written) - 1
-        if len(chunk.tokens) > 1:
-            self._drafter.learn(accepted=len(written) - 1)
-        self._add(written, entries)
-
-    def _add(self, written: list[Written], first_entries: int) -> None:
-        """Add tokens to the stream. The cache had `first_entries` when the first was sampled, unless it was full."""
-        reader, now, self._state_at_pause = self.reader, time.perf_counter(), None
-        for index, each in enumerate(written):
-            entries = min(reader.cache.entries, first_entries + index)
-            evicted_since = len(written) - 1 - index - (reader.cache.entries - entries)
-            evicted, is_last = max(0, reader.evicted - evicted_since - self._evicted_before), each.ending is not None
-            reader.log.tokens.append(each.id)
-            self.tokens.append(
-                Token(each.id, each.text, entries, evicted, now, each.logprob, each.top, each.own_text, is_last)
-            )
-            if self.on_token:
-                self.on_token(self.tokens[-1])
-        if ending := written[-1].ending:
-            self.finish(ending)
+    def _note_state(self) -> None:
+        reader = self._reader
+        self.state = self.state or CacheState.of(Loaded(reader.cache, reader.order, None), self.log, reader.backlog)
 
     def finish(self, outcome: Outcome) -> None:
-        log = self.session.log
-        end = TurnEnd(len(log.tokens), len(log.events), 1 if self.tokens else self.reader.backlog)
-        if log.turn_ends[-1:] != [end]:
-            log.turn_ends.append(end)
-        self.copier.copy_at_end(self.reader)
-        self.session.state, self.is_kept = self._state_at_pause or CacheState.of(self.reader), True
+        end = TurnEnd(len(self.log.tokens), len(self.log.events), 1 if self.tokens else self._reader.backlog)
+        if self.log.turn_ends[-1:] != [end]:
+            self.log.turn_ends.append(end)
+        self._note_state()
         self._end(outcome)
 
     def abort(self) -> None:
-        """End a cancelled turn, keeping the tokens read so far. If it has read and generated none, undo it entirely.
+        """End a cancelled turn, keeping the tokens read so far. If it has read and generated none, it leaves no trace.
 
         Tokens can be kept only while `reader.at_rest`. Until then this does nothing, and the next step calls it again.
         """
-        reader, log = self.reader, self.session.log
-        if not self.tokens and reader.position <= max(self.start, self.reused):
-            self.undo()
+        reader, log = self._reader, self.log
+        if not self.tokens and reader.position <= max(self.plan.prompt_start, self.reused):
             self._end("aborted")
         elif reader.at_rest:
             if not self.tokens:
@@ -267,20 +245,27 @@ class Turn:
             self.finish("aborted")
 
     def fail(self, error: Exception) -> None:
-        self.error = error
-        self.undo()
+        self.error, self.state = error, None
         self._end("failed")
-
-    def undo(self) -> None:
-        """Put the session back as it was. If its cache has read any of this turn, the next turn replays the log."""
-        session = self.session
-        self._log.truncate(self.size_before)
-        session.go_back(session.log)
-        (session.first, session.state), self.is_kept = self._before, False
 
     def _end(self, outcome: Outcome) -> None:
         self.outcome, self.ended_at = outcome, time.perf_counter()
-        on_end, self.on_end = self.on_end, None
-        self.on_token = self.on_pause = self.copier.on_prefix = None
-        if on_end:
-            on_end()
+        on_leave, self.on_leave, self.on_token, self.on_copy = self.on_leave, None, None, None
+        if on_leave:
+            on_leave()
+
+
+def plain_turn(
+    model: Model,
+    policy: Policy,
+    prompt: Sequence[int],
+    generation: Generation | None = None,
+    after: Snapshot | None = None,
+    observe_from: int | None = None,
+) -> Turn:
+    """Make a turn that belongs to no session. It reads a prompt into an empty cache, or into a copy of `after`."""
+    switch = Switch(0, policy.resolve(model.shape.context, has_shares=bool(model.shares)), shares=model.shares)
+    plan = plan_turn(model.shape, after.log if after else Log(), None, switch, prompt, generation)
+    turn = Turn(model, replace(plan, observe_from=observe_from))
+    turn.start = best_start(turn.log, turn.plan.latest_start, [after])
+    return turn

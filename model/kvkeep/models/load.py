@@ -28,7 +28,7 @@ from kvkeep.models.end_tokens import find_end_tokens
 from kvkeep.models.gpt2 import read_gpt2
 from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.llama import read_llama
-from kvkeep.models.narrowing import narrowed
+from kvkeep.models.quantise import narrowed
 from kvkeep.models.shares import Shares, find_shares
 from kvkeep.models.unused_tensors import read_all
 from kvkeep.text.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ Width = Literal["auto", "int8"]
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelFiles:
     """A model's files, opened and not yet given to a backend."""
 
     folder: Path
@@ -121,7 +121,7 @@ def load_model(
             raise InputError(f"{param} is {value!r}; use one of {', '.join(get_args(kind))}", param)
     if threads is not None and not 1 <= threads <= 256:
         raise InputError(f"threads is {threads}; give a number from 1 to 256", "threads")
-    source = open_checkpoint(name)
+    source = open_model_files(name)
     with _loading(name):
         given, digest = Path(shares).expanduser() if shares else None, source.tensors.digest()
         found = None if shares is False else find_shares(source.shares_key(), source.shape, given)
@@ -141,7 +141,7 @@ def load_model(
 
 
 def _build(
-    source: Checkpoint, width: WeightWidth, kv: Width, device: torch.device, name: BackendName, threads: int | None
+    source: ModelFiles, width: WeightWidth, kv: Width, device: torch.device, name: BackendName, threads: int | None
 ) -> tuple[Backend, Decoder]:
     stored = source.weights()
     dtype = stored.embedding.dtype if isinstance(stored.embedding, torch.Tensor) else None
@@ -152,7 +152,7 @@ def _build(
     return backend, Decoder(replace(weights, blocks=blocks), backend)
 
 
-def open_checkpoint(name: str) -> Checkpoint:
+def open_model_files(name: str) -> ModelFiles:
     with _loading(name):
         tensors: TensorSource
         if path := find_gguf(name):
@@ -168,7 +168,7 @@ def open_checkpoint(name: str) -> Checkpoint:
             config = _untie_different_head(config, tensors)
         shape = READERS[config["model_type"]](config, tensors).shape
         tokenizer = Tokenizer(folder, shape.vocabulary, by_character=config["model_type"] == CHARACTER_MODEL)
-    return Checkpoint(folder, config, tensors, shape, tokenizer)
+    return ModelFiles(folder, config, tensors, shape, tokenizer)
 
 
 @contextmanager

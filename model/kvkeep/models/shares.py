@@ -22,7 +22,7 @@ Shares = tuple[int, ...]  # one for each of the model's `cache_heads`. Only thei
 class SharesFile(BaseModel):
     format_version: int
     model: str  # for people to read
-    weights: str  # see `Checkpoint.shares_key`
+    weights: str  # see `ModelFiles.shares_key`
     shares: list[list[Share]]  # [layers, kv_heads]
 
 

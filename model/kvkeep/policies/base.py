@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
 from torch import Tensor
 
 from kvkeep.errors import ContextError, InputError
@@ -100,6 +100,11 @@ class Policy(BaseModel):
         return False
 
     @property
+    def name_and_size(self) -> tuple[str, int]:
+        """The policy's name, and its budget or window. These two do not depend on the system message."""
+        return self.name, getattr(self, "budget", getattr(self, "window", 0))
+
+    @property
     def recall_tokens(self) -> int:
         return getattr(self, "recall", 0)
 
@@ -148,6 +153,14 @@ class Policy(BaseModel):
 
     def _refuse(self, reason: str) -> None:
         raise InputError(f"policy {self}: {reason}", "policy")
+
+
+# A policy as a field of saved data: its spec. The validation context is the function that parses one.
+SavedPolicy = Annotated[
+    Policy,
+    PlainValidator(lambda spec, info: cast(Any, info.context)(spec)),
+    PlainSerializer(lambda policy: policy.spec()),
+]
 
 
 class PositionalPolicy(Policy):

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from kvkeep.conversation.conversation import Conversation
-from kvkeep.conversation.recall.meaning import load_embedder
-from kvkeep.conversation.results import ScoreReply
-from kvkeep.conversation.saving.file import decode_file
-from kvkeep.conversation.toolkit import Toolkit
 from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, DEFAULT_POLICY
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
 from kvkeep.models.devices import BackendName, Device
 from kvkeep.models.load import WeightWidth, Width, load_model
 from kvkeep.policies.registry import Registry, Spec
+from kvkeep.recall.meaning import load_embedder
 from kvkeep.runtime.session import Session
+from kvkeep.session.live import LiveSession
+from kvkeep.session.results import ScoreReply
+from kvkeep.session.saving.file import decode_file
+from kvkeep.session.toolkit import Toolkit
 
 
 def load(
@@ -64,7 +64,7 @@ class Runtime:
 
     def session(self, policy: Spec | None = None) -> Session:
         """Start an empty session. Without a policy, it gets the one that `load` was given."""
-        return Session(self._engine, Conversation(self._toolkit), policy)
+        return Session(self._engine, self._toolkit, LiveSession(), policy)
 
     def open(self, path: str | os.PathLike[str]) -> Session:
         """Open a file that `Session.save` or the export route wrote. Its first turn reads the log again."""
@@ -72,7 +72,7 @@ class Runtime:
             data = Path(path).expanduser().read_bytes()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}", "path") from error
-        return Session(self._engine, Conversation(self._toolkit, decode_file(self._toolkit, data)))
+        return Session(self._engine, self._toolkit, LiveSession(decode_file(self._toolkit, data)))
 
     def score(self, prompt: str | Sequence[int], policy: Spec | None = None) -> ScoreReply:
         """Measure how well the model predicts a text under a policy."""

@@ -1,25 +1,34 @@
-"""The library's session: a conversation, run on its runtime's engine."""
+"""The library's session: it plans each call, and runs that on its runtime's engine."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from pydantic import ValidationError
 
-from kvkeep.conversation.conversation import Conversation
-from kvkeep.conversation.fields import GenerateFields, describe_fault
-from kvkeep.conversation.heads import HeadsReply
-from kvkeep.conversation.requests import Generate, ListHeads, Pin, Request, Rewind, Score, Search, Unpin
-from kvkeep.conversation.results import CacheReply, Reply, ScoreReply, TranscriptMessage
-from kvkeep.conversation.saving.file import encode_file
-from kvkeep.conversation.searching import SearchReply
-from kvkeep.conversation.state import ConversationState
+from kvkeep.engine.reader import copy_of
 from kvkeep.engine.thread import EngineThread
+from kvkeep.engine.turn import Turn
 from kvkeep.errors import InputError
 from kvkeep.policies.registry import Spec
-from kvkeep.runtime.running import RunningTurn, Stream
+from kvkeep.runtime.stream import RunningTurn, Stream
+from kvkeep.session.fields import GenerateFields, describe_fault
+from kvkeep.session.heads import HeadsReply, list_heads
+from kvkeep.session.live import LiveSession
+from kvkeep.session.pins import plan_pin, plan_unpin
+from kvkeep.session.plan import Plan, plan_reading, plan_rewind
+from kvkeep.session.reply_plan import plan_reply
+from kvkeep.session.requests import Generate
+from kvkeep.session.results import CacheReply, Reply, ScoreReply, TranscriptMessage
+from kvkeep.session.saving.file import encode_file
+from kvkeep.session.score import plan_score, score_reply
+from kvkeep.session.search import SearchReply, search
+from kvkeep.session.state import State
+from kvkeep.session.toolkit import Toolkit
 
 
 class TurnOptions(TypedDict, total=False):
@@ -34,6 +43,9 @@ class TurnOptions(TypedDict, total=False):
     keep_question: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     response_format: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
     expect_position: int | None
     max_tokens: int
     temperature: float
@@ -55,10 +67,10 @@ class Session:
     It runs one turn at a time: a call from another thread waits, and any call stops a stream that is still open.
     """
 
-    def __init__(self, engine: EngineThread, conversation: Conversation, policy: Spec | None = None) -> None:
-        self._engine, self._conversation = engine, conversation
+    def __init__(self, engine: EngineThread, toolkit: Toolkit, live: LiveSession, policy: Spec | None = None) -> None:
+        self._engine, self._toolkit, self._live = engine, toolkit, live
         if policy is not None:
-            conversation.toolkit.choose_policy([policy])
+            toolkit.choose_policy([policy])
         self._first_policy = policy  # for when the stream is empty
         self._lock = threading.RLock()
         self._running: RunningTurn | None = None
@@ -72,8 +84,7 @@ class Session:
     @property
     def token_ids(self) -> list[int]:
         """The whole stream, evicted tokens included."""
-        state = self._state()
-        return state.log.tokens[: state.size.tokens].tolist()
+        return self._state().log.tokens.tolist()
 
     @property
     def messages(self) -> list[TranscriptMessage]:
@@ -83,81 +94,92 @@ class Session:
     def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[TurnOptions]) -> Reply:
         """Read a prompt, or new messages, and generate."""
         with self._lock:
-            return self._start(self._request(prompt, options)).reply()
+            for _ in (stream := self.stream(prompt, **options)):
+                pass
+        assert stream.reply
+        return stream.reply
 
     def stream(self, prompt: str | Sequence[int] | None = None, **options: Unpack[TurnOptions]) -> Stream:
         """As `generate`, but yield each token as it is made."""
-        with self._lock:
-            return Stream(self._start(self._request(prompt, options)))
+        with self._alone() as state:
+            arrived_at, live = time.perf_counter(), self._live
+            plan = plan_reply(self._toolkit, state, self._request(prompt, options), live.snapshots)
+            plan = plan.with_recall(live.index)
+            live.index = plan.found.index if plan.found else live.index
+            stream = Stream(self._engine, live, plan, arrived_at)
+            self._running = stream._running
+            return stream
 
     def score(self, prompt: str | Sequence[int], policy: Spec | None = None) -> ScoreReply:
         """Measure how well the model predicts a text that follows the session's stream. The session is unchanged."""
-        with self._lock:
-            checked = self._request(prompt, {"policy": policy})
-            return self._start(Score(checked.prompt, checked.policies)).wait().score()
+        with self._alone() as state:
+            plan = plan_score(self._toolkit, state, self._request(prompt, {"policy": policy}))
+            return score_reply(self._run(plan))
 
     def heads(self) -> HeadsReply:
         """List what each layer and head holds."""
-        with self._lock:
-            return self._start(ListHeads()).wait().heads()
+        with self._alone() as state:
+            self._apply(plan_reading(state))
+            return list_heads(self._toolkit.model.shape, self._live)
 
     def search(self, query: str) -> SearchReply:
         """List the passages that recall would consider for this query. The session is unchanged."""
-        with self._lock:
-            return self._start(Search(query)).wait().search()
+        with self._alone():
+            return search(self._toolkit, self._live, query)
 
     def pin(self, start: int, end: int | None = None, *, skim: int | None = None) -> None:
         """Never evict the message that has the position `start`, or the text from there to `end`.
 
         If some of it has been evicted, the session is rebuilt to bring it back. That rebuild skims, unless `skim` is 0.
         """
-        with self._lock:
-            self._start(Pin(start, end, self._request(None, {"skim": skim}).skim)).wait()
+        with self._alone() as state:
+            skim = self._request(None, {"skim": skim}).skim  # which checks it
+            self._apply(plan_pin(self._toolkit.model.shape, state, start, end, skim))
 
     def unpin(self, start: int) -> None:
         """Let go of the pin that begins at this position. `cache.pins` lists them."""
-        with self._lock:
-            self._start(Unpin(start)).wait()
+        with self._alone() as state:
+            self._apply(plan_unpin(self._toolkit.model.shape, state, start))
 
     def fork(self, policy: Spec | None = None) -> "Session":
         """Copy the session, to go on from here in another way or under another policy."""
-        with self._lock:
-            self._stop_running()
-            copy = Session(self._engine, self._conversation.fork(), self._first_policy if policy is None else policy)
+        with self._alone():
+            first_policy = self._first_policy if policy is None else policy
+            live = self._live.branch()
+            live.cache = self._live.cache and copy_of(self._live.cache)
+            copy = Session(self._engine, self._toolkit, live, first_policy)
         if policy is not None and copy.cache:
             copy.generate(policy=policy, max_tokens=0)
         return copy
 
     def rewind(self, *, position: int | None = None, messages: int | None = None) -> None:
         """Keep only so many tokens, or so many messages. The session is then as it was at that point."""
-        with self._lock:
-            self._start(Rewind(position, messages)).wait()
+        with self._alone() as state:
+            self._apply(plan_rewind(self._toolkit.model.tokenizer, state, position, messages))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the session's log to a file.
 
         An earlier file of that name is replaced only once the new one is whole.
         """
-        with self._lock:
-            self._stop_running()
-            data = encode_file(self._conversation.toolkit, self._conversation.state)
+        with self._alone() as state:
+            data = encode_file(self._toolkit, state)
         target = Path(path).expanduser().resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.{threading.get_ident()}")
+        unfinished = target.with_name(f".{target.name}.{os.getpid()}.{threading.get_ident()}")
         try:
-            with draft.open("wb") as file:
+            with unfinished.open("wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            unfinished.replace(target)
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
             raise InputError(f"cannot write {path}: {error.strerror}", "path") from error
 
     def _request(self, prompt: str | Sequence[int] | None, options: TurnOptions) -> Generate:
-        self._stop_running()
         fields = {name: value for name, value in {"prompt": prompt, **options}.items() if value is not None}
         policy = options.get("policy")
-        if policy is None and not self._conversation.state.cache:
+        if policy is None and not self._live.state.cache:
             policy = self._first_policy
         fields.pop("policy", None)
         try:
@@ -165,20 +187,30 @@ class Session:
             checked = GenerateFields.model_validate(fields, strict=False)
         except ValidationError as error:
             raise InputError(*describe_fault(error.errors())) from None
-        return checked.request([] if policy is None else [policy], self._conversation.toolkit.model.generation_config)
+        return checked.request([] if policy is None else [policy], self._toolkit.model.generation_config)
 
-    def _start(self, request: Request) -> RunningTurn:
-        self._stop_running()
-        self._running = RunningTurn(self._engine, self._conversation, request)
-        return self._running
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[State]:
+        """Take the lock, stop any stream that is still open, and give the session's state."""
+        with self._lock:
+            if self._running:
+                self._running.stop()
+            yield self._live.state
 
-    def _stop_running(self) -> None:
-        if self._running:
-            self._running.stop()
-            self._running = None
+    def _apply(self, plan: Plan) -> None:
+        if plan.turn:
+            self._run(plan)
+        else:
+            self._live = LiveSession(plan.state)
 
-    def _state(self) -> ConversationState:
-        """While a turn runs, this is the state from before it."""
-        if (running := self._running) and running.is_ending:
+    def _run(self, plan: Plan) -> Turn:
+        assert plan.turn
+        turn = Turn(self._toolkit.model, plan.turn)
+        RunningTurn(self._engine, self._live, turn, lambda: plan.state_after(turn)).wait()
+        return turn
+
+    def _state(self) -> State:
+        """The state after the last turn that has ended."""
+        if (running := self._running) and (running.ended.is_set() or running.turn.cancelled):
             running.stop()
-        return self._conversation.state
+        return self._live.state

@@ -1,1 +1,4 @@
-"""The HTTP routes. Each turns its body into one request, and one result back into a reply."""
+"""The HTTP routes, in one folder for each protocol.
+
+A route parses its body into a `Generate`, starts it with `Caller.generate`, and formats the events that come back.
+"""

@@ -27,16 +27,16 @@ def calibrate(
     """Find out how much of a cache each of a model's heads needs, for the policy fade."""
     import torch
 
-    from kvkeep.calibration import calibrate as calibration
-    from kvkeep.calibration.passages import cut_passages, passage_length, write_passages
+    from kvkeep.evaluation.calibrate import calibrate as calibration
+    from kvkeep.evaluation.calibrate.passages import cut_passages, passage_length, write_passages
+    from kvkeep.evaluation.report import check_writable, writing_in
     from kvkeep.models.devices import choose_device
-    from kvkeep.models.load import load_model, open_checkpoint
+    from kvkeep.models.load import load_model, open_model_files
     from kvkeep.models.shares import encode_shares, own_shares_path
-    from kvkeep.quality.report import check_writable, writing_in
     from kvkeep.text.files import read_text
 
     threads = threads or min(torch.get_num_threads(), 16)
-    contents, checkpoint = {str(path): read_text(path) for path in texts or ()}, open_checkpoint(model)
+    contents, checkpoint = {str(path): read_text(path) for path in texts or ()}, open_model_files(model)
     digest, length, chosen = checkpoint.shares_key(), passage_length(checkpoint), choose_device(device)
     if (path := out or own_shares_path(digest)).is_dir():
         raise InputError(f"{path} is a folder; give --out the name of a file", "out")

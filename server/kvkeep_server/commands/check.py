@@ -20,10 +20,10 @@ def check(
 ) -> None:
     """Check that a plug-in's policies behave as kvkeep needs. Without --model, nothing is downloaded."""
     from kvkeep.errors import InputError, KvkeepError, PolicyError
+    from kvkeep.evaluation.check.conformance import run_checks
     from kvkeep.policies.base import ScoredPolicy
     from kvkeep.policies.plugins import load_plugin
     from kvkeep.policies.registry import Registry
-    from kvkeep.quality.conformance import run_checks
 
     registry, own = Registry([plugin]), load_plugin(plugin)
     try:

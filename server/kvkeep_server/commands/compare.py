@@ -78,20 +78,20 @@ def compare(
     threads: options.Threads = None,
 ) -> None:
     """Measure policies and budgets on your text, and name the smallest cache that is good enough."""
-    from kvkeep.conversation.recall.meaning import load_embedder
+    from kvkeep.evaluation.compare.candidates import default_policies
+    from kvkeep.evaluation.compare.chat_files import read_chats
+    from kvkeep.evaluation.compare.chat_recall import chat_plot, chat_table, plan_chats, run_chats
+    from kvkeep.evaluation.compare.comparison import summarise
+    from kvkeep.evaluation.compare.measure import measure, write_token_table
+    from kvkeep.evaluation.compare.plan import plan_comparison
+    from kvkeep.evaluation.compare.plot import compare_plot
+    from kvkeep.evaluation.compare.recall_report import recall_plot, recall_table
+    from kvkeep.evaluation.compare.recall_task import plan_recall, run_recall
+    from kvkeep.evaluation.compare.tables import compare_tables
+    from kvkeep.evaluation.report import check_writable, write_report, writing_in
     from kvkeep.models.load import load_model
     from kvkeep.policies.registry import Registry
-    from kvkeep.quality.candidates import default_policies
-    from kvkeep.quality.chat_files import read_chats
-    from kvkeep.quality.chat_recall import chat_plot, chat_table, plan_chats, run_chats
-    from kvkeep.quality.compare import summarise
-    from kvkeep.quality.compare_plan import plan_comparison
-    from kvkeep.quality.compare_tables import compare_tables
-    from kvkeep.quality.measuring import measure, write_token_table
-    from kvkeep.quality.plots import compare_plot
-    from kvkeep.quality.recall_report import recall_plot, recall_table
-    from kvkeep.quality.recall_task import plan_recall, run_recall
-    from kvkeep.quality.report import check_writable, write_report, writing_in
+    from kvkeep.recall.meaning import load_embedder
     from kvkeep.text.files import read_text
 
     for_loss = {"gap": gap, "start": start, "sequences": sequences, "against": against, "reference": reference}

@@ -26,12 +26,12 @@ def study(
     threads: options.Threads = None,
 ) -> None:
     """Measure what a window loses, and whether keeping the first positions wins it back."""
+    from kvkeep.evaluation.report import check_writable, write_report
+    from kvkeep.evaluation.study.experiment import LENGTH, POLICIES
+    from kvkeep.evaluation.study.plot import study_plot
+    from kvkeep.evaluation.study.study import held_out_text, run_study, study_sequences
+    from kvkeep.evaluation.study.tables import study_tables
     from kvkeep.models.load import load_model
-    from kvkeep.quality.experiment import LENGTH, POLICIES
-    from kvkeep.quality.plots import study_plot
-    from kvkeep.quality.report import check_writable, write_report
-    from kvkeep.quality.study import held_out_text, run_study, study_sequences
-    from kvkeep.quality.study_tables import study_tables
     from kvkeep.text.files import read_text
 
     given = read_text(text) if text else None

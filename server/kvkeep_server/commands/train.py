@@ -20,10 +20,10 @@ def train(
     """Train the small character model on a text, holding out its last tenth."""
     import torch
 
+    from kvkeep.evaluation.train.fit import fit, held_out_loss, split
+    from kvkeep.evaluation.train.folder import check_free, save_model
+    from kvkeep.evaluation.train.network import Sizes
     from kvkeep.text.files import read_text
-    from kvkeep.training.fit import fit, held_out_loss, split
-    from kvkeep.training.folder import check_free, save_model
-    from kvkeep.training.network import Sizes
 
     corpus = split(read_text(text), str(text), Sizes())
     check_free(out)

@@ -1,1 +1,1 @@
-"""The sessions in memory, and the turns that wait for it or run."""
+"""Which session a request is for, and who holds it."""

@@ -6,18 +6,12 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from kvkeep.conversation.conversation import Conversation
-from kvkeep.conversation.state import Change, ConversationState
-from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.session.live import LiveSession
+from kvkeep.session.state import Change, State
 from kvkeep_server.errors import ApiError
-from kvkeep_server.sessions.admission import Admission
-from kvkeep_server.sessions.archive import Archive
-from kvkeep_server.sessions.exchanges import Tree
-from kvkeep_server.sessions.indexes import Indexes
-from kvkeep_server.sessions.memory import Memory
-from kvkeep_server.sessions.record import Holder, Record
-from kvkeep_server.sessions.snapshots import Snapshots
-from kvkeep_server.settings import Settings
+from kvkeep_server.residents.exchanges import Tree
+from kvkeep_server.residents.resident import Holder, Resident
+from kvkeep_server.resources import Resources
 from kvkeep_server.store.base import Key, StoreError
 
 GRACE_SECONDS = 0.05  # a client's next request can arrive before we see that it disconnected from its last one
@@ -35,40 +29,35 @@ def _name_is_taken(key: Key) -> ApiError:
 
 
 class Directory:
-    def __init__(
-        self,
-        settings: Settings,
-        toolkit: Toolkit,
-        archive: Archive,
-        snapshots: Snapshots,
-        indexes: Indexes,
-        memory: Memory,
-        admission: Admission,
-    ) -> None:
-        self._settings, self._toolkit, self._indexes = settings, toolkit, indexes
-        self._archive, self._snapshots, self._memory, self._admission = archive, snapshots, memory, admission
-        self.stored = archive.store.count()
+    """All sessions, by key. It creates, locks, expires and deletes them."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources, self._settings = resources, resources.settings
+        self._archive, self._memory = resources.archive, resources.memory
+        self.stored = self._archive.store.count()
         self.loads = 0
-        self._new: set[Record] = set()  # they count against --max-sessions, although they are not stored yet
+        self._new: set[Resident] = set()  # they count against --max-sessions, although they are not stored yet
         self._counting = asyncio.Lock()
 
-    async def running(self, key: Key) -> Record | None:
-        """Return the session's record if a turn is still running on it after GRACE_SECONDS, and otherwise None.
+    async def running(self, key: Key) -> Resident | None:
+        """Return the session's resident if a turn is still running on it after GRACE_SECONDS, and otherwise None.
 
         A cancelled turn, or a use that is not a turn, is waited for until it ends.
         """
         has_waited = False
-        while (record := self._memory.named.get(key)) and record.busy:
-            is_ending = record.holder is None or record.holder.cancelled
+        while (resident := self._memory.named.get(key)) and resident.busy:
+            is_ending = resident.holder is None or resident.holder.cancelled
             if has_waited and not is_ending:
-                return record
+                return resident
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(record.free.wait(), None if is_ending else GRACE_SECONDS)
+                await asyncio.wait_for(resident.free.wait(), None if is_ending else GRACE_SECONDS)
             has_waited = True
         return None
 
     @contextlib.asynccontextmanager
-    async def hold(self, key: Key | None, holder: Holder | None = None, refresh: bool = True) -> AsyncIterator[Record]:
+    async def hold(
+        self, key: Key | None, holder: Holder | None = None, refresh: bool = True
+    ) -> AsyncIterator[Resident]:
         """Lock a session for exclusive use, or raise a 409 if a turn is running on it.
 
         An unknown key gives a new, empty session. A key of None gives a temporary session that is never stored.
@@ -76,47 +65,46 @@ class Directory:
         if key and await self.running(key):
             problem = f"session {key.session_id!r} is in the middle of a turn"
             raise ApiError(409, "session_busy", f"{problem}; wait for its end", "session_id")
-        record = Record(Conversation(self._toolkit), key)
-        record = self._memory.named.setdefault(key, record) if key else record
-        record.holder = holder
-        record.free.clear()
+        resident = Resident(key=key)
+        resident = self._memory.named.setdefault(key, resident) if key else resident
+        resident.holder = holder
+        resident.free.clear()
         try:
             if key and refresh:
-                await self.refresh(record)
-            yield record
+                await self.refresh(resident)
+            yield resident
         finally:
-            record.holder, record.in_use = None, False
-            record.free.set()
-            self._new.discard(record)
-            self._memory.touch(record)
-            self._memory.settle(record)
-            self._admission.wake()
+            resident.holder, resident.in_use = None, False
+            resident.free.set()
+            self._new.discard(resident)
+            self._memory.touch(resident)
+            self._memory.settle(resident)
+            self._resources.admission.wake()
 
-    async def refresh(self, record: Record) -> None:
-        if record.head or not record.is_remembered:  # a chat that was never stored cannot have changed there
-            was_loaded = await self._archive.refresh(record)
+    async def refresh(self, resident: Resident) -> None:
+        if resident.version or not resident.is_remembered:  # a chat that was never stored cannot have changed there
+            was_loaded = await self._archive.refresh(resident)
             self.loads += was_loaded  # not across the await, during which other requests add to it
-            self._memory.settle(record)
+            self._memory.settle(resident)
 
-    async def make_room_in_store(self, record: Record) -> bool:
+    async def make_room_in_store(self, resident: Resident) -> bool:
         """Count a new session against --max-sessions, deleting the oldest chats if need be. False if it cannot fit."""
         async with self._counting:
-            if record in self._new:
+            if resident in self._new:
                 return True
-            excess = await self.count() + sum(not each.head for each in self._new) + 1 - self._settings.max_sessions
+            excess = await self.count() + sum(not each.version for each in self._new) + 1 - self._settings.max_sessions
             if excess > 0 and len(await self._expire(0, chats_only=True, most=excess)) < excess:
                 return False
-            self._new.add(record)
+            self._new.add(resident)
             return True
 
-    async def check_new(self, record: Record, must_be_stored: bool = False) -> None:
-        """A chat is refused only if it `must_be_stored`."""
-        is_new = record.key and not record.exists and (must_be_stored or not record.is_chat)
-        if is_new and not await self.make_room_in_store(record):
+    async def check_new(self, resident: Resident, must_be_stored: bool = False) -> None:
+        """Refuse a new session if the store has no place for it. A chat is refused only if it `must_be_stored`."""
+        is_new = resident.key and not resident.exists and (must_be_stored or not resident.is_chat)
+        if is_new and not await self.make_room_in_store(resident):
             problem = f"the store holds its limit of {self._settings.max_sessions} sessions"
-            raise ApiError(
-                429, "too_many_sessions", f"{problem}; delete some, or raise --max-sessions", "session_id", retry=True
-            )
+            remedy = "delete some, or raise --max-sessions"
+            raise ApiError(429, "too_many_sessions", f"{problem}; {remedy}", "session_id", retry=True)
 
     async def check_store_size(self) -> None:
         if await self._archive.is_full():
@@ -129,35 +117,35 @@ class Directory:
 
     async def delete(self, key: Key) -> None:
         existed = False
-        while (record := self._memory.named.get(key)) and record.busy:
-            if record.holder:
-                record.holder.cancel(ApiError(404, "unknown_session", "the session was deleted", "session_id"))
+        while (resident := self._memory.named.get(key)) and resident.busy:
+            if resident.holder:
+                resident.holder.cancel(ApiError(404, "unknown_session", "the session was deleted", "session_id"))
                 existed = True
-            await record.free.wait()
-        async with self.hold(key, refresh=False) as record:
-            existed |= await self._archive.call(self._archive.store.delete, key) or record.is_remembered
-            self._clear(record)
+            await resident.free.wait()
+        async with self.hold(key, refresh=False) as resident:
+            existed |= await self._archive.call(self._archive.store.delete, key) or resident.is_remembered
+            self._clear(resident)
         if not existed:
             raise unknown_session(key)
 
     async def check_free(self, key: Key) -> None:
-        in_memory, stored = self._memory.named.get(key), await self._archive.call(self._archive.store.head, key)
+        in_memory, stored = self._memory.named.get(key), await self._archive.call(self._archive.store.version, key)
         if stored or (in_memory and in_memory.exists):
             raise _name_is_taken(key)
 
-    async def create(self, key: Key, state: ConversationState, origin: Record | None = None) -> None:
+    async def create(self, key: Key, state: State, origin: Resident | None = None) -> None:
         """Store a new session. It gets no K/V in memory until its first turn has been admitted."""
-        async with self.hold(key) as record:
-            if record.exists:
+        async with self.hold(key) as resident:
+            if resident.exists:
                 raise _name_is_taken(key)
             await self.check_store_size()
-            await self.check_new(record)
-            record.conversation = Conversation(self._toolkit, state)
-            await self._archive.commit(record, Change())
+            await self.check_new(resident)
+            await self._archive.commit(resident, state, Change())
+            resident.session = LiveSession(state)
             if origin:
                 origin.in_use = True
-                await self._snapshots.copy(origin, record)
-                await self._indexes.copy(origin, record)
+                await self._resources.snapshots.copy(origin, resident)
+                await self._resources.indexes.copy(origin, resident)
 
     async def keep_tidy(self) -> None:
         """For as long as the server runs, delete idle sessions, and erase deleted ones from the store's files."""
@@ -167,9 +155,9 @@ class Directory:
             try:
                 if idle_seconds and time.monotonic() >= next_expiry:
                     next_expiry = time.monotonic() + min(60, idle_seconds / 4)
-                    for record in list(self._memory.named.values()):
-                        if not record.head and not record.busy and time.time() - record.updated > idle_seconds:
-                            self._clear(record)
+                    for resident in list(self._memory.named.values()):
+                        if not resident.version and not resident.busy and time.time() - resident.updated > idle_seconds:
+                            self._clear(resident)
                     while await self._expire(idle_seconds):
                         pass
                 await self._archive.call(self._archive.store.erase_deleted)
@@ -179,15 +167,15 @@ class Directory:
             await asyncio.sleep(min(ERASE_SECONDS, idle_seconds / 4 or ERASE_SECONDS))
 
     async def _expire(self, idle_seconds: float, chats_only: bool = False, most: int = 16) -> list[Key]:
-        busy = {key for key, record in self._memory.named.items() if record.busy}
+        busy = {key for key, resident in self._memory.named.items() if resident.busy}
         keys = await self._archive.call(self._archive.store.expire, idle_seconds, busy, chats_only, most)
-        for record in filter(None, map(self._memory.named.get, keys)):
-            if not record.busy:
-                self._clear(record)
+        for resident in filter(None, map(self._memory.named.get, keys)):
+            if not resident.busy:
+                self._clear(resident)
         return keys
 
-    def _clear(self, record: Record) -> None:
+    def _clear(self, resident: Resident) -> None:
         """Forget a session that is not in the store."""
-        record.head, record.is_remembered, record.is_chat = None, False, False
-        self._memory.drop(record)
-        record.conversation, record.tree = Conversation(self._toolkit), Tree()
+        resident.version, resident.is_remembered, resident.is_chat = None, False, False
+        self._memory.drop(resident)
+        resident.session, resident.tree = LiveSession(), Tree()

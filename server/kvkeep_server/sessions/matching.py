@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kvkeep.backends.base import Integers
-from kvkeep.conversation.history import History, reply_digest
-from kvkeep.conversation.messages import opening_length
-from kvkeep.engine.prefix import common_start
-from kvkeep_server.sessions.exchanges import Exchange
-from kvkeep_server.sessions.record import Record
+from kvkeep.chat.history import History, reply_digest
+from kvkeep.chat.messages import opening_length
+from kvkeep.session.state import State
+from kvkeep.spans import common_start
+from kvkeep_server.residents.exchanges import Exchange
+from kvkeep_server.residents.resident import Resident
 
 RECENT_REPLIES = 8  # of a history, which are looked for among the exchanges
 SAMPLES = 16  # the messages that are looked up in each chat, to estimate how much of a history it has
@@ -31,7 +32,7 @@ PROVING_EXCHANGES_ALONE = 3  # if the history has lost or changed some of what c
 class Link(NamedTuple):
     """A history's tie to the last exchange that it holds."""
 
-    chat: Record
+    chat: Resident
     parent: Exchange | None  # None for a chat that has a name
     is_proved: bool  # the history is from that exchange's user. Otherwise it may be from anyone who began alike.
 
@@ -45,7 +46,7 @@ def recent_digests(history: History) -> list[str]:
     return digests
 
 
-def find_link(chats: Sequence[Record], history: History, digests: Sequence[str]) -> Link | None:
+def find_link(chats: Sequence[Resident], history: History, digests: Sequence[str]) -> Link | None:
     """Link the history to a chat that it is proved to belong to, or else to one that it only adds to.
 
     `chats` are in order of use, newest first, and `digests` are the history's `recent_digests`.
@@ -80,9 +81,8 @@ def _may_go_on(link: Link, history: History) -> bool:
     """Whether the history only adds to the chat. Its system messages may differ, unless the exchange is common."""
     assert link.parent
     theirs = _messages_of(link.chat)
-    return common_start(theirs, history.fingerprints) == len(theirs) or (
-        not link.parent.is_common and _has_all_of(link, history)
-    )
+    only_adds = common_start(theirs, history.fingerprints) == len(theirs)
+    return only_adds or (not link.parent.is_common and _has_all_of(link, history))
 
 
 def _has_all_of(link: Link, history: History) -> bool:
@@ -96,31 +96,29 @@ def _has_all_of(link: Link, history: History) -> bool:
     return theirs[0] == own[0] and all(earlier.messages[index].role == "system" for index in missing)
 
 
-def find_named(chats: Sequence[Record], history: History, name: str) -> Link | None:
+def find_named(chats: Sequence[Resident], history: History, name: str) -> Link | None:
     """The chat that has this name, if it shares a recent exchange with the history.
 
     A client may give its chat's name to a side request too, as for a title. That leaves the chat alone.
     """
-    own = max(
-        (each for each in chats if each.name == name), key=lambda each: count_recent_in(each, history), default=None
-    )
-    is_its_own = (
-        own and count_recent_in(own, history) > 1 and _count_in(history.fingerprints, _messages_of(own)[-SAMPLES:]) > 1
-    )
-    return Link(own, None, True) if own and is_its_own else None
+    named = (chat for chat in chats if chat.name == name)
+    own = max(named, key=lambda chat: count_recent_in(chat, history), default=None)
+    if not own or count_recent_in(own, history) <= 1:
+        return None
+    return Link(own, None, True) if _count_in(history.fingerprints, _messages_of(own)[-SAMPLES:]) > 1 else None
 
 
-def find_lender(chats: Sequence[Record], history: History, keeps_policy: Callable[[Record], bool]) -> Record | None:
+def find_lender(chats: Sequence[Resident], history: History, keeps_policy: Callable[[State], bool]) -> Resident | None:
     """The chat most like the history. A new chat starts from its checkpoint, or copies its tokens."""
 
-    def fit(chat: Record) -> tuple[int, bool]:
-        shared, checkpoint = common_start(_messages_of(chat), history.fingerprints), chat.session.checkpoint
-        transcript = chat.conversation.state.transcript
+    def fit(chat: Resident) -> tuple[int, bool]:
+        shared, checkpoint = common_start(_messages_of(chat), history.fingerprints), chat.session.snapshots[1]
+        transcript = chat.session.state.transcript
         parting = transcript.places[shared].start if shared < len(transcript) else transcript.end
-        return shared, checkpoint is not None and checkpoint.position <= parting
+        return shared, checkpoint is not None and (checkpoint.position <= parting or checkpoint.can_cut_back)
 
     alike = (chat for chat in chats if history.fingerprints[0] in _messages_of(chat)[:1])
-    best = next(filter(keeps_policy, sorted(alike, key=fit, reverse=True)), None)
+    best = next((chat for chat in sorted(alike, key=fit, reverse=True) if keeps_policy(chat.session.state)), None)
     if best and len(history.messages) - fit(best)[0] <= FEW:
         return best
     samples = history.fingerprints[:: max(1, len(history.fingerprints) // SAMPLES)]
@@ -129,7 +127,7 @@ def find_lender(chats: Sequence[Record], history: History, keeps_policy: Callabl
     return most if most and _count_in(_messages_of(most), samples) >= enough else best
 
 
-def count_recent_in(chat: Record, history: History) -> int:
+def count_recent_in(chat: Resident, history: History) -> int:
     """How many of the history's last spoken messages the chat has."""
     recent = range(max(0, len(history.messages) - SAMPLES), len(history.messages))
     spoken = [index for index in recent if history.messages[index].role != "system"]
@@ -140,5 +138,5 @@ def _count_in(many: Integers, few: Integers) -> int:
     return int((many == few[:, None]).any(1).sum())
 
 
-def _messages_of(chat: Record) -> Integers:
-    return chat.conversation.state.transcript.fingerprints
+def _messages_of(chat: Resident) -> Integers:
+    return chat.session.state.transcript.fingerprints

@@ -24,13 +24,13 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Head:
+class Version:
     """The newest version of a stored session."""
 
     life: str  # a random id. It changes whenever the log is replaced, as by deleting the name and using it again.
     revision: int  # the number of its records
     summary: str  # JSON
-    chat_key: str | None = None  # only a /v1 chat has one: see `Record.chat_key`
+    chat_key: str | None = None  # only a /v1 chat has one: see `Resident.chat_key`
     # In seconds since 1970. The store sets `updated`, and `created` too if it is 0.
     created: float = field(default=0, compare=False)
     updated: float = field(default=0, compare=False)
@@ -47,9 +47,9 @@ class ExchangeRow(NamedTuple):
 class Commit(NamedTuple):
     """All that one write changes in a session."""
 
-    head: Head
+    version: Version
     record: bytes
-    replacing: Head | None = None  # the stored head, if the session's records and parts are to be deleted first
+    replacing: Version | None = None  # the stored version, if the session's records and parts are to be deleted first
     exchanges: Sequence[ExchangeRow] = ()  # new ones, or new forms of stored ones
     drops_exchanges: bool = False  # the stored ones are deleted first
 
@@ -68,13 +68,13 @@ class Store(Protocol):
     parts, such as its snapshot. They only save time, and may be missing or damaged at any moment.
     """
 
-    def head(self, key: Key) -> Head | None: ...
+    def version(self, key: Key) -> Version | None: ...
 
-    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
-        """Return the head, every record in order, and a chat's exchanges."""
+    def load(self, key: Key) -> tuple[Version, list[bytes], list[ExchangeRow]] | None:
+        """Return the version, every record in order, and a chat's exchanges."""
 
     def append(self, key: Key, commit: Commit) -> None:
-        """Add a record. Raises ConflictError unless its head directly follows the stored one, or is the first."""
+        """Add a record. Raises ConflictError unless its version directly follows the stored one, or is the first."""
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
         """Does nothing unless the session still has this life."""
@@ -94,7 +94,7 @@ class Store(Protocol):
 
     def delete(self, key: Key) -> bool: ...
 
-    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Version]]:
         """List the owner's named sessions, or else their chats, by id."""
 
     def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:

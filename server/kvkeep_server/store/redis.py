@@ -1,6 +1,6 @@
 """A store in Redis or Valkey, which replicas on many machines share.
 
-A session is three hashes: one with its head and its records, one with its parts, and one with a chat's exchanges.
+A session is three hashes: one with its version and its records, one with its parts, and one with a chat's exchanges.
 """
 
 import logging
@@ -21,14 +21,14 @@ from kvkeep_server.store.base import (
     Commit,
     ConflictError,
     ExchangeRow,
-    Head,
     Key,
     StoreError,
     Usage,
+    Version,
     check_format,
 )
 
-HEAD = ("life", "revision", "summary", "chat_key", "created", "updated")
+VERSION = ("life", "revision", "summary", "chat_key", "created", "updated")
 REWRITE_SECONDS = 300  # rewriting Redis's append-only file is heavy, so it is asked for no more often than this
 logger = logging.getLogger("kvkeep")
 
@@ -85,24 +85,24 @@ class RedisStore:
         with self._connection() as client:
             return bool(client.register_script(script)(scripts.script_keys(key), [*key, *arguments]))
 
-    def head(self, key: Key) -> Head | None:
+    def version(self, key: Key) -> Version | None:
         with self._connection() as client:
-            return _head(client.hmget(scripts.session_hash(key), HEAD))
+            return _version(client.hmget(scripts.session_hash(key), VERSION))
 
-    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
-        while head := self.head(key):
-            fields = ["life", "revision", *(f"turn:{number + 1}" for number in range(head.revision))]
+    def load(self, key: Key) -> tuple[Version, list[bytes], list[ExchangeRow]] | None:
+        while version := self.version(key):
+            fields = ["life", "revision", *(f"turn:{number + 1}" for number in range(version.revision))]
             with self._connection() as client:
                 both = client.pipeline().hmget(scripts.session_hash(key), fields).hgetall(scripts.exchanges_hash(key))
                 (life, revision, *records), exchanges = both.execute()
-            if (life, revision) == (head.life.encode(), b"%d" % head.revision):
+            if (life, revision) == (version.life.encode(), b"%d" % version.revision):
                 named = ((*field.decode().split(), data) for field, data in exchanges.items())
-                return head, records, [ExchangeRow(id, digest, data) for digest, id, data in named]
+                return version, records, [ExchangeRow(id, digest, data) for digest, id, data in named]
         return None
 
     def append(self, key: Key, commit: Commit) -> None:
-        head, replacing = commit.head, commit.replacing
-        fields = head.life, head.revision, head.summary, head.chat_key or "", head.created, commit.record
+        version, replacing = commit.version, commit.replacing
+        fields = version.life, version.revision, version.summary, version.chat_key or "", version.created, commit.record
         old = (replacing.life, replacing.revision) if replacing else ("", 0)
         if not self._run(scripts.APPEND, key, *fields, *old, int(commit.drops_exchanges), *chain(*commit.exchanges)):
             raise ConflictError
@@ -153,7 +153,7 @@ class RedisStore:
         self._has_deleted |= deleted
         return deleted
 
-    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Version]]:
         with self._connection() as client:
             # "0" is the character after "/".
             names = client.zrangebylex(
@@ -161,9 +161,9 @@ class RedisStore:
             )
             keys, pipeline = list(map(_key, names)), client.pipeline()
             for key in keys:
-                pipeline.hmget(scripts.session_hash(key), HEAD)
-            heads = map(_head, pipeline.execute())
-        return [(key.session_id, head) for key, head in zip(keys, heads, strict=True) if head]
+                pipeline.hmget(scripts.session_hash(key), VERSION)
+            versions = map(_version, pipeline.execute())
+        return [(key.session_id, version) for key, version in zip(keys, versions, strict=True) if version]
 
     def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
         with self._connection() as client:
@@ -211,9 +211,9 @@ def _key(member: bytes) -> Key:
     return Key(*member.decode().split("/", 1))
 
 
-def _head(fields: list[Any]) -> Head | None:
+def _version(fields: list[Any]) -> Version | None:
     life, revision, summary, chat_key, created, updated = fields
     if not life:
         return None
     times = float(created or 0), float(updated or 0)
-    return Head(life.decode(), int(revision), summary.decode(), chat_key and chat_key.decode(), *times)
+    return Version(life.decode(), int(revision), summary.decode(), chat_key and chat_key.decode(), *times)

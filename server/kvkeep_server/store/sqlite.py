@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvkeep_server.store import sqlite_schema
-from kvkeep_server.store.base import FORMAT, Commit, ConflictError, ExchangeRow, Head, Key, StoreError, Usage
+from kvkeep_server.store.base import FORMAT, Commit, ConflictError, ExchangeRow, Key, StoreError, Usage, Version
 from kvkeep_server.store.part_files import PartFiles
 
-HEAD = "life, revision, summary, chat_key, created, updated"
+VERSION = "life, revision, summary, chat_key, created, updated"
 THE_SESSION = "owner = ? AND id = ?"
 SETTINGS = (
     "synchronous = FULL",
@@ -60,26 +60,29 @@ class SqliteStore:
         except sqlite3.Error as error:
             raise StoreError(f"the session store could not be {'written' if write else 'read'}: {error}") from error
 
-    def _head(self, key: Key) -> Head | None:
-        row = self.db.execute(f"SELECT {HEAD} FROM sessions WHERE {THE_SESSION}", key).fetchone()
-        return Head(*row) if row else None
+    def _version(self, key: Key) -> Version | None:
+        row = self.db.execute(f"SELECT {VERSION} FROM sessions WHERE {THE_SESSION}", key).fetchone()
+        return Version(*row) if row else None
 
-    def head(self, key: Key) -> Head | None:
+    def version(self, key: Key) -> Version | None:
         with self._transaction():
-            return self._head(key)
+            return self._version(key)
 
-    def load(self, key: Key) -> tuple[Head, list[bytes], list[ExchangeRow]] | None:
+    def load(self, key: Key) -> tuple[Version, list[bytes], list[ExchangeRow]] | None:
         with self._transaction() as db:
-            if (head := self._head(key)) is None:
+            if (version := self._version(key)) is None:
                 return None
-            rows = db.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (head.life,))
+            rows = db.execute("SELECT turn FROM turns WHERE life = ? ORDER BY revision", (version.life,))
             exchanges = db.execute("SELECT id, digest, exchange FROM exchanges WHERE owner = ? AND chat = ?", key)
-            return head, [record for (record,) in rows], list(map(ExchangeRow._make, exchanges))
+            return version, [record for (record,) in rows], list(map(ExchangeRow._make, exchanges))
 
     def append(self, key: Key, commit: Commit) -> None:
-        head, replacing, now = commit.head, commit.replacing, time.time()
-        fields = key._asdict() | vars(head) | {"updated": now, "created": head.created or now}
-        fields |= {"old_life": (replacing or head).life, "old": replacing.revision if replacing else head.revision - 1}
+        version, replacing, now = commit.version, commit.replacing, time.time()
+        fields = key._asdict() | vars(version) | {"updated": now, "created": version.created or now}
+        fields |= {
+            "old_life": (replacing or version).life,
+            "old": replacing.revision if replacing else version.revision - 1,
+        }
         with self._transaction(write=True) as db:
             if replacing:
                 db.execute("DELETE FROM turns WHERE life = :old_life", fields)
@@ -88,11 +91,11 @@ class SqliteStore:
                     SET life = :life, revision = :revision, summary = :summary, chat_key = :chat_key, updated = :updated
                     WHERE life = :old_life AND revision = :old"""
             else:
-                statement = f"""INSERT OR IGNORE INTO sessions (owner, id, {HEAD})
+                statement = f"""INSERT OR IGNORE INTO sessions (owner, id, {VERSION})
                     VALUES (:owner, :session_id, :life, 1, :summary, :chat_key, :created, :updated)"""
             if not db.execute(statement, fields).rowcount:
                 raise ConflictError
-            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (head.life, head.revision, commit.record))
+            db.execute("INSERT INTO turns VALUES (?, ?, ?)", (version.life, version.revision, commit.record))
             if commit.drops_exchanges:
                 db.execute("DELETE FROM exchanges WHERE owner = ? AND chat = ?", key)
             rows = [(*key, *row) for row in commit.exchanges]
@@ -105,7 +108,7 @@ class SqliteStore:
             self._parts.save(life, name, data)
         finally:
             # Checked afterwards, since the session may be deleted while the file is being written.
-            if (head := self.head(key)) is None or head.life != life:
+            if (version := self.version(key)) is None or version.life != life:
                 self._parts.delete(life)
 
     def load_part(self, key: Key, life: str, name: str) -> bytes | None:
@@ -133,17 +136,17 @@ class SqliteStore:
 
     def delete(self, key: Key) -> bool:
         with self._transaction(write=True) as db:
-            head = self._head(key)
+            version = self._version(key)
             db.execute(f"DELETE FROM sessions WHERE {THE_SESSION}", key)
-        if head:
-            self._forget(head.life)
-        return head is not None
+        if version:
+            self._forget(version.life)
+        return version is not None
 
-    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Head]]:
-        query = f"""SELECT id, {HEAD} FROM sessions
+    def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Version]]:
+        query = f"""SELECT id, {VERSION} FROM sessions
             WHERE owner = ? AND id > ? AND (chat_key IS NOT NULL) = ? ORDER BY id LIMIT ?"""
         with self._transaction() as db:
-            return [(row[0], Head(*row[1:])) for row in db.execute(query, (owner, after, chats, limit))]
+            return [(row[0], Version(*row[1:])) for row in db.execute(query, (owner, after, chats, limit))]
 
     def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
         query = """SELECT id FROM sessions WHERE owner = :owner AND chat_key >= :prefix AND chat_key < :prefix || '~'

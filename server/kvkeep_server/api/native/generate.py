@@ -6,13 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Response
 from pydantic import Field
 
-from kvkeep.conversation.fields import GenerateFields, SpecField
-from kvkeep.conversation.results import Reply
 from kvkeep.errors import InputError
-from kvkeep_server.api.reading import SESSION_ID, JsonRoute, PolicyCaller, SessionId
-from kvkeep_server.api.sending import STREAMS, EventStream, whole
-from kvkeep_server.sessions.job import Job, OneOff
+from kvkeep.session.events import Event, Generated, Whole
+from kvkeep.session.fields import GenerateFields, SpecField
+from kvkeep.session.results import Reply
+from kvkeep_server.api.caller import SESSION_ID, JsonRoute, PolicyCaller, SessionId
+from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.store.base import Key
+from kvkeep_server.turns.job import Job
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -37,22 +38,20 @@ async def generate(
     if named and body.session_id and named != body.session_id:
         raise InputError("session_id and the header X-Session-ID differ; send one of them", "session_id")
     session_id = body.session_id or named
-    key = Key(caller.owner, session_id) if session_id else OneOff(caller.owner)
+    key = Key(caller.owner, session_id) if session_id else None
     request = body.request(caller.policies(body.policy), caller.service.model.generation_config)
-    job = caller.service.start(key, request, caller.size)
+    job = caller.generate(key, request)
     if body.stream:
         return await EventStream.start(caller.request, job, _events(job, body.logprobs))
-    await whole(caller.request, job)
-    return _reply(job, body.logprobs)
-
-
-def _reply(job: Job, logprobs: bool) -> GenerateReply:
-    return GenerateReply(**dict(job.planned.reply(job.arrived_at, logprobs)), session_id=job.session_id)
+    return GenerateReply(**dict((await whole(job))[0].reply(body.logprobs)), session_id=session_id)
 
 
 async def _events(job: Job, logprobs: bool) -> AsyncIterator[dict[str, Any]]:
-    async for token in job.tokens():
-        yield job.planned.delta(token, logprobs).model_dump()
+    events = list[Event]()
+    async for _, event in job.stream():
+        events.append(event)
+        if isinstance(event, Generated):
+            yield event.delta(logprobs).model_dump()
     # The last event repeats no text or token, so that a client can simply join all events.
     emptied: dict[str, Any] = {"text": "", "token_ids": []} | ({"logprobs": []} if logprobs else {})
-    yield _reply(job, False).model_dump() | emptied | {"done": True}
+    yield Whole.of(events).reply(False).model_dump() | emptied | {"session_id": job.session_id, "done": True}

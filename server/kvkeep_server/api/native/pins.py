@@ -5,11 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 from pydantic import Field
 
-from kvkeep.conversation.fields import SkimField, Strict
-from kvkeep.conversation.requests import Pin, Unpin
-from kvkeep_server.api.native.sessions import SessionReply, get_session
-from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller
-from kvkeep_server.api.sending import whole
+from kvkeep.session.fields import SkimField, Strict
+from kvkeep_server.api.caller import JsonRoute, KeyInPath, PlainCaller
+from kvkeep_server.sessions.listing import SessionReply
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
 
@@ -23,12 +21,12 @@ class PinBody(Strict):
 @router.post("/{session_id}/pins")
 async def add_pin(key: KeyInPath, body: PinBody, caller: PlainCaller) -> SessionReply:
     """Never evict this text. If some of it has been evicted, the session is rebuilt to bring it back."""
-    await whole(caller.request, caller.service.start(key, Pin(body.start, body.end, body.skim)))
-    return await get_session(key, caller)
+    await caller.run(caller.service.operations.pin, key, body.start, body.end, body.skim)
+    return await caller.service.listing.describe(key)
 
 
 @router.delete("/{session_id}/pins/{start}")
 async def remove_pin(key: KeyInPath, start: Annotated[int, Path(ge=0)], caller: PlainCaller) -> SessionReply:
     """Let go of the pin that begins at this position."""
-    await whole(caller.request, caller.service.start(key, Unpin(start)))
-    return await get_session(key, caller)
+    await caller.run(caller.service.operations.unpin, key, start)
+    return await caller.service.listing.describe(key)

@@ -1,16 +1,12 @@
 """POST /sessions/{id}/search."""
 
-import asyncio
-
 from fastapi import APIRouter
 from pydantic import Field
 
-from kvkeep.conversation.fields import Strict
-from kvkeep.conversation.requests import Search
-from kvkeep.conversation.searching import SearchReply
+from kvkeep.session.fields import Strict
+from kvkeep.session.search import SearchReply
 from kvkeep_server import limits
-from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller
-from kvkeep_server.api.sending import whole
+from kvkeep_server.api.caller import JsonRoute, KeyInPath, PlainCaller
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
 
@@ -22,5 +18,4 @@ class SearchBody(Strict):
 @router.post("/{session_id}/search")
 async def search_session(key: KeyInPath, body: SearchBody, caller: PlainCaller) -> SearchReply:
     """The passages that recall would consider for this query, and why. It changes nothing."""
-    await whole(caller.request, job := caller.service.start(key, Search(body.query)))
-    return await asyncio.to_thread(job.planned.search)
+    return await caller.run(caller.service.operations.search, key, body.query)

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 
-from kvkeep_server.api.reading import PlainCaller
+from kvkeep_server.api.caller import PlainCaller
 from kvkeep_server.errors import ApiError
 from kvkeep_server.store.base import StoreError
 

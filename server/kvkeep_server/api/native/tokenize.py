@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from kvkeep.conversation.fields import Strict
-from kvkeep_server.api.reading import JsonRoute, PlainCaller
+from kvkeep.session.fields import Strict
+from kvkeep_server.api.caller import JsonRoute, PlainCaller
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -26,4 +26,4 @@ async def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
         tokens = caller.service.toolkit.tokenize(body.prompt, opening=True)
         return TokenizeReply(token_ids=tokens, pieces=caller.service.model.tokenizer.pieces(tokens))
 
-    return await caller.service.workers.run(caller.size, reply)
+    return await caller.service.threads.run_on_text(caller.size, reply)

@@ -8,15 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
 
-from kvkeep.conversation.fields import Strict
-from kvkeep.conversation.requests import Rewind
-from kvkeep.conversation.results import TranscriptMessage
-from kvkeep.conversation.saving.file import decode_file, encode_file
+from kvkeep.session.fields import Strict
+from kvkeep.session.results import TranscriptMessage
+from kvkeep.session.saving.file import decode_file, encode_file
 from kvkeep.text.stream import LOOK_BACK
 from kvkeep_server import limits
-from kvkeep_server.api.native.sessions import SessionReply, get_session
-from kvkeep_server.api.reading import JsonRoute, KeyInPath, PlainCaller
-from kvkeep_server.api.sending import whole
+from kvkeep_server.api.caller import JsonRoute, KeyInPath, PlainCaller
+from kvkeep_server.sessions.listing import SessionReply
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
 TOKENS_A_PAGE = 8192
@@ -47,8 +45,8 @@ async def get_tokens(
     end: Annotated[int | None, Query(ge=0)] = None,
 ) -> TokensReply:
     """The session's stream from `start` to `end`: 8,192 tokens at most."""
-    state = await caller.service.read(key)
-    stop = min(start + TOKENS_A_PAGE, state.size.tokens if end is None else min(end, state.size.tokens))
+    state = await caller.service.by_id.read(key)
+    stop = min(start + TOKENS_A_PAGE, state.position if end is None else min(end, state.position))
     tokens, before = state.log.tokens[start:stop].tolist(), state.log.tokens[max(0, start - LOOK_BACK) : start]
     pieces = await asyncio.to_thread(caller.service.model.tokenizer.pieces, tokens, before)
     return TokensReply(start=start, token_ids=tokens, pieces=pieces)
@@ -62,21 +60,21 @@ async def get_messages(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> MessagePage:
     """The session's transcript, oldest first, evicted messages included."""
-    state, stop = await caller.service.read(key), after + limit
+    state, stop = await caller.service.by_id.read(key), after + limit
     return MessagePage(messages=state.messages(after, stop), next=stop if stop < len(state.transcript) else None)
 
 
 @router.post("/{session_id}/rewind")
 async def rewind_session(key: KeyInPath, body: RewindBody, caller: PlainCaller) -> SessionReply:
     """Forget the end of a session. It is then as it was at that point."""
-    await whole(caller.request, caller.service.start(key, Rewind(body.position, body.messages)))
-    return await get_session(key, caller)
+    await caller.run(caller.service.operations.rewind, key, body.position, body.messages)
+    return await caller.service.listing.describe(key)
 
 
 @router.get("/{session_id}/export", response_class=Response, responses={200: FILE})
 async def export_session(key: KeyInPath, caller: PlainCaller) -> Response:
     """The session as a file, which PUT and the library's `open` take. It has the log, and no K/V."""
-    state = await caller.service.read(key)
+    state = await caller.service.by_id.read(key)
     data = await asyncio.to_thread(encode_file, caller.service.toolkit, state)
     headers = {"Content-Disposition": f'attachment; filename="{key.session_id}.kvkeep"'}
     return Response(data, headers=headers, media_type="application/octet-stream")
@@ -87,9 +85,9 @@ async def import_session(key: KeyInPath, caller: PlainCaller, request: Request) 
     service = caller.service
     remedy = "open it with the library, and rewind it to a shorter one"
     async with service.bodies.read(request, limits.FILE_BYTES, remedy) as data:
-        state = await service.workers.run(len(data), partial(decode_file, service.toolkit, data))
+        state = await service.threads.run_on_text(len(data), partial(decode_file, service.toolkit, data))
     await asyncio.shield(service.directory.create(key, state))
-    return await get_session(key, caller)
+    return await caller.service.listing.describe(key)
 
 
 # Its body is not JSON, and has a limit of its own.

@@ -2,29 +2,28 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Sequence
-from functools import partial
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel, Field, SkipValidation
 
-from kvkeep.conversation.fields import ContinueField, MessagesField
-from kvkeep.conversation.message_reading import read_messages
-from kvkeep.conversation.replies.fields import FormatField, FunctionTool, ToolChoice
-from kvkeep.conversation.replies.parsing import Piece, ReplyParser
-from kvkeep.conversation.requests import DEFAULT_REPLY_TOKENS
-from kvkeep.conversation.results import CacheReply, ToolCall, tool_calls, unless_absent
+from kvkeep.chat.history import History
+from kvkeep.chat.json_messages import read_messages
+from kvkeep.chat.replies.fields import FormatField, FormFields, FunctionTool, ToolChoice
 from kvkeep.errors import InputError
+from kvkeep.session.events import Arguments, CallStarted, Done, Event, Generated, Reasoning, Shown, Started, Text, Whole
+from kvkeep.session.fields import ContinueField, MessagesField
+from kvkeep.session.requests import DEFAULT_REPLY_TOKENS
+from kvkeep.session.results import CacheReply, ToolCall, tool_calls, unless_absent
+from kvkeep_server.api.caller import Caller, PolicyCaller
+from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.api.openai import replies
 from kvkeep_server.api.openai.chat_fields import ChatFields, Effort
-from kvkeep_server.api.openai.choices import Choices
 from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, OpenAIRoute
-from kvkeep_server.api.openai.shown import Shown, ShownTokens
-from kvkeep_server.api.reading import Caller, PolicyCaller
-from kvkeep_server.api.sending import STREAMS, EventStream
-from kvkeep_server.sessions.chats import ChatTarget
-from kvkeep_server.sessions.job import Job
+from kvkeep_server.sessions.by_history import ChatTarget
+from kvkeep_server.turns.job import Job
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
 
@@ -98,52 +97,33 @@ async def chat(
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
     service, name = caller.service, hashlib.sha256(named.encode()).hexdigest()[:32] if named else None
-    messages = read_messages(body.messages)
     request = body.chat_request(
         caller,
-        messages,
-        [tool.function for tool in body.tools],
-        body.tool_choice,
-        body.response_format,
+        History.of(read_messages(body.messages), is_named=bool(name)),
+        FormFields(
+            body.response_format, [tool.function for tool in body.tools], body.tool_choice, body.parallel_tool_calls
+        ),
         body.reasoning_effort,
-        is_named=bool(name),
         continue_final_message=_continues(body),
         max_tokens=_max_tokens(body),
         logprobs=body.logprobs,
-        top_logprobs=body.top_logprobs,
+        top=body.top_logprobs,
+        choices=body.n,
     )
-    assert request.history
-    extras = partial(_extras, len(request.history.messages) - len(messages))
-    target = ChatTarget(caller.owner, body.store and service.settings.store_chats, name)
-    choices = Choices(caller, target, request, body.n)
-    head = replies.heading("chatcmpl", "chat.completion", body.served_name(caller))
+    job = caller.generate(ChatTarget(caller.owner, body.store and service.settings.store_chats, name), request)
+    head, writer = replies.heading("chatcmpl", "chat.completion", body.served_name(caller)), _Writer(body, caller, job)
     if body.stream:
         head["object"] = "chat.completion.chunk"
-        events = replies.chunks(choices, head, body.stream_options, partial(_deltas, body, caller), extras)
-        return await EventStream.start(caller.request, choices.first, events)
-    await choices.whole()
+        chunks = replies.chunks(job, head, body.stream_options, writer.delta, writer.extras)
+        return await EventStream.start(caller.request, job, chunks)
+    wholes = await whole(job)
 
     def reply() -> str:
-        made = [_choice(body, caller, index, job) for index, job in enumerate(choices.jobs)]
-        usage = replies.usage([choices.first], replies.tokens_made(choices.jobs))
-        return ChatReply(**head, choices=made, usage=usage, **extras(choices.first)).model_dump_json()
+        choices = [writer.choice(index, each) for index, each in enumerate(wholes)]
+        usage = replies.usage([wholes[0].started], sum(len(each.generated) for each in wholes))
+        return ChatReply(**head, choices=choices, usage=usage, **writer.extras(wholes[0].done)).model_dump_json()
 
     return Response(await asyncio.to_thread(reply) if body.logprobs else reply(), media_type="application/json")
-
-
-def _choice(body: ChatBody, caller: Caller, index: int, job: Job) -> ChatChoice:
-    made = job.planned.parsed.message()
-    content = None if made.calls and not made.content else made.content
-    return ChatChoice(
-        index=index,
-        message=ReplyMessage(content=content, reasoning_content=made.reasoning or None, tool_calls=tool_calls(made)),
-        logprobs=_logprobs(caller, job, ShownTokens(job.turn).add(job.turn.tokens)) if body.logprobs else None,
-        finish_reason=_finish_reason(job),
-    )
-
-
-def _finish_reason(job: Job) -> replies.FinishReason | Literal["tool_calls"]:
-    return "tool_calls" if job.turn.outcome == "stop" and job.planned.parsed.calls else replies.finish_reason(job)
 
 
 def _continues(body: ChatBody) -> bool | None:
@@ -162,59 +142,66 @@ def _max_tokens(body: ChatBody) -> int | None:
     return given.pop() if given else None
 
 
-def _extras(added: int, job: Job) -> dict[str, Any]:
-    """`added` counts the messages that were put before the request's own. See `with_setup`."""
-    planned = job.planned
-    assert planned.after and planned.draft
-    kept = [index - added for index in planned.after.kept_messages(planned.draft.trimmed) if index >= added]
-    return {"cache": ChatCache(**dict(planned.cache()), kept_messages=kept).model_dump(), "session_id": job.session_id}
+@dataclass(frozen=True)
+class _Writer:
+    """Formats the events of one request."""
+
+    body: ChatBody
+    caller: Caller
+    job: Job
+
+    def choice(self, index: int, reply: Whole) -> ChatChoice:
+        made = reply.message
+        content = None if made.calls and not made.content else made.content
+        message = ReplyMessage(content=content, reasoning_content=made.reasoning or None, tool_calls=tool_calls(made))
+        logprobs, reason = self._logprobs(reply.generated), _finish_reason(reply.done)
+        return ChatChoice(index=index, message=message, logprobs=logprobs, finish_reason=reason)
+
+    async def delta(self, index: int, events: list[Event]) -> dict[str, Any]:
+        """Format one chunk. The role comes with the first token, since benchmarks take that chunk's time for it."""
+        delta, calls, last = dict[str, Any](), dict[int, dict[str, Any]](), events[-1]
+        for event in events:
+            match event:
+                case Started():
+                    delta["role"] = "assistant"
+                case Text(text) | Reasoning(text):
+                    key = "content" if isinstance(event, Text) else "reasoning_content"
+                    delta[key] = delta.get(key, "") + text
+                case CallStarted(call, id, name):
+                    calls[call] = {"id": id, "type": "function", "function": {"name": name, "arguments": ""}}
+                case Arguments(call, text):
+                    calls.setdefault(call, {"function": {"arguments": ""}})["function"]["arguments"] += text
+        if calls:
+            delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
+        if not isinstance(last, Generated):
+            return {"delta": delta, "finish_reason": _finish_reason(cast(Done, last))}
+        if not self.body.tools and delta.keys() <= {"role"}:
+            delta["content"] = ""
+        return {"delta": delta, "logprobs": (logprobs := self._logprobs([last])) and logprobs.model_dump()}
+
+    def extras(self, done: Done) -> dict[str, Any]:
+        cache = ChatCache(**dict(done.cache), kept_messages=done.kept_messages)
+        return {"cache": cache.model_dump(), "session_id": self.job.session_id}
+
+    def _logprobs(self, generated: Sequence[Generated]) -> ChatLogprobs | None:
+        if not self.body.logprobs:
+            return None
+        vocabulary = self.caller.service.toolkit.vocabulary
+
+        def fields(token: int, logprob: float) -> dict[str, Any]:
+            return {"token": vocabulary[token], "logprob": logprob, "bytes": list(vocabulary.utf8(token))}
+
+        def describe(shown: Shown) -> TokenLogprob:
+            own = fields(shown.token.id, shown.token.logprob)
+            if shown.is_cut:  # of a character in several tokens, the last has the whole text and only its own bytes
+                cut_off = len(shown.token.own_text.encode()) - len(shown.text.encode())
+                own |= {"token": shown.text, "bytes": own["bytes"][:-cut_off]}
+            return TokenLogprob(**own, top_logprobs=[Rival(**fields(*top)) for top in shown.token.top])
+
+        # The end token is no part of the content.
+        shown = (each for one in generated for each in one.shown if each.token.ending != "end token")
+        return ChatLogprobs(content=list(map(describe, shown)))
 
 
-def _logprobs(caller: Caller, job: Job, tokens: Sequence[Shown]) -> ChatLogprobs:
-    vocabulary = caller.service.toolkit.vocabulary
-    # The end token is no part of the content.
-    request = job.turn.request
-    ends = () if request.ignore_eos and job.planned.form.rules.schema is None else job.turn.model.end_tokens
-
-    def fields(token: int, logprob: float | None) -> dict[str, Any]:
-        return {"token": vocabulary[token], "logprob": logprob, "bytes": list(vocabulary.utf8(token))}
-
-    def describe(shown: Shown) -> TokenLogprob:
-        own = fields(shown.token.id, shown.token.logprob)
-        if shown.is_cut:  # of a character in several tokens, the last has the whole text and only its own bytes
-            cut_off = len(shown.token.own_text.encode()) - len(shown.text.encode())
-            own |= {"token": shown.text, "bytes": own["bytes"][:-cut_off]}
-        return TokenLogprob(**own, top_logprobs=[Rival(**fields(*top)) for top in shown.token.top])
-
-    return ChatLogprobs(content=[describe(each) for each in tokens if each.token.id not in ends])
-
-
-async def _deltas(body: ChatBody, caller: Caller, index: int, job: Job) -> AsyncIterator[replies.Part]:
-    """The role comes with the first token, since benchmarks take the first chunk's time for that token's."""
-    await job.planned_or_raise()
-    role, shown, parser = {"role": "assistant"}, ShownTokens(job.turn), ReplyParser(job.planned.form)
-    async for token in job.tokens():
-        logprobs = _logprobs(caller, job, shown.add([token])).model_dump() if body.logprobs else None
-        delta = _delta(parser, parser.add(token)) or ({} if job.planned.form.rules.calling else {"content": ""})
-        yield replies.Part(1, {"index": index, "delta": role | delta, "logprobs": logprobs})
-        role = {}
-    delta = role | _delta(parser, parser.end())
-    yield replies.Part(0, {"index": index, "delta": delta, "finish_reason": _finish_reason(job)})
-
-
-def _delta(parser: ReplyParser, pieces: Sequence[Piece]) -> dict[str, Any]:
-    delta, calls = dict[str, Any](), dict[int, dict[str, Any]]()
-    index = parser.calls - sum(piece.kind == "call" for piece in pieces) - 1
-    for kind, text in pieces:
-        if kind == "call":
-            index += 1
-            calls[index] = {
-                "id": parser.call_id(index),
-                "type": "function",
-                "function": {"name": text, "arguments": ""},
-            }
-        elif kind == "arguments":
-            calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
-        else:
-            delta["content" if kind == "content" else "reasoning_content"] = text
-    return delta | ({"tool_calls": [{"index": index} | call for index, call in calls.items()]} if calls else {})
+def _finish_reason(done: Done) -> replies.FinishReason | Literal["tool_calls"]:
+    return "tool_calls" if done.finish_reason == "stop" and done.has_calls else done.finish_reason

@@ -1,28 +1,16 @@
 """What a chat completion and a response have in common: tools, the reply's format, and thinking."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
-from kvkeep.conversation.fields import KeepQuestionField
-from kvkeep.conversation.history import History
-from kvkeep.conversation.messages import Message, Setup, with_setup
-from kvkeep.conversation.replies.fields import (
-    KWARGS_CHARACTERS,
-    Function,
-    KwargsField,
-    ResponseFormat,
-    Tolerant,
-    ToolChoice,
-    as_json,
-    definitions,
-    reply_rules,
-)
-from kvkeep.conversation.requests import Generate
+from kvkeep.chat.history import History
+from kvkeep.chat.replies.fields import FormFields, KwargsField, Tolerant
 from kvkeep.errors import InputError
+from kvkeep.session.fields import KeepQuestionField
+from kvkeep.session.requests import Generate
+from kvkeep_server.api.caller import Caller
 from kvkeep_server.api.openai.fields import CompletionFields
-from kvkeep_server.api.reading import Caller
 from kvkeep_server.errors import ApiError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -48,27 +36,12 @@ class ChatFields(CompletionFields):
     reasoning: Reasoning = Reasoning()
 
     def chat_request(
-        self,
-        caller: Caller,
-        messages: list[Message],
-        functions: Sequence[Function],
-        choice: ToolChoice,
-        format: ResponseFormat | None,
-        effort: Effort | None = None,
-        is_named: bool = False,
-        **more: Any,
+        self, caller: Caller, history: History, form: FormFields, effort: Effort | None, **more: Any
     ) -> Generate:
-        """`effort` is the value of `reasoning_effort`, on a route that has that field."""
+        """Make the request. `effort` is the value of `reasoning_effort`, on a route that has that field."""
         kwargs = self._template_kwargs(caller, effort)
-        setup = Setup(definitions(functions), as_json(kwargs, "chat_template_kwargs", KWARGS_CHARACTERS))
-        return self.request(
-            caller,
-            history=History.of(with_setup(messages, setup), is_named),
-            rules=reply_rules(format, functions, choice, self.parallel_tool_calls),
-            template_kwargs=kwargs,
-            keep_question=self.keep_question,
-            **more,
-        )
+        more |= {"input": history, "form": form, "template_kwargs": kwargs, "keep_question": self.keep_question}
+        return self.request(caller, **more)
 
     def _template_kwargs(self, caller: Caller, effort: Effort | None) -> dict[str, Any]:
         template = caller.service.toolkit.template

@@ -1,7 +1,7 @@
 """POST /v1/completions. Nothing is kept."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Annotated, Any
@@ -9,19 +9,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
-from kvkeep.conversation.fields import PromptField
-from kvkeep.conversation.results import CacheReply
-from kvkeep.engine.scoring import Scorer
-from kvkeep.engine.turn import Token
 from kvkeep.errors import InputError, check_limit
+from kvkeep.session.events import Done, Event, Generated, Started, Whole
+from kvkeep.session.fields import PromptField
+from kvkeep.session.results import CacheReply
 from kvkeep_server import limits
+from kvkeep_server.api.caller import Caller, PolicyCaller
+from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.api.openai import replies
-from kvkeep_server.api.openai.choices import Choices
 from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, CompletionFields, OpenAIRoute
-from kvkeep_server.api.openai.shown import ShownTokens
-from kvkeep_server.api.reading import Caller, PolicyCaller
-from kvkeep_server.api.sending import STREAMS, EventStream
-from kvkeep_server.sessions.job import Job, OneOff
+from kvkeep_server.turns.job import Job
 
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
 MOST_PROMPTS = 128
@@ -63,39 +60,41 @@ class CompletionReply(replies.Heading):
 async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     """Continue a text, or score it."""
     body.refuse_unsupported()
-    prompts = await caller.service.workers.run(caller.size, partial(_prompts, body, caller))
+    prompts = await caller.service.threads.run_on_text(caller.size, partial(_prompts, body, caller))
     head = replies.heading("cmpl", "text_completion", body.served_name(caller))
     if body.stream:
-        choices = _start(body, caller, prompts[0])
-        events = replies.chunks(choices, head, body.stream_options, partial(_parts, body, caller), _extras)
-        return await EventStream.start(caller.request, choices.first, events)
-    size, started = max(1, min(AT_ONCE, caller.service.settings.max_running) // body.n), list[Choices]()
+        job, writers = _start(body, caller, prompts[0]), [_Writer(body, caller, prompts[0]) for _ in range(body.n)]
+
+        async def part(index: int, events: list[Event]) -> dict[str, Any]:
+            has_prompt = body.echo and isinstance(events[0], Started)  # which may be long
+            return await asyncio.to_thread(writers[index].add, events) if has_prompt else writers[index].add(events)
+
+        chunks = replies.chunks(job, head, body.stream_options, part, _extras)
+        return await EventStream.start(caller.request, job, chunks)
+    size = max(1, min(AT_ONCE, caller.service.settings.max_running) // body.n)
+    jobs, results = list[Job](), list[list[Whole]]()
     try:
         for first in range(0, len(prompts), size):
-            for prompt in prompts[first : first + size]:
-                started.append(_start(body, caller, prompt))
-            for choices in started[first:]:
-                await choices.whole()
+            jobs.extend(_start(body, caller, prompt) for prompt in prompts[first : first + size])
+            results += [await whole(job) for job in jobs[first:]]
     finally:
-        for choices in started:
-            choices.cancel()
+        for job in jobs:
+            job.cancel()
 
     def reply() -> str:
-        jobs = [job for each in started for job in each.jobs]
+        made = [(prompt, each) for prompt, wholes in zip(prompts, results, strict=True) for each in wholes]
         choices = [
-            TextChoice(
-                index=index, finish_reason=replies.finish_reason(job), **Writer(body, caller, job).add(job.turn.tokens)
-            )
-            for index, job in enumerate(jobs)
+            TextChoice(index=index, **_Writer(body, caller, prompt).add([each.started, *each.generated, each.done]))
+            for index, (prompt, each) in enumerate(made)
         ]
-        usage = replies.usage([each.first for each in started], replies.tokens_made(jobs))
-        return CompletionReply(**head, choices=choices, usage=usage, **_extras(jobs[0])).model_dump_json()
+        usage = replies.usage([wholes[0].started for wholes in results], sum(len(each.generated) for _, each in made))
+        return CompletionReply(**head, choices=choices, usage=usage, **_extras(results[0][0].done)).model_dump_json()
 
     return Response(await asyncio.to_thread(reply), media_type="application/json")
 
 
-def _extras(job: Job) -> dict[str, Any]:
-    return {"cache": job.planned.cache().model_dump()}
+def _extras(done: Done) -> dict[str, Any]:
+    return {"cache": done.cache.model_dump()}
 
 
 def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
@@ -122,44 +121,30 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
     return prompts
 
 
-def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Choices:
-    request = body.request(
-        caller,
-        prompt=prompt,
-        max_tokens=body.max_tokens,
-        logprobs=body.logprobs is not None,
-        top_logprobs=body.logprobs or 0,
-        score_prompt=body.echo and body.logprobs is not None,
-        may_recall=False,
-    )
-    return Choices(caller, OneOff(caller.owner), request, body.n)
+def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
+    logprobs = body.logprobs is not None
+    more = {"input": prompt, "score_prompt": body.echo and logprobs, "may_recall": False, "choices": body.n}
+    return caller.generate(None, body.request(caller, body.max_tokens, logprobs, body.logprobs or 0, **more))
 
 
-class Writer:
-    """A choice's text and logprobs, whole or a part at a time. With `echo`, the first part begins with the prompt."""
+class _Writer:
+    """Formats a choice's events, all at once or a few at a time. With `echo`, its text begins with the prompt."""
 
-    def __init__(self, body: CompletionBody, caller: Caller, job: Job) -> None:
-        self._body, self._job, self._vocabulary = body, job, caller.service.toolkit.vocabulary
-        self._begun, self._offset = False, 0
-        self._shown = ShownTokens(job.turn)
+    def __init__(self, body: CompletionBody, caller: Caller, prompt: list[int]) -> None:
+        self._body, self._prompt, self._vocabulary, self._offset = body, prompt, caller.service.toolkit.vocabulary, 0
 
-    def add(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        request, echoes = self._job.turn.request, self._body.echo and not self._begun
-        self._begun = True
+    def add(self, events: Sequence[Event]) -> dict[str, Any]:
         # For each token: its name, its text, its logprob and its rivals.
         rows: list[tuple[str, str, float | None, Sequence[tuple[int, float]]]] = []
-        if echoes:
-            pieces = zip(
-                map(self._name, request.prompt), self._vocabulary.tokenizer.pieces(request.prompt), strict=True
-            )
-            scorer = request.observer if isinstance(request.observer, Scorer) else Scorer([])
-            logprobs, tops = iter([None, *scorer.logprobs]), iter([(), *scorer.top])
+        if self._body.echo and isinstance(started := events[0], Started):
+            pieces = zip(map(self._name, self._prompt), self._vocabulary.tokenizer.pieces(self._prompt), strict=True)
+            logprobs, tops = iter([None, *started.logprobs]), iter([(), *started.top])
             rows = [(*pair, next(logprobs, None), next(tops, ())) for pair in pieces]
-        text = "".join([*(text for _, text, _, _ in rows), *(token.text for token in tokens)])
-        for each in self._shown.add(tokens):
-            rows.append(
-                (each.text if each.is_cut else self._name(each.token.id), each.text, each.token.logprob, each.token.top)
-            )
+        generated = [event for event in events if isinstance(event, Generated)]
+        text = "".join([*(text for _, text, _, _ in rows), *(each.token.text for each in generated)])
+        for shown in (shown for each in generated for shown in each.shown):
+            name = shown.text if shown.is_cut else self._name(shown.token.id)
+            rows.append((name, shown.text, shown.token.logprob, shown.token.top))
         *offsets, self._offset = accumulate((len(text) for _, text, _, _ in rows), initial=self._offset)
         choice: dict[str, Any] = {"text": text, "logprobs": None}
         if self._body.logprobs is not None:
@@ -172,24 +157,12 @@ class Writer:
                 ],
                 "text_offset": offsets,
             }
-        return choice
+        return choice | ({"finish_reason": last.finish_reason} if isinstance(last := events[-1], Done) else {})
 
     def _name(self, token: int) -> str:
-        """A part of a character is written as OpenAI writes it, so that two such tokens are not one key."""
+        """A token's name. A part of a character is written as OpenAI does, so that two such tokens are not one key."""
         data = self._vocabulary.utf8(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-async def _parts(body: CompletionBody, caller: Caller, index: int, job: Job) -> AsyncIterator[replies.Part]:
-    await job.planned_or_raise()
-    is_first, writer = True, Writer(body, caller, job)
-    async for token in job.tokens():
-        # The first part may hold a long prompt.
-        part = await asyncio.to_thread(writer.add, [token]) if is_first else writer.add([token])
-        yield replies.Part(1, {"index": index} | part)
-        is_first = False
-    last = await asyncio.to_thread(writer.add, []) | {"finish_reason": replies.finish_reason(job)}
-    yield replies.Part(0, {"index": index} | last)

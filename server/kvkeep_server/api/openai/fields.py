@@ -1,19 +1,19 @@
 """What every /v1 request has, and what becomes of the fields that kvkeep lacks."""
 
-import dataclasses
 import difflib
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from kvkeep.conversation.fields import SamplingFields, SkimField, SpecField
-from kvkeep.conversation.requests import Generate
 from kvkeep.errors import InputError, check_limit
+from kvkeep.session.fields import SamplingFields, SkimField, SpecField
+from kvkeep.session.requests import DEFAULT_REPLY_TOKENS, Generate
+from kvkeep_server.api.caller import Caller, JsonRoute
 from kvkeep_server.api.openai.models import spec_in_name
-from kvkeep_server.api.reading import Caller, JsonRoute
 from kvkeep_server.errors import ApiError, OverflowApiError, as_api_error
 
 MOST_RIVALS = 20
@@ -74,7 +74,7 @@ REMEDIES = {
 
 
 class OpenAIRoute(JsonRoute):
-    """Bad input is a 400, which OpenAI's clients expect."""
+    """A route whose bad input is a 400, which OpenAI's clients expect."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -99,7 +99,7 @@ class StreamOptions(BaseModel):
 
 
 class CompletionFields(SamplingFields):
-    """A null counts as no field. Other fields are tolerated, unless they ask for what kvkeep cannot do."""
+    """The common fields. A null counts as no field. Others are tolerated, unless they ask for what kvkeep cannot do."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -134,14 +134,15 @@ class CompletionFields(SamplingFields):
             elif meant := difflib.get_close_matches(name[:80], type(self).model_fields, 1, 0.85):
                 raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
 
-    def request(self, caller: Caller, **more: Any) -> Generate:
-        model = caller.service.model
-        sampling = dataclasses.replace(
-            self.sampling(model.generation_config), logit_bias=self._biases(model.tokenizer.size)
-        )
+    def request(
+        self, caller: Caller, max_tokens: int | None, logprobs: bool = False, top: int = 0, **more: Any
+    ) -> Generate:
+        """Make the request. `top` is the number of rivals for each logprob, and `more` has further fields."""
+        model, max_tokens = caller.service.model, DEFAULT_REPLY_TOKENS if max_tokens is None else max_tokens
+        generation = self.generation(model.generation_config, max_tokens, logprobs, top)
+        sampling = replace(generation.sampling, logit_bias=self._biases(model.tokenizer.size))
         policies = [*caller.policies(self.policy), *filter(None, [spec_in_name(caller.service, self.model)])]
-        stop, skim = self.stops(), self.skim
-        return Generate(policies=policies, sampling=sampling, stop=stop, ignore_eos=self.ignore_eos, skim=skim, **more)
+        return Generate(generation=replace(generation, sampling=sampling), policies=policies, skim=self.skim, **more)
 
     def served_name(self, caller: Caller) -> str:
         return "@".join(filter(None, [caller.service.model.name, spec_in_name(caller.service, self.model)]))
@@ -149,7 +150,6 @@ class CompletionFields(SamplingFields):
     def _biases(self, size: int) -> dict[int, float]:
         for key in self.logit_bias:
             if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < size):
-                raise InputError(
-                    f"logit_bias has the key {key!r:.80}; token ids run from 0 to {size - 1}", "logit_bias"
-                )
+                problem = f"logit_bias has the key {key!r:.80}"
+                raise InputError(f"{problem}; token ids run from 0 to {size - 1}", "logit_bias")
         return {int(key): bias for key, bias in self.logit_bias.items()}

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from kvkeep.errors import InputError
-from kvkeep_server.api.reading import PlainCaller
+from kvkeep_server.api.caller import PlainCaller
 from kvkeep_server.errors import ApiError
 from kvkeep_server.service import Service
 

@@ -1,22 +1,23 @@
-"""What both kinds of completion reply have."""
+"""What chat completions and text completions have in common: their heading, usage and stream of chunks."""
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from kvkeep.conversation.results import PromptDetails, Usage
-from kvkeep_server.api.openai.choices import Choices
+from kvkeep.session.events import Done, Event, Generated, Started
+from kvkeep.session.results import PromptDetails, Usage
 from kvkeep_server.api.openai.fields import StreamOptions
-from kvkeep_server.sessions.job import Job
+from kvkeep_server.turns.job import Job
 
 FinishReason = Literal["stop", "length"]
 
 
 class CompletionUsage(Usage):
-    """A chat's prompt is its whole history."""
+    """The tokens that a request has used. A chat's prompt is its whole history."""
 
     prompt_tokens_details: PromptDetails
 
@@ -32,47 +33,42 @@ def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def finish_reason(job: Job) -> FinishReason:
-    return "stop" if job.turn.outcome == "stop" else "length"
-
-
-def usage(prompts: Sequence[Job], made: int) -> CompletionUsage:
-    """`prompts` has one job for each prompt, and `made` counts the tokens generated for all choices."""
-    counts = [job.planned.prompt_counts() for job in prompts]
-    prompt, details = (
-        sum(each.total for each in counts),
-        PromptDetails(cached_tokens=sum(each.cached for each in counts)),
-    )
+def usage(prompts: Sequence[Started], made: int) -> CompletionUsage:
+    """Count the tokens of these prompts. `made` is the number generated for all choices."""
+    total, cached = sum(each.prompt.total for each in prompts), sum(each.prompt.cached for each in prompts)
+    details = PromptDetails(cached_tokens=cached)
     return CompletionUsage(
-        prompt_tokens=prompt, completion_tokens=made, total_tokens=prompt + made, prompt_tokens_details=details
+        prompt_tokens=total, completion_tokens=made, total_tokens=total + made, prompt_tokens_details=details
     )
-
-
-def tokens_made(jobs: Iterable[Job]) -> int:
-    return sum(len(job.turn.tokens) for job in jobs)
-
-
-class Part(NamedTuple):
-    """A part of a streamed choice. The last one has a finish_reason."""
-
-    tokens: int  # generated for this part
-    choice: dict[str, Any]
 
 
 async def chunks(
-    choices: Choices,
+    job: Job,
     head: dict[str, Any],
     options: StreamOptions,
-    parts_of: Callable[[int, Job], AsyncIterator[Part]],
-    extras: Callable[[Job], dict[str, Any]],
+    format_choice: Callable[[int, list[Event]], Awaitable[dict[str, Any]]],
+    extras: Callable[[Done], dict[str, Any]],
 ) -> AsyncIterator[dict[str, Any]]:
-    """`extras` gives kvkeep's own fields, such as `cache`. The first choice's end and the usage have them."""
-    made, first = 0, choices.first
-    async for part in choices.merged(parts_of):
-        made += part.tokens
-        chunk = head | {"choices": [{"logprobs": None, "finish_reason": None} | part.choice]}
+    """Yield a chunk for each token, and one for each choice's end.
+
+    `format_choice` gets a choice's number, and its events since its last chunk. `extras` gives kvkeep's own fields,
+    such as `cache`, which the first choice's end and the usage have.
+    """
+    pending, prompts, own, made = defaultdict[int, list[Event]](list), list[Started](), dict[str, Any](), 0
+    async for index, event in job.stream():
+        pending[index].append(event)
+        if isinstance(event, Started) and not index:
+            prompts.append(event)
+        if not isinstance(event, Generated | Done):
+            continue
+        made += isinstance(event, Generated)
+        formatted = await format_choice(index, pending.pop(index))
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | formatted
+        chunk = head | {"choices": [choice]}
         if options.include_usage:
-            chunk["usage"] = usage([first], made).model_dump() if options.continuous_usage_stats else None
-        yield chunk | (extras(first) if "finish_reason" in part.choice and part.choice["index"] == 0 else {})
+            chunk["usage"] = usage(prompts, made).model_dump() if options.continuous_usage_stats else None
+        if isinstance(event, Done) and not index:
+            chunk |= (own := extras(event))
+        yield chunk
     if options.include_usage:
-        yield head | {"choices": [], "usage": usage([first], made).model_dump()} | extras(first)
+        yield head | {"choices": [], "usage": usage(prompts, made).model_dump()} | own

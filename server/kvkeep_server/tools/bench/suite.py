@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from kvkeep.backends.base import Floats
-from kvkeep.conversation.messages import Message
-from kvkeep.conversation.toolkit import Toolkit
+from kvkeep.chat.messages import Message
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import InputError
 from kvkeep.models.devices import Device
 from kvkeep.models.hub import find_gguf
 from kvkeep.models.load import Model, WeightWidth, Width, load_model
 from kvkeep.policies.registry import Registry
+from kvkeep.session.toolkit import Toolkit
 from kvkeep_server.tools.bench.contestant import Contestant, Trial
 from kvkeep_server.tools.bench.own import Own
 from kvkeep_server.tools.bench.served import served
@@ -161,9 +161,8 @@ class Suite:
         toolkit, own = Toolkit(self.narrow, Registry()), Own(self.narrow, "sink", Sampling(temperature=0.7))
         for name, (asked, begun) in TASKS.items():
             try:
-                prompt = list(
-                    toolkit.render([Message("user", asked), Message("assistant", begun)], None, is_started=True).tokens
-                )
+                messages = [Message("user", asked), Message("assistant", begun)]
+                prompt = list(toolkit.renderer.render(messages, is_started=True).tokens)
             except InputError:  # the model has no chat template
                 prompt = toolkit.tokenize(f"{asked}\n\n{begun}", opening=True)
             on, off = (own.replying(prompt, 100, speculate) for speculate in (True, False))

@@ -1,1 +1,1 @@
-"""/v1/responses. A response is a reply in a session, and its id names both."""
+"""/v1/responses. A stored response is an exchange of a chat, and has that exchange's id."""

@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kvkeep.conversation.message_reading import in_order_of_calls, read_messages
-from kvkeep.conversation.messages import Message
-from kvkeep.conversation.replies import fields
+from kvkeep.chat.json_messages import in_order_of_calls, read_messages
+from kvkeep.chat.messages import Message
+from kvkeep.chat.replies import fields
 from kvkeep.errors import InputError
 from kvkeep_server.api.openai.chat_fields import ChatFields
 from kvkeep_server.errors import ApiError
-from kvkeep_server.sessions.exchanges import Receipt
+from kvkeep_server.residents.exchanges import Receipt, StoredResponse
 
-TEXT_PARTS = ("input_text", "output_text", "text")
+TEXT_PARTS, PLAIN = ("input_text", "output_text", "text"), {"type": "text"}
+REPEATED = {"max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning", "tool_choice"}
 
 
 class Tool(fields.Function):
@@ -77,9 +78,9 @@ class ResponseBody(ChatFields):
         given = self.text.format
         return fields.ResponseFormat(type=given.type, json_schema=given) if given else None
 
-    def history(self, earlier: Sequence[Message], receipt: Receipt | None) -> list[Message]:
-        """`earlier` ends with the previous response, whose instructions and tools are not carried over."""
-        messages = _without_instructions(earlier, receipt)
+    def history(self, previous: StoredResponse | None) -> list[Message]:
+        """Make the whole history. The previous response's instructions and tools are not carried over."""
+        messages = _without_instructions(previous.messages, previous.receipt) if previous else []
         if given := _as_chat_messages(self.input):
             new = read_messages(given, "input")
             messages += in_order_of_calls(messages[-1], new, given) if messages else new
@@ -92,29 +93,19 @@ class ResponseBody(ChatFields):
         return [Message("system", "\n\n".join([self.instructions, *own])), *messages]
 
     def to_remember(self) -> dict[str, Any]:
-        """The fields that a response repeats. The instructions and tools are in the session's first message."""
-        format = (
-            self.text.format.model_dump(by_alias=True, exclude_unset=True) if self.text.format else {"type": "text"}
-        )
-        names = {
-            "max_output_tokens",
-            "metadata",
-            "parallel_tool_calls",
-            "previous_response_id",
-            "reasoning",
-            "tool_choice",
-        }
+        """The fields that a response repeats. The instructions and the tools are not among them: its chat has those."""
+        format = self.text.format.model_dump(by_alias=True, exclude_unset=True) if self.text.format else PLAIN
         strict = [tool.get("strict") for tool in self.tools]
         own = {"text": {"format": format}, "instructions_length": len(self.instructions or ""), "strict": strict}
-        return self.model_dump(include=names) | own
+        return self.model_dump(include=REPEATED) | own
 
 
-def _without_instructions(messages: Sequence[Message], receipt: Receipt | None) -> list[Message]:
-    if not messages or messages[0].role != "system" or not receipt:
+def _without_instructions(messages: Sequence[Message], receipt: Receipt) -> list[Message]:
+    if messages[0].role != "system":
         return list(messages)
     length = json.loads(receipt.request)["instructions_length"]
     own = messages[0].content[length and length + 2 :]
-    return [messages[0]._replace(content=own, setup=None), *messages[1:]] if own else list(messages[1:])
+    return [messages[0]._replace(content=own), *messages[1:]] if own else list(messages[1:])
 
 
 def _as_chat_messages(items: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -123,17 +114,15 @@ def _as_chat_messages(items: str | list[dict[str, Any]]) -> list[dict[str, Any]]
     for index, item in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
         where, kind = f"input[{index}]", item.get("type", "message")
         if kind == "message":
-            messages.append(
-                {key: item.get(key) for key in ("role", "pin")} | {"content": _text(item, "content", where)}
-            )
+            content = _text(item, "content", where)
+            messages.append({"role": item.get("role"), "pin": item.get("pin"), "content": content})
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant"})
             messages[-1].setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
         elif kind == "function_call_output":
-            messages.append(
-                {"role": "tool", "content": _text(item, "output", where), "tool_call_id": item.get("call_id")}
-            )
+            content = _text(item, "output", where)
+            messages.append({"role": "tool", "content": content, "tool_call_id": item.get("call_id")})
         elif kind != "reasoning":
             raise _unsupported("input", f"{where} has the type {kind!r:.80}")
     return messages

@@ -1,12 +1,12 @@
 """A reply as OpenAI's response object, whole or as a stream of events."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kvkeep.conversation.messages import Message
-from kvkeep.conversation.replies.parsing import Piece, ReplyParser
-from kvkeep_server.sessions.exchanges import Receipt
+from kvkeep.chat.messages import Message
+from kvkeep.chat.replies.parts import CallStarted, Part, Reasoning, Text, parts_of
+from kvkeep_server.residents.exchanges import StoredResponse
 
 Json = dict[str, Any]
 # For each kind of item: how its id begins, and the name of the events for its text.
@@ -17,11 +17,12 @@ KINDS = {
 }
 
 
-def response(id: str, opening: Message, receipt: Receipt, reply: Message | None) -> Json:
-    """`opening` is the chat's first message. Without `reply`, the response is still in progress."""
+def response(id: str, stored: StoredResponse, reply: Message | None) -> Json:
+    """Make a response object. Without `reply`, it is still in progress."""
+    (opening, *_), tools_json, receipt = stored
     asked = json.loads(receipt.request)
     length, strict = asked.pop("instructions_length"), asked.pop("strict")
-    tools = json.loads(opening.setup.tools) if opening.setup and opening.setup.tools else []
+    tools = json.loads(tools_json or "[]")
     fields = asked | {"id": id, "object": "response", "status": "in_progress", "output": [], "usage": None}
     fields |= {"error": None, "incomplete_details": None, "instructions": opening.content[:length] or None}
     fields["tools"] = [
@@ -40,21 +41,13 @@ def response(id: str, opening: Message, receipt: Receipt, reply: Message | None)
         "total_tokens": receipt.prompt_tokens + receipt.completion_tokens,
     }
     items = Items(id)
-    pieces = [Piece("reasoning", reply.reasoning), Piece("content", reply.content)]
-    pieces += [
-        piece for call in reply.calls for piece in (Piece("call", call.name), Piece("arguments", call.arguments))
-    ]
-    list(items.add([piece for piece in pieces if piece.text], [call.id for call in reply.calls]))
+    list(items.add(parts_of(reply)))
     list(items.end(receipt.outcome))
     return fields | {"output": items.done}
 
 
-def call_ids(parser: ReplyParser) -> list[str]:
-    return list(map(parser.call_id, range(parser.calls)))
-
-
 class Items:
-    """Makes a response's output items from its pieces, and yields the events that tell of each step."""
+    """Makes a response's output items from its reply's parts, and yields the events that tell of each step."""
 
     def __init__(self, response_id: str) -> None:
         self._suffix = response_id.removeprefix("resp_")
@@ -63,17 +56,16 @@ class Items:
         self._texts: list[str] = []
         self._call: Json = {}
 
-    def add(self, pieces: Sequence[Piece], call_ids: Sequence[str]) -> Iterator[Json]:
-        for kind, text in pieces:
-            if kind not in (self._kind, "arguments") or kind == "call":
+    def add(self, parts: Iterable[Part]) -> Iterator[Json]:
+        for part in parts:
+            kind = "reasoning" if isinstance(part, Reasoning) else "content" if isinstance(part, Text) else "call"
+            if kind != self._kind or isinstance(part, CallStarted):
                 yield from self._close("completed")
-                if kind == "call":
-                    calls_done = sum(item["type"] == "function_call" for item in self.done)
-                    self._call = {"call_id": call_ids[calls_done], "name": text}
+                self._call = {"call_id": part.id, "name": part.name} if isinstance(part, CallStarted) else {}
                 yield from self._open(kind)
-            if kind != "call":
-                self._texts.append(text)
-                yield self._text_event("delta", delta=text)
+            if not isinstance(part, CallStarted):
+                self._texts.append(part.text)
+                yield self._text_event("delta", delta=part.text)
 
     def end(self, outcome: str) -> Iterator[Json]:
         if self._kind is None:  # clients expect a message, even an empty one

@@ -1,1 +1,0 @@
-"""`kvkeep calibrate`: finds how much of a cache each KV head needs. docs/fade.md has the method."""

@@ -1,0 +1,76 @@
+"""The messages that a client sends again with each request, in a form that is quick to compare."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvkeep.backends.base import Integers
+from kvkeep.chat.messages import Call, Message
+
+_READER = json.JSONDecoder(parse_float=lambda text: int(value) if (value := float(text)).is_integer() else value)
+_WRITER = json.JSONEncoder(sort_keys=True)
+
+
+def fingerprints(messages: Sequence[Message]) -> Integers:
+    """A 64-bit hash of each message. They are salted anew in each process, so they are never stored."""
+    return np.fromiter(map(hash, _comparable(messages)), np.int64, len(messages))
+
+
+def _comparable(messages: Sequence[Message]) -> list[tuple[object, ...]]:
+    """The parts of each message that are compared. Clients often trim a reply, so the space around one is left out."""
+    return [
+        (each[0], each[1].strip(), each[2], each[3], each[4] and _comparable_calls(each[4]))
+        if each[0] == "assistant"
+        else each
+        for each in messages
+    ]
+
+
+def _comparable_calls(calls: Sequence[Call]) -> str:
+    """Write calls in one way. Clients send arguments back with other spaces, escapes, numbers and order of keys."""
+
+    def written_one_way(arguments: str) -> str:
+        try:
+            return _WRITER.encode(_READER.decode(arguments))
+        except (ValueError, RecursionError):
+            return arguments
+
+    return "\n".join(f"{call.name} {written_one_way(call.arguments)}" for call in calls)
+
+
+def reply_digest(messages: Sequence[Message]) -> str:
+    """A hash of the last two messages, which are a reply and what it answers. It is the same in every process."""
+    texts = [[*each[:2], *filter(None, each[4:5])] for each in _comparable(messages[-2:])]  # role, content and calls
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class History:
+    """All the messages of a chat, as a client sends them with each request."""
+
+    messages: list[Message]
+    fingerprints: Integers
+    # The indexes of messages that the client has trimmed from the start, and that were put back from its session.
+    # The model never reads them or attends to them. It may recall them only if the client has named its chat.
+    trimmed: range = range(0)
+    is_named: bool = False
+
+    @classmethod
+    def of(cls, messages: list[Message], is_named: bool = False) -> "History":
+        return cls(messages, fingerprints(messages), is_named=is_named)
+
+    def extended(self, messages: Sequence[Message]) -> "History":
+        return History([*self.messages, *messages], np.concatenate((self.fingerprints, fingerprints(messages))))
+
+    def with_trimmed(self, at: int, messages: list[Message], hashes: Integers) -> "History":
+        whole = np.concatenate((self.fingerprints[:at], hashes, self.fingerprints[at:]))
+        trimmed = range(at, at + len(messages))
+        return History(self.messages[:at] + messages + self.messages[at:], whole, trimmed, self.is_named)
+
+    def as_sent(self) -> "History":
+        start, stop = self.trimmed.start, self.trimmed.stop
+        hashes = np.concatenate((self.fingerprints[:start], self.fingerprints[stop:]))
+        return History(self.messages[:start] + self.messages[stop:], hashes, is_named=self.is_named)

@@ -1,0 +1,57 @@
+"""A chat's messages."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from kvkeep.policies.base import DEFAULT_FIRST, Opening
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Call(NamedTuple):
+    """The assistant's call of a tool."""
+
+    name: str
+    arguments: str  # JSON, unless the reply was cut short
+    id: str = ""  # only the client needs it
+
+    def parsed_arguments(self) -> Any:
+        """The arguments as a value, or their text if that is not JSON."""
+        try:
+            return json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return self.arguments
+
+
+class Setup(NamedTuple):
+    """What the chat template gets beside a chat's messages. Both are JSON, or empty."""
+
+    tools: str = ""
+    template_kwargs: str = ""
+
+
+class Message(NamedTuple):
+    """One message of a chat."""
+
+    role: Role
+    content: str
+    name: str = ""  # the speaker's
+    pin: bool = False
+    calls: Annotated[tuple[Call, ...], Field(fail_fast=True)] = ()
+    # Only on a reply that was generated here. Clients need not send it back, so it is never compared.
+    reasoning: str = ""
+
+
+def opening_length(messages: Sequence[Message]) -> int:
+    """The number of system messages at the start."""
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def opening_of(first: int, messages: Sequence[Message], setup: Setup) -> Opening:
+    """Describe a stream that begins with these messages, and has `first` tokens before the first that is spoken."""
+    if setup.tools or (messages and messages[0].role == "system"):
+        return Opening(first, "request")
+    return Opening(first, "template" if first > DEFAULT_FIRST else "nobody")

@@ -1,0 +1,94 @@
+"""Renders a long history that differs a little from a known one, by copying the tokens of the messages in both."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from kvkeep.backends.base import Integers
+from kvkeep.chat.messages import Message, Role
+from kvkeep.chat.rendering.renderer import Rendered
+from kvkeep.chat.transcript import Place, Transcript
+from kvkeep.spans import common_start
+
+# The newest text, which the model will read, is always rendered. It then has the tokens that a new session would
+# give it, where a copied reply has those that were sampled.
+NEWEST_CHARACTERS = 16_384
+LONGEST_RUN = 4096  # messages compared at a time, so that many short runs cost no more than one long one
+
+# As `Renderer.render`: the messages, the token and the role before them, and whether the last is a started reply.
+Render = Callable[[Sequence[Message], int | None, Role, bool], Rendered]
+
+
+class Run(NamedTuple):
+    """Messages that both have, in the same order. The run follows a reply and ends with one, in both."""
+
+    own: int
+    known: int
+    length: int
+
+
+def find_runs(messages: Sequence[Message], hashes: Integers, known: Transcript, follows_reply: bool) -> Iterator[Run]:
+    """`follows_reply` says whether the first message does. Together the runs have no more tokens than `known`."""
+    stop, characters = len(messages), 0
+    while stop and characters < NEWEST_CHARACTERS:
+        stop -= 1
+        characters += len(messages[stop].content) + 1
+    if not stop or not known:
+        return
+    own, theirs = hashes[:stop].tolist(), known.fingerprints.tolist()
+    # A pair of messages finds its place more surely than one, which may be as common as "Go on".
+    by_pair = dict(zip(zip(theirs[-2::-1], theirs[:0:-1], strict=True), range(len(theirs) - 2, -1, -1), strict=True))
+    index, following, tokens_left = 0, 0, known.end
+    while index < stop - 1:
+        pair = own[index], own[index + 1]
+        at = following if tuple(theirs[following : following + 2]) == pair else by_pair.get(pair, 0)
+        length = 0
+        if (
+            at
+            and (messages[index - 1].role == "assistant" if index else follows_reply)
+            and known.messages[at - 1].role == "assistant"
+        ):
+            length = common_start(known.fingerprints[at:], hashes[index : min(stop, index + LONGEST_RUN)])
+            length = known.through_last_reply(at + length, at) - at
+        if length:
+            tokens_left -= known.places[at + length - 1].end - known.places[at].start
+            if tokens_left < 0:
+                return
+            yield Run(index, at, length)
+            following = at + length
+        index += length or 1
+
+
+def assemble(
+    render: Render,
+    messages: Sequence[Message],
+    runs: Sequence[Run],
+    known: Transcript,
+    known_tokens: "array[int]",
+    after: int | None,
+    is_started: bool,
+) -> Rendered:
+    """Copy the runs from the known stream, and render what lies between them."""
+    tokens, places, done, first = array("I"), list[Place](), 0, 0
+
+    def add(some: Sequence[Message], ends_in_reply: bool) -> Rendered:
+        nonlocal first
+        part = render(some, tokens[-1] if tokens else after, "assistant", ends_in_reply).shifted(len(tokens))
+        first = first or part.first
+        tokens.extend(part.tokens)
+        places.extend([*part.places, part.reply])
+        return part
+
+    for run in runs:
+        if done < run.own:
+            add(messages[done : run.own], ends_in_reply=True)
+        del tokens[add([], ends_in_reply=False).reply.start :], places[-1]  # only what closes the reply before the run
+        copied = known.places[run.known : run.known + run.length]
+        shift = len(tokens) - copied[0].start
+        tokens.extend(known_tokens[copied[0].start : copied[-1].end])
+        places += [
+            Place(start + shift, content + shift, end + shift, is_clean) for start, content, end, is_clean in copied
+        ]
+        done = run.own + run.length
+    add(messages[done:], is_started)
+    return Rendered(tokens, places[:-1], places[-1], first)

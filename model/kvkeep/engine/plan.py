@@ -1,0 +1,157 @@
+"""What a turn asks of the engine, as a value: the log to read, and how to generate after it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from kvkeep.backends.base import Floats
+from kvkeep.backends.shape import Shape
+from kvkeep.engine.cache_state import CacheState
+from kvkeep.engine.log import Log, Recall, RoleStart, Skim, Switch
+from kvkeep.engine.sampling import Sampling
+from kvkeep.errors import InputError, OverflowingError
+from kvkeep.policies.base import LARGEST, Policy
+from kvkeep.spans import Span, total, without
+from kvkeep.text.thought import Thought
+
+
+class Constraint(Protocol):
+    """Says which tokens may come next in one reply. It allows an end token only where the reply is complete."""
+
+    is_free_text: bool  # stop strings apply only while this is true
+    must_end: bool  # an end token ends the reply even under `ignore_eos`
+
+    def restrict(self, logits: Floats) -> Floats:
+        """Return a copy in which the tokens that may not come next have -inf."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How to generate a reply."""
+
+    max_tokens: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+    thought: Thought | None = None  # stop strings do not apply within it
+    new_constraint: Callable[[], Constraint] | None = None
+
+
+@dataclass(frozen=True)
+class TurnPlan:
+    """One turn for the engine. The engine works on a copy of `log`, so a plan can be run many times, or dropped."""
+
+    log: Log  # with the turn's prompt and events
+    prompt_start: int
+    generation: Generation = field(default_factory=Generation)
+    unread: int = 0  # with max_tokens 0: leave this many of the stream's last tokens for the next turn to read
+    evicted_before: int = 0  # the turn's own evictions are those beyond this number
+    is_rebuild: bool = False
+    recall: Recall | None = None  # the log's last event, if this turn has added one
+    checkpoint_at: int | None = None  # the position that a later turn may want to go back to
+    observe_from: int | None = None  # the first position whose logits the turn's observer gets
+
+    @property
+    def policy(self) -> Policy:
+        return self.log.switch_before(len(self.log.events)).policy
+
+    @property
+    def read_end(self) -> int:
+        """The position that the reader must reach before the turn can sample its first token, or end."""
+        return len(self.log.tokens) - self.unread
+
+    @property
+    def latest_start(self) -> int:
+        """The `limit` for `best_start`."""
+        return self.read_end if self.observe_from is None else self.observe_from
+
+    def with_recall(self, recall: Recall) -> "TurnPlan":
+        """Add a recall, which must lie within the prompt, after its skims."""
+        return replace(self, log=replace(self.log, events=[*self.log.events, recall]), recall=recall)
+
+
+def plan_turn(
+    shape: Shape,
+    log: Log,
+    cache: CacheState | None,
+    switch: Switch,
+    prompt: Sequence[int] = (),
+    generation: Generation | None = None,
+    roles: Sequence[RoleStart] = (),
+    skims: Sequence[Span] = (),
+    unread: int = 0,
+) -> TurnPlan:
+    """Add a prompt to a copy of the log, or refuse it. `cache` describes the cache after `log`, if that is known.
+
+    `switch` says what is to hold from this turn on, and its policy must be resolved. `skims` lie within the prompt or,
+    in a rebuild, anywhere. Under `full`, `max_tokens` is lowered to what the context has room for.
+    """
+    start, generation, is_rebuild = len(log.tokens), generation or Generation(), switch.kind == "rebuild"
+    if not prompt and not start:
+        raise InputError("prompt is empty and the session is new; send some text or token ids", "prompt")
+    if prompt and not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
+        at = next(at for at, token in enumerate(prompt) if not 0 <= token < shape.vocabulary)
+        raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
+    check_pins(shape, switch.policy, switch.pins, switch.question)
+    used = start if is_rebuild else cache.context_used if cache else start - total(log.skims())
+    generation = _within_context(shape, switch.policy, used + len(prompt) - total(skims), generation)
+
+    has_other_policy = switch.policy != log.policy or switch.shares not in (None, log.shares)
+    has_other_pins = (switch.pins, switch.question) != (log.pins_before(), log.question_before())
+    log = log.copy()
+    if is_rebuild or has_other_policy or has_other_pins:
+        # A change of pins alone leaves the unread tokens unread, since reading them could evict what it pins.
+        at = start if has_other_policy else min(start, start + len(prompt) - unread)
+        log.events.append(replace(switch, at=at, kind=switch.kind if log.events else "rebuild"))
+    log.events += [Skim(*span) for span in skims]
+    log.tokens.extend(prompt)
+    log.roles.extend(roles)
+    return TurnPlan(log, start, generation, unread, cache.evicted if cache and not is_rebuild else 0, is_rebuild)
+
+
+def plan_catching_up(log: Log) -> TurnPlan:
+    """Plan a turn that adds nothing, and only reads the log as far as its last turn did."""
+    return TurnPlan(log, len(log.tokens), unread=log.unread_at(len(log.tokens)), evicted_before=LARGEST)
+
+
+def _within_context(shape: Shape, policy: Policy, used: int, generation: Generation) -> Generation:
+    """`used` is how much of the model's context would be in use after the prompt, if nothing were evicted."""
+    room = shape.context - used
+    if generation.max_tokens <= room:
+        return generation
+    if policy.limit is None:
+        if room < 1:
+            problem = f"the session would hold {used} tokens, in a context of {shape.context}"
+            raise OverflowingError(f"{problem}; use a policy that evicts, such as auto", "prompt")
+        return replace(generation, max_tokens=room)
+    if shape.learned_positions and 2 * total(policy.pinned) >= shape.context:
+        raise InputError(
+            f"policy {policy} pins half or more of the model's {shape.context} learned positions, "
+            f"so the session cannot pass their end; pin fewer than {shape.context // 2}",
+            "policy",
+        )
+    return generation
+
+
+def pinned_beside(policy: Policy, pins: Sequence[Span]) -> int:
+    """The number of tokens in `pins` that the policy does not pin by itself."""
+    return total(without(pins, policy.pinned))
+
+
+def restart_room(shape: Shape, policy: Policy) -> int:
+    """How many tokens requests may pin under learned positions, where a restart reads half the table at most."""
+    can_restart = shape.learned_positions and policy.limit is not None
+    return max(0, (shape.context - 1) // 2 - total(policy.pinned)) if can_restart else shape.context
+
+
+def check_pins(shape: Shape, policy: Policy, pins: Sequence[Span], question: Sequence[Span]) -> None:
+    for spans, most in ((pins, policy.pin_room), ([*pins, *question], policy.question_room)):
+        room, count = min(most, restart_room(shape, policy)), pinned_beside(policy, spans)
+        if count > room:
+            problem = f"the pins have {count} tokens, and {policy} has room for {room}"
+            budget = f"in its budget of {policy.limit or shape.context}"
+            raise InputError(f"{problem} {budget}; pin less, let a pin go, or raise the budget", "pin")

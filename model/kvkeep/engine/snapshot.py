@@ -1,0 +1,103 @@
+"""A cache part way through a log, and the choice of the best one to start reading from.
+
+Every way to avoid reading text again is a `Snapshot`: a session's own cache, its checkpoint, a prefix that other
+requests may share, the cache in the store, and the one that the choices of an `n` > 1 request share.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kvkeep.backends.base import Floats
+from kvkeep.cache.base import Cache
+from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.engine.log import Event, Log, Switch
+from kvkeep.engine.read_order import ReadOrder
+from kvkeep.spans import common_start
+
+
+class Loaded(NamedTuple):
+    """The part of a snapshot that takes memory."""
+
+    cache: Cache
+    order: ReadOrder
+    hidden: Floats | None  # the last token's final state, which predicts the next token
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The result of reading `log` up to `position`, with `applied` of its events."""
+
+    log: Log
+    position: int
+    applied: int
+    entries: int
+    # True if it is just the K/V of the stream's tokens, and so can be cut back to any earlier position. A cache that
+    # has evicted cannot be, and neither could a model's recurrent state.
+    can_cut_back: bool
+    loaded: Loaded | None = None  # None while it is only in the store
+
+    @property
+    def nbytes(self) -> int:
+        cache = self.loaded.cache if self.loaded else None
+        return allocated_bytes(cache.backend, cache.policy, cache.most_entries) if cache else 0
+
+
+class Start(NamedTuple):
+    """Where a turn begins to read its log."""
+
+    position: int
+    applied: int
+    entries: int = 0
+    snapshot: Snapshot | None = None  # None: from an empty cache
+    is_cut: bool = False  # only the snapshot's first `position` entries are used
+
+
+def best_start(log: Log, limit: int, snapshots: Iterable[Snapshot | None]) -> Start:
+    """Find the snapshot from which the least of `log` is left to read. Of equal ones, the first is taken.
+
+    The start is not past `limit`, and the state that predicts the token there is known or still to be computed.
+    """
+    best = Start(0, (log.last_rebuild() or 0) + 1)
+    for snapshot in snapshots:
+        if not snapshot or snapshot.position <= best.position:
+            continue
+        same_tokens = common_start(snapshot.log.tokens[: snapshot.position], log.tokens)
+        if same_tokens == snapshot.position <= limit and _has_same_events(snapshot, log):
+            best = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
+        elif snapshot.can_cut_back and _has_same_size(snapshot, log):
+            position = min(same_tokens, limit - 1, log.plain_end())
+            if position > best.position:
+                origin = (log.last_rebuild() or 0) + 1
+                applied = bisect_left(log.events, position, origin, key=lambda event: event.at)
+                best = Start(position, applied, position, snapshot, is_cut=True)
+    return best
+
+
+def _has_same_events(snapshot: Snapshot, log: Log) -> bool:
+    """Whether reading `log` up to the snapshot's position would apply the snapshot's events, and no others."""
+    own, position, applied = snapshot.log, snapshot.position, snapshot.applied
+    if applied > len(log.events) or log.last_rebuild(applied) is not None:
+        return False
+    if any(event.at < position for event in log.events[applied : applied + 1]):
+        return False
+    if own.roles_before(position) != log.roles_before(position):  # a policy may look at roles
+        return False
+    ours, theirs = own.events[:applied], log.events[:applied]
+    return ours == theirs or all(_act_alike(*pair, position) for pair in zip(ours, theirs, strict=True))
+
+
+def _act_alike(one: Event, other: Event, position: int) -> bool:
+    """Whether two events have the same effect before `position`. Switches may differ in pins that come later."""
+    if not (isinstance(one, Switch) and isinstance(other, Switch)):
+        return one == other
+    differing_pins = set(one.all_pins) ^ set(other.all_pins)
+    is_otherwise_equal = replace(one, pins=other.pins, question=other.question) == other
+    return is_otherwise_equal and all(start >= position for start, _ in differing_pins)
+
+
+def _has_same_size(snapshot: Snapshot, log: Log) -> bool:
+    """Whether both are under one policy, apart from the parameters that follow from their system messages."""
+    first_switch = log.switch_before((log.last_rebuild() or 0) + 1)
+    return snapshot.log.switch_before(snapshot.applied).policy.name_and_size == first_switch.policy.name_and_size

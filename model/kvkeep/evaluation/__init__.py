@@ -1,0 +1,1 @@
+"""Measures what eviction costs. Each folder is one command."""

@@ -1,0 +1,1 @@
+"""`kvkeep calibrate`: finds how much cache each of a model's KV heads needs."""

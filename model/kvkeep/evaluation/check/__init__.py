@@ -1,0 +1,1 @@
+"""`kvkeep check`: tests a policy that a user wrote."""

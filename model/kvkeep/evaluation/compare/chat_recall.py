@@ -1,0 +1,152 @@
+"""`kvkeep compare CHATS.json --task recall`: how much evidence comes back, and how good the answers are.
+
+`ChatComparison` also defines the layout of the JSON output.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from matplotlib.figure import Figure
+
+from kvkeep.evaluation.compare.asker import REPLY_TOKENS, Asker
+from kvkeep.evaluation.compare.chat_files import Chat
+from kvkeep.evaluation.compare.recall_task import QUESTION_TOKENS, sized_policies
+from kvkeep.evaluation.report import format_table
+from kvkeep.models.load import Model
+from kvkeep.policies.base import Policy
+from kvkeep.policies.positional import Full
+from kvkeep.recall.meaning import Embedder
+from kvkeep.session.live import LiveSession
+from kvkeep.spans import without
+
+NEWEST_TOKENS = 4096  # what `full` reads, as a client that trims its history would send
+SYSTEM = "Answer questions about this chat in a few words."
+
+
+@dataclass(frozen=True)
+class ChatAnswer:
+    chat: str
+    question: str
+    expected: str
+    evidence_recalled: float | None  # the share of its evidence turns that were recalled whole. None if it has none.
+    tokens_recalled: int
+    reply: str | None  # None unless it was one of those that the model was asked
+    f1: float | None
+
+
+@dataclass(frozen=True)
+class ChatResult:
+    policy: str
+    answers: list[ChatAnswer]
+
+    def mean(self, name: str) -> float | None:
+        values = [value for answer in self.answers if (value := getattr(answer, name)) is not None]
+        return fmean(values) if values else None
+
+
+@dataclass(frozen=True)
+class ChatComparison:
+    model: str
+    text: str
+    recall_by: str
+    results: list[ChatResult]
+
+
+def plan_chats(model: Model, policies: Sequence[Policy], budgets: Sequence[int]) -> list[Policy]:
+    return [Full(), *sized_policies(model, policies, budgets)]
+
+
+def run_chats(
+    model: Model,
+    embedder: Embedder | None,
+    source: str,
+    chats: Sequence[Chat],
+    policies: Sequence[Policy],
+    most_answers: int,
+    advance: Callable[[int], None],
+) -> ChatComparison:
+    """Recall is looked up for every question. The model answers `most_answers` of them, spread evenly."""
+    asker, answers = Asker(model, embedder), {str(policy): list[ChatAnswer]() for policy in policies}
+    every = [(number, at) for number, chat in enumerate(chats) for at in range(len(chat.questions))]
+    chosen = {every[index * len(every) // most_answers] for index in range(most_answers)}
+    newest = min(NEWEST_TOKENS, model.shape.context - QUESTION_TOKENS - REPLY_TOKENS)
+    for number, chat in enumerate(chats):
+        asked = [at for at in range(len(chat.questions)) if (number, at) in chosen]
+        for policy in policies:
+            if asked or policy.recall_tokens:
+                session = asker.read_chat(SYSTEM, chat.messages(), policy, newest)
+                answers[str(policy)] += _ask(asker, session, chat, asked, policy)
+            advance(1)
+    results = [ChatResult(policy, own) for policy, own in answers.items() if own]
+    return ChatComparison(model.name, source, "meaning" if embedder else "words", results)
+
+
+def _ask(asker: Asker, session: LiveSession, chat: Chat, asked: list[int], policy: Policy) -> list[ChatAnswer]:
+    recalls = [asker.recall_for(session, each.question, policy) for each in chat.questions]
+    turns = asker.ask(session, [chat.questions[at].question for at in asked], policy)
+    replies, found = dict(zip(asked, (turn.text for turn in turns), strict=True)), []
+    places = dict(zip((turn.id for turn in chat.turns), session.state.transcript.places[1:], strict=False))
+    for at, (question, recall) in enumerate(zip(chat.questions, recalls, strict=True)):
+        back = [
+            recall is not None and not without([(places[id].content_start, places[id].end)], recall.spans)
+            for id in question.evidence
+        ]
+        reply, tokens = replies.get(at), len(recall.tokens) if recall else 0
+        f1 = None if reply is None else token_f1(reply, question.answer)
+        found.append(
+            ChatAnswer(chat.id, question.question, question.answer, fmean(back) if back else None, tokens, reply, f1)
+        )
+    return found
+
+
+def token_f1(reply: str, expected: str) -> float:
+    """As in SQuAD: over words in lower case, without punctuation and articles."""
+    said, wanted = (
+        Counter(word for word in re.sub(r"[^\w\s]", "", text.casefold()).split() if word not in ("a", "an", "the"))
+        for text in (reply, expected)
+    )
+    return 2 * (said & wanted).total() / max(1, said.total() + wanted.total())
+
+
+def chat_table(comparison: ChatComparison) -> str:
+    def shown(value: float | None) -> str:
+        return "" if value is None else f"{value:.3f}"
+
+    def row(result: ChatResult) -> tuple[str, ...]:
+        needless = [each.tokens_recalled > 0 for each in result.answers if each.evidence_recalled is None]
+        fired = f"{sum(needless)} of {len(needless)}" if needless else ""
+        scores = [each.f1 for each in result.answers if each.f1 is not None]
+        error = f" \u00b1 {stdev(scores) / len(scores) ** 0.5:.3f}" if len(scores) > 1 else ""
+        return (
+            result.policy,
+            shown(result.mean("evidence_recalled")),
+            fired,
+            shown(result.mean("f1")) + error,
+            str(len(scores)),
+        )
+
+    title = (
+        f"{comparison.model} on {Path(comparison.text).name}, with recall by {comparison.recall_by}\n"
+        f"full reads only the newest {NEWEST_TOKENS:,} tokens, or as many as fit. F1 has its standard error.\n"
+    )
+    headings = ["policy", "evidence\nrecalled", "needless\nrecalls", "answers' F1", "answers"]
+    return format_table(title, headings, map(row, comparison.results))
+
+
+def chat_plot(comparison: ChatComparison) -> Figure:
+    results = comparison.results
+    figure = Figure(figsize=(9, 1.5 + 0.6 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for shift, name, label in ((-0.2, "evidence_recalled", "evidence recalled"), (0.2, "f1", "answers' F1")):
+        axes.barh(
+            [at + shift for at in range(len(results))], [each.mean(name) or 0 for each in results], 0.38, label=label
+        )
+    axes.set_yticks(range(len(results)), [row.policy for row in results], parse_math=False)
+    axes.set(xlim=(0, 1), xlabel="mean over the questions")
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,1 @@
+"""`kvkeep study`: the experiment that shows why a text's first positions matter."""

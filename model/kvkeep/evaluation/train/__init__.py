@@ -1,0 +1,1 @@
+"""`kvkeep train`: trains the small character model for the study."""

@@ -1,1 +1,0 @@
-"""Measures what eviction does to a model's output."""

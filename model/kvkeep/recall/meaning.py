@@ -1,0 +1,92 @@
+"""Compares a query with passages by meaning, using an embedding model of the E5 family that transformers runs."""
+
+import threading
+from pathlib import Path
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvkeep.backends.base import Floats
+from kvkeep.errors import InputError, ModelError
+from kvkeep.models.hub import fetch_config, fetch_rest
+from kvkeep.recall.corpus import Corpus
+from kvkeep.recall.index import Index
+from kvkeep.text.tokenizer import Tokenizer
+
+BACKLOG = 1024  # the most passages that one turn embeds, newest first
+MOST_TOKENS = 256  # of one text
+Vector = tuple[NDArray[np.int8], float]  # integers, and the scale that makes them a unit vector
+
+
+class Embedder:
+    """Thread-safe. It works on the caller's thread and releases the GIL, so callers do not wait for each other."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.embedded, self._counting = name, 0, threading.Lock()
+        try:
+            import transformers
+        except ImportError as error:
+            raise ModelError(
+                "recall by meaning needs the extra `meaning`: pip install '.[meaning]'", "recall_by"
+            ) from error
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            fetch_rest(name, folder := fetch_config(name))
+            self._tokenizer = Tokenizer(Path(folder), 1 << 32).inner
+            self._model = transformers.AutoModel.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True
+            ).eval()
+            self._tokenizer.enable_truncation(min(MOST_TOKENS, self._model.config.max_position_embeddings - 2))
+            vector = self.embed("query", "a")[0]
+        except (ModelError, OSError, ValueError) as error:
+            remedy = "give --embedding-model a folder that has it, or use --recall-by words"
+            raise ModelError(f"cannot load the embedding model {name!r}: {error}. Or {remedy}", "recall_by") from error
+        _dot_products(vector[None], vector)  # compiles it
+
+    def embed(self, kind: str, text: str) -> Vector:
+        """One text at a time, so that its vector does not depend on what else there is to embed."""
+        tokens = torch.tensor([self._tokenizer.encode_batch_fast([f"{kind}: {text}"])[0].ids])
+        with torch.inference_mode():
+            mean = self._model(input_ids=tokens).last_hidden_state[0].mean(0).numpy()
+        integers = np.rint(mean * (127 / np.abs(mean).max())).astype(np.int8)
+        return integers, 1 / float(np.linalg.norm(integers.astype(np.float32)))
+
+    def catch_up(self, index: Index, corpus: Corpus, tokenizer: Tokenizer) -> Index:
+        """Embed the passages that have no vector yet, or the newest BACKLOG of them."""
+        segments, room = list(index.segments), BACKLOG
+        for number, segment in reversed(list(enumerate(segments))):
+            rows = np.flatnonzero(segment.scales == 0)[::-1][:room].tolist()
+            texts = {row: tokenizer.decode(corpus.tokens[slice(*segment.spans[row])]).strip() for row in rows}
+            segments[number] = segment.with_vectors({row: self.embed("passage", text) for row, text in texts.items()})
+            room -= len(rows)
+        with self._counting:
+            self.embedded += BACKLOG - room
+        return Index(tuple(segments))
+
+    def similarities(self, index: Index, query: str) -> Floats:
+        """Each passage's cosine with the query. It is 0 for one that has no vector."""
+        vector, scale = self.embed("query", query)
+        return scale * np.concatenate(
+            [_dot_products(segment.vectors, vector) * segment.scales for segment in index.segments]
+        )
+
+
+@numba.njit(nogil=True, cache=True)
+def _dot_products(vectors: NDArray[np.int8], query: NDArray[np.int8]) -> Floats:
+    """numpy would first convert every vector to floats, which takes ten times as long."""
+    products = np.empty(len(vectors), np.float32)
+    for row in range(len(vectors)):
+        total = np.int32(0)
+        for at in range(vectors.shape[1]):
+            total = np.int32(total + np.int32(vectors[row, at]) * np.int32(query[at]))
+        products[row] = total
+    return products
+
+
+def load_embedder(recall_by: str, name: str) -> Embedder | None:
+    if recall_by not in ("words", "meaning"):
+        raise InputError(f"recall_by is {recall_by!r}; use words or meaning", "recall_by")
+    return Embedder(name) if recall_by == "meaning" else None

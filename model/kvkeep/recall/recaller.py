@@ -1,0 +1,99 @@
+"""Finds the evicted text that matches a query, and frames it for the model to read again."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvkeep.recall.corpus import Corpus
+from kvkeep.recall.index import Index
+from kvkeep.recall.meaning import BACKLOG, Embedder
+from kvkeep.recall.ranking import Ranking, rank
+from kvkeep.recall.selection import Selector
+from kvkeep.recall.terms import asks
+from kvkeep.spans import Span
+from kvkeep.text.vocabulary import Vocabulary
+
+# Frames for recalled text: (prefix, separator after each span, suffix). A small model answers more often when the
+# context and the question are labelled.
+PLAIN, FOR_A_QUESTION = ("", "\n", "\n"), ("Context:", "\n", "\nQuestion: ")
+
+Held = Callable[[int], list[Span]]  # the spans that the cache will hold, if so many tokens are recalled
+
+
+class Query(NamedTuple):
+    """What to search for, and the position before which the found text is read."""
+
+    text: str
+    at: int
+    # Only for a question that stands before `at`: its positions, and its tokens, which are read again after the text.
+    span: Span = (0, 0)
+    repeated: Sequence[int] = ()
+    is_in_chat: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """The result of a search."""
+
+    index: Index  # brought up to date
+    ranking: Ranking
+    unembedded: int  # the passages that could be compared only by their words
+
+    @property
+    def warnings(self) -> list[str]:
+        problem = f"the oldest {self.unembedded} passages were searched only by their words"
+        return [f"{problem}, since a turn embeds {BACKLOG} at most; later turns embed the rest"] * bool(self.unembedded)
+
+
+class Recaller:
+    """Searches sessions' text. It keeps nothing of any session, and is thread-safe."""
+
+    def __init__(self, vocabulary: Vocabulary, embedder: Embedder | None = None) -> None:
+        self._vocabulary, self.embedder = vocabulary, embedder
+        self._plain, self._for_a_question = (
+            list(map(vocabulary.tokenizer.encode, frame)) for frame in (PLAIN, FOR_A_QUESTION)
+        )
+        self.least_room = sum(map(len, self._plain)) + 1  # the fewest tokens in which anything can be recalled
+
+    def look_up(self, index: Index, corpus: Corpus, query: str, barred: Sequence[Span] = ()) -> Lookup:
+        """Rank the corpus's passages, apart from those in `barred`. `index` is any earlier one, or an empty one."""
+        tokenizer, unembedded = self._vocabulary.tokenizer, 0
+        index = index.following(self._vocabulary, corpus)
+        if self.embedder and index.segments:
+            index = self.embedder.catch_up(index, corpus, tokenizer)
+            unembedded = int(np.count_nonzero(index.column("scales") == 0))
+        ranking = rank(index, query, tokenizer, self.embedder, list(map(index.passages_in, barred)))
+        return Lookup(index, ranking, unembedded)
+
+    def choose(
+        self, found: Lookup, corpus: Corpus, query: Query, barred: Sequence[Span], room: int, held: Held
+    ) -> tuple[list[Span], list[int]]:
+        """Choose the spans to read again in `room` tokens. Returns them, and their tokens with a frame around them."""
+        opening, separator, closing = self._frame(query, room)
+        room -= len(opening) + len(closing)
+        out_of_reach = {passage for span in barred for passage in found.index.passages_in(span)}
+        matches = found.ranking.matches if found.ranking.verdict == "good_match" else []
+        selector = Selector(
+            self._vocabulary, corpus, found.index, query.text, matches, out_of_reach, room, len(separator)
+        )
+        spans = selector.select(held(0))
+        # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.
+        revised = selector.select(held(selector.cost(spans))) if spans else spans
+        if revised != spans and revised == selector.select(held(selector.cost(revised))):
+            spans = revised
+        framed = ([*selector.label(start), *corpus.tokens[start:stop], *separator] for start, stop in spans)
+        return spans, [*opening, *(token for tokens in framed for token in tokens), *closing]
+
+    def _frame(self, query: Query, room: int) -> Sequence[list[int]]:
+        """The tokens before the recalled text, after each of its spans, and after all of it."""
+        is_labelled = query.is_in_chat and asks(query.text) and room >= 4 * sum(map(len, self._for_a_question))
+        opening, separator, closing = self._for_a_question if is_labelled else self._plain
+        if not query.repeated:
+            return opening, separator, closing
+        return (
+            2 * separator + opening,
+            separator,
+            [*closing, *query.repeated] if 2 * len(query.repeated) <= room else [],
+        )

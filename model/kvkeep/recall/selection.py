@@ -1,0 +1,127 @@
+"""Chooses which matching passages to read again, within a limit on tokens."""
+
+import functools
+import re
+from bisect import bisect_left
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from kvkeep.recall.corpus import Corpus
+from kvkeep.recall.index import Index
+from kvkeep.recall.ranking import Match
+from kvkeep.recall.terms import terms
+from kvkeep.spans import Span, merged
+from kvkeep.text.vocabulary import Vocabulary
+
+# A match is dropped below this share of the best score. Out of its context, a sentence that nearly matches misleads a
+# small model. A whole message says who spoke and of what.
+NEAR_BEST_SENTENCE, NEAR_BEST_MESSAGE = 0.6, 0.25
+# Words that, at the start of a sentence, refer back to the sentence before.
+LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|No|Actually|Sorry)\b")
+
+
+@dataclass
+class Selector:
+    vocabulary: Vocabulary
+    corpus: Corpus
+    index: Index
+    query: str
+    matches: Sequence[Match]
+    barred: Container[int]  # passages
+    room: int  # the limit on tokens
+    joint: int  # the tokens that follow each span
+
+    def __post_init__(self) -> None:
+        self.label = functools.cache(self._label)
+
+    def select(self, held: list[Span]) -> list[Span]:
+        """Return the spans to recall, skipping matches that lie within `held`.
+
+        The spans are in stream order, so that a correction comes after what it corrects.
+        """
+        # Compare with the best match even if it is still held: when the cache has the answer, little else is needed.
+        near = (match for match in self.matches if is_near_best(match, self.matches[0]))
+        matches = [match for match in near if not _within(self._span(match.passage), held)]
+        spans = self._adding([], self._trimmed(self._span(matches[0].passage))) if matches else []
+        for match in matches:
+            if match is not matches[0]:
+                spans = self._adding(spans, self._span(match.passage))
+            if match.is_message or self._span(passage := match.passage) not in spans:
+                continue
+            # A fact often runs over two sentences, of which only one shares words with the question.
+            if self._leans(passage + 1) or set(terms(self._text(passage))) <= set(terms(self.query)):
+                spans = self._adding_pair(spans, passage, held)
+            if self._leans(passage):
+                spans = self._adding_pair(spans, passage - 1, held)
+        return merged(spans)
+
+    def cost(self, spans: list[Span]) -> int:
+        return sum(len(self.label(start)) + stop - start + self.joint for start, stop in merged(spans))
+
+    def _label(self, start: int) -> list[int]:
+        """The tokens that go before a span, and say who spoke. None are needed if its text does."""
+        speaker, tokenizer = self.corpus.speaker_at(start), self.vocabulary.tokenizer
+        if not speaker:
+            return []
+        opening = "".join(self.vocabulary.pieces(self.corpus.tokens[start : start + 4 * len(speaker) + 2]))
+        label = f"{speaker}:" if opening.startswith(" ") else f"{speaker}: "
+        return [] if opening.lstrip().startswith(f"{speaker}:") else tokenizer.encode_plain(label)
+
+    def _span(self, passage: int) -> Span:
+        return self.index.span(passage)
+
+    def _adding(self, spans: list[Span], span: Span) -> list[Span]:
+        """Return the spans with `span` added, or unchanged if it does not fit."""
+        return [*spans, span] if self.cost([*spans, span]) <= self.room else spans
+
+    def _text(self, passage: int) -> str:
+        return self.vocabulary.tokenizer.decode(self.corpus.tokens[slice(*self._span(passage))]).strip()
+
+    def _leans(self, passage: int) -> bool:
+        """Whether the passage may depend on the one before it: it starts with no capital, or with a word in LEANING.
+
+        In a script without capitals, this is true of every passage.
+        """
+        text = self._text(passage) if passage < len(self.index) else ""
+        return bool(text) and (not text[0].isupper() or LEANING.match(text) is not None)
+
+    def _adding_pair(self, spans: list[Span], passage: int, held: list[Span]) -> list[Span]:
+        """Add one span covering this passage and the next, if they are in the same paragraph and neither is held."""
+        if not 0 <= passage < len(self.index) - 1 or passage in self.barred or passage + 1 in self.barred:
+            return spans
+        first, second = self._span(passage), self._span(passage + 1)
+        gap = self.corpus.tokens[first[1] : second[0]]
+        if len(gap) > 1 or not self.vocabulary.special.isdisjoint(gap) or _within(first, held) or _within(second, held):
+            return spans
+        return self._adding(spans, (first[0], second[1]))
+
+    def _trimmed(self, span: Span) -> Span:
+        """Shorten a passage that does not fit to the part that has the most query terms.
+
+        Ties go to the latest start, which keeps the most text after those terms.
+        """
+        if self.cost([span]) <= self.room:
+            return span
+        speaker = self.corpus.speaker_at(span[0])
+        label = len(self.vocabulary.tokenizer.encode_plain(f"{speaker}: ")) if speaker else 0
+        (start, stop), size = span, max(0, self.room - self.joint - label)
+        pieces = self.vocabulary.pieces(self.corpus.tokens[start:stop])
+        text, offsets = "".join(pieces).lower(), [0, *accumulate(map(len, pieces))]
+        found = [at for term in set(terms(self.query)) if (at := text.find(term[:5])) >= 0]
+        # Cut only between characters. When a character spans several tokens, all but the last have empty pieces.
+        edges = [at for at in range(len(offsets)) if at == 0 or pieces[at - 1]]
+        firsts = edges[: bisect_left(edges, len(pieces) - size) + 1]
+        first = max(
+            reversed(firsts),
+            key=lambda at: sum(offsets[at] <= each < offsets[min(at + size, len(pieces))] for each in found),
+        )
+        return start + first, start + max(edge for edge in edges if edge <= first + size)
+
+
+def is_near_best(match: Match, best: Match) -> bool:
+    return match.score >= best.score * (NEAR_BEST_MESSAGE if match.is_message else NEAR_BEST_SENTENCE)
+
+
+def _within(span: Span, held: list[Span]) -> bool:
+    return any(start <= span[0] and span[1] <= stop for start, stop in held)

@@ -1,0 +1,107 @@
+"""The typed events in which a turn's reply comes up from the engine. A whole reply is their fold.
+
+A reply is one `Started`, then for each token its parts and a `Generated`, and at last a `Done`. The parts are `Text`,
+`Reasoning`, `CallStarted` and `Arguments`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kvkeep.chat.messages import Message
+from kvkeep.chat.replies.parts import Arguments, CallStarted, Part, Reasoning, Text, message_of
+from kvkeep.engine.writer import Token
+from kvkeep.session.plan import PromptCounts
+from kvkeep.session.results import CacheReply, Delta, PromptDetails, Reply, Timing, TurnUsage, tool_calls
+
+__all__ = ["Arguments", "CallStarted", "Done", "Event", "Generated", "Reasoning", "Shown", "Started", "Text", "Whole"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The turn has read its prompt."""
+
+    prompt: PromptCounts
+    # Only if the prompt was scored: for each of its tokens after the first, its logprob and the likeliest tokens.
+    logprobs: Sequence[float] = ()
+    top: Sequence[tuple[tuple[int, float], ...]] = ()
+
+
+class Shown(NamedTuple):
+    """A token whose text the client has been sent."""
+
+    token: Token
+    text: str  # its own text, or the part of that before a stop string
+
+    @property
+    def is_cut(self) -> bool:
+        return self.text != self.token.own_text
+
+
+@dataclass(frozen=True)
+class Generated:
+    """One more token. It follows the parts that it has completed."""
+
+    token: Token
+    # The tokens whose text has now been sent, so that logprobs describe that text and no other. Those of a stop
+    # string never are.
+    shown: Sequence[Shown]
+
+    def delta(self, logprobs: bool) -> Delta:
+        token = self.token
+        scores = [token.logprob] if logprobs else None
+        return Delta(text=token.text, token_ids=[token.id], entries=token.entries, logprobs=scores)
+
+
+@dataclass(frozen=True)
+class Done:
+    """The turn has ended, and has been stored if its session is."""
+
+    finish_reason: Literal["stop", "length"]
+    has_calls: bool
+    prompt: PromptCounts
+    new_prompt_tokens: int  # those that the turn added to the stream
+    completion_tokens: int
+    reasoning_tokens: int
+    cache: CacheReply
+    kept_messages: list[int]  # the indexes of those that are wholly in the cache
+    timing: Timing
+
+
+Event = Started | Part | Generated | Done
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A whole reply."""
+
+    started: Started
+    generated: list[Generated]
+    message: Message
+    done: Done
+
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> "Whole":
+        started, done = events[0], events[-1]
+        assert isinstance(started, Started) and isinstance(done, Done)
+        return cls(started, [each for each in events if isinstance(each, Generated)], message_of(events), done)
+
+    def reply(self, logprobs: bool) -> Reply:
+        """The reply as /generate and the library give it."""
+        done, tokens = self.done, [each.token for each in self.generated]
+        usage = TurnUsage(
+            prompt_tokens=done.new_prompt_tokens,
+            completion_tokens=len(tokens),
+            total_tokens=done.new_prompt_tokens + len(tokens),
+            prompt_tokens_details=PromptDetails(cached_tokens=done.prompt.cached) if done.prompt.cached else None,
+        )
+        return Reply(
+            text="".join(token.text for token in tokens),
+            token_ids=[token.id for token in tokens],
+            finish_reason=done.finish_reason,
+            usage=usage,
+            cache=done.cache,
+            timing=done.timing,
+            logprobs=[token.logprob for token in tokens] if logprobs else None,
+            tool_calls=tool_calls(self.message),
+        )

@@ -1,0 +1,204 @@
+"""Plans a turn that reads a request's input and generates. A state and a request give a value, and nothing changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvkeep.chat.history import History
+from kvkeep.chat.messages import Message, Setup, opening_of
+from kvkeep.chat.replies.fields import KWARGS_CHARACTERS, as_json, definitions, reply_rules
+from kvkeep.chat.replies.rules import ReplyForm, ReplyRules
+from kvkeep.engine.cache_state import CacheState
+from kvkeep.engine.log import Log, Switch
+from kvkeep.engine.plan import Generation, TurnPlan, plan_turn
+from kvkeep.engine.snapshot import Snapshot, best_start
+from kvkeep.engine.turn import Turn
+from kvkeep.errors import ContextError, InputError, OverflowingError, PositionError
+from kvkeep.policies.base import PLAIN_TEXT, Policy
+from kvkeep.recall.index import Index
+from kvkeep.recall.recaller import Lookup
+from kvkeep.session.additions import Splicer
+from kvkeep.session.histories import HistorySplicer
+from kvkeep.session.pins import pins_after
+from kvkeep.session.plan import Plan
+from kvkeep.session.policy_choice import choose_policy
+from kvkeep.session.question import find_question, question_pins
+from kvkeep.session.recall import RecallPlan, plan_recall
+from kvkeep.session.requests import Generate
+from kvkeep.session.results import LastTurn
+from kvkeep.session.skims import skims_for
+from kvkeep.session.splice import Splice
+from kvkeep.session.state import Change, State
+from kvkeep.session.toolkit import Toolkit
+from kvkeep.spans import Span, without
+from kvkeep.text.thought import Thought
+
+
+@dataclass(frozen=True)
+class ReplyPlan(Plan):
+    """The plan of a `Generate`. Its `state` has the messages up to the reply."""
+
+    turn: TurnPlan
+    change: Change
+    toolkit: Toolkit
+    before: State
+    request: Generate
+    splice: Splice
+    form: ReplyForm
+    skims: Sequence[Span]
+    lacks_shares: bool
+    recall: RecallPlan | None  # the search that is still to be made
+    found: Lookup | None = None  # its result
+
+    def with_recall(self, index: Index) -> "ReplyPlan":
+        """Make the search, which can take a while. `index` is any earlier one of the session's, or an empty one."""
+        if not self.recall:
+            return self
+        found, recall = self.recall.search(self.toolkit.recaller, index)
+        return replace(self, turn=self.turn.with_recall(recall) if recall else self.turn, recall=None, found=found)
+
+    def other_choice(self, number: int) -> "ReplyPlan":
+        """Plan another reply to the same prompt, as for `n` > 1. It takes no checkpoint, since no session keeps it."""
+        sampling = self.turn.generation.sampling
+        generation = replace(self.turn.generation, sampling=replace(sampling, seed=sampling.seed + number))
+        return replace(self, turn=replace(self.turn, generation=generation, checkpoint_at=None))
+
+    def sent_spans(self, start: int, end: int) -> list[Span]:
+        return without([(0 if self.request.is_history else start, end)], [self.splice.trimmed_span])
+
+    def state_with(self, turn: Turn, made: Message) -> State | None:
+        """As `state_after`, for a turn that has generated the message `made`."""
+        if not (state := self.state_after(turn)):
+            return None
+        splice, tokens, tokenizer = self.splice, turn.log.tokens, self.toolkit.model.tokenizer
+        transcript, reply = state.transcript, splice.started or Message("assistant", "")
+        place = splice.rendered.reply if splice.rendered else None
+        if not splice.rendered and self.before.transcript:  # an earlier turn began the reply
+            reply, place = self.before.transcript.messages[-1], self.before.transcript.places[-1]
+        if place and (len(tokens) > place.end or not splice.rendered):
+            # A plain prompt and the generated text both belong to the reply.
+            text = reply.content + tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)]) + made.content
+            calls, reasoning = reply.calls + made.calls, reply.reasoning + made.reasoning
+            reply = reply._replace(content=text, calls=calls, reasoning=reasoning)
+            transcript = transcript.extended([reply], [place._replace(end=len(tokens))])
+        elif place:
+            transcript = transcript.extended([reply], [place]) if splice.started else transcript
+            transcript = transcript.up_to(tokens, tokenizer)
+        if turn.outcome == "aborted" and not turn.tokens:
+            # Part of an edited history must not replace the whole, which may hold what the client has trimmed.
+            read_no_message = bool(splice.rendered) and transcript.end <= splice.kept_tokens
+            whole_messages = len(state.transcript.within((0, len(tokens))))
+            read_no_message |= self.request.is_history and whole_messages <= splice.kept_messages
+            if read_no_message or self.change.erased:
+                return None
+        start, added, made_count = self.turn.prompt_start, len(tokens) - self.turn.prompt_start, len(turn.tokens)
+        usage = {"prompt_tokens": added - made_count, "completion_tokens": made_count, "total_tokens": added}
+        ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": start}
+        trimmed = range(state.trimmed.start, min(state.trimmed.stop, len(transcript) - 1)) or range(0)
+        return replace(state, transcript=transcript, trimmed=trimmed, last_turn=LastTurn.model_validate(usage | ending))
+
+
+def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Sequence[Snapshot | None]) -> ReplyPlan:
+    """Plan a turn, or refuse it. `snapshots` are the caches that it could start from.
+
+    If the plan has a `recall`, `with_recall` completes it.
+    """
+    if request.expect_position not in (None, state.position):
+        problem = f"the session holds {state.position} tokens, not {request.expect_position}"
+        raise PositionError(f"{problem}; GET it to see its last turn", "expect_position")
+    shape, setup = toolkit.model.shape, _setup(toolkit, state, request)
+    rules = reply_rules(request.form, setup.tools)
+    if isinstance(request.input, History):
+        splice = HistorySplicer(toolkit, state, request, setup, snapshots).splice(request.input)
+    else:
+        splice = Splicer(toolkit, state, request, setup).addition()
+    new_opening = None
+    if not splice.kept_tokens:
+        new_opening = opening_of(splice.rendered.first, splice.messages, setup) if splice.rendered else PLAIN_TEXT
+    policy, shares, spec, lacks_shares = choose_policy(toolkit, state, request, new_opening)
+
+    question, pins = find_question(toolkit.vocabulary, state, splice), pins_after(state, request, splice)
+    kept_question = question_pins(shape, state, request, splice, question, policy, pins, is_task=bool(rules.calling))
+    is_listed = bool(request.keep_question or rules.calling)
+    switch = Switch(0, policy, "rebuild" if request.rebuild else "switch", shares, pins, kept_question, is_listed)
+    skims = skims_for(toolkit, request, splice, policy, switch.all_pins)
+    form = toolkit.reply_form(rules, _thought(toolkit, state, splice, rules, request.is_history))
+    constraint = toolkit.guides.compile(form)
+    generation = replace(_within_cache(request, splice, policy), thought=form.thought, new_constraint=constraint)
+
+    log, cache, change = _cut(state, splice, snapshots)
+    try:
+        turn = plan_turn(shape, log, cache, switch, splice.prompt, generation, splice.roles(), skims, splice.unread)
+    except OverflowingError as error:
+        raise ContextError(str(error), "messages") if request.is_history else error from None
+    observe_from = turn.prompt_start + 1 if request.score_prompt else None
+    turn = replace(turn, checkpoint_at=_checkpoint_at(state, request, splice, policy), observe_from=observe_from)
+    transcript = state.transcript.first(splice.kept_messages).extended(splice.messages, splice.places)
+    trimmed = splice.trimmed if request.is_history or new_opening else state.trimmed
+    first = new_opening.first if new_opening else state.first
+    after = State(turn.log, transcript, setup, first, trimmed=trimmed, spec=spec)
+    recall = plan_recall(toolkit, request, splice, question, after, None if request.rebuild else cache, skims)
+    return ReplyPlan(turn, after, change, toolkit, state, request, splice, form, skims, lacks_shares, recall)
+
+
+def _setup(toolkit: Toolkit, state: State, request: Generate) -> Setup:
+    """A history brings its own setup. Any other request keeps the session's, unless it gives tools."""
+    tools = state.setup.tools if request.form.tools is None else definitions(request.form.tools)
+    as_json(request.template_kwargs, "chat_template_kwargs", KWARGS_CHARACTERS)
+    if not request.is_history:
+        return state.setup._replace(tools=tools)
+    kwargs = toolkit.template.used_kwargs(request.template_kwargs)
+    return Setup(tools, as_json(kwargs, "chat_template_kwargs", KWARGS_CHARACTERS))
+
+
+def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> tuple[Log, CacheState | None, Change]:
+    """The part of the log that the turn keeps, and the figures of its cache if they are known."""
+    position, cache, removed = splice.kept_tokens, state.cache, state.position - splice.kept_tokens
+    if not removed or not cache:
+        return state.log, cache, Change(state.log.size, splice.kept_messages)
+    size, erases = state.log.size_at(position), position < state.read_position or not position
+    # An event may stand right where the unread tokens began.
+    log = state.log.cut(size if erases else size._replace(events=len(state.log.events)), is_final=False)
+    # The last event is saved again, since the cut may have shortened a skim.
+    change = Change(log.size._replace(events=max(0, len(log.events) - 1)), splice.kept_messages, erases)
+    if not erases:
+        return log, replace(cache, position=position, context_used=cache.context_used - removed), change
+    start = best_start(log, position, snapshots) if position else None
+    loaded = start.snapshot.loaded if start and start.snapshot and start.position == position else None
+    return log, CacheState.of(loaded, log, 0) if loaded else None, change
+
+
+def _thought(toolkit: Toolkit, state: State, splice: Splice, rules: ReplyRules, is_history: bool) -> Thought | None:
+    """Where the reply stands with regard to its thought. None for plain text, or a model that does not think."""
+    if not splice.rendered and not state.transcript:
+        return None
+    places = [*state.transcript.places[max(0, splice.kept_messages - 1) : splice.kept_messages], *splice.places]
+    reply, thought = splice.rendered.reply if splice.rendered else state.transcript.places[-1], toolkit.template.thought
+    if thought:
+        spans = (places[-1].end if places else 0, reply.content_start), (reply.content_start, splice.end)
+        header, begun = ("".join(toolkit.vocabulary.pieces(splice.tokens_at(state.log, *span))) for span in spans)
+        thought = thought.after_header(header).after(begun)
+    has_begun = (splice.started and splice.started.content) or (is_history and not splice.rendered)
+    is_constrained = rules.schema is not None or rules.calling == "required"
+    if is_constrained and has_begun and not (thought and thought.state == "open"):
+        problem = "a reply that has been started cannot be constrained"
+        raise InputError(f"{problem}; end with the user's message, or drop the constraint", "messages")
+    return thought
+
+
+def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generation:
+    """Lower `max_tokens` to what the cache holds, if the request does not let it evict."""
+    if request.may_evict or policy.limit is None:
+        return request.generation
+    if (room := policy.limit - splice.end) < 1:
+        problem = f"the input has {splice.end} tokens, and {policy} keeps {policy.limit} without evicting"
+        raise ContextError(f"{problem}; shorten it, or send truncation: auto", "input")
+    return replace(request.generation, max_tokens=min(request.generation.max_tokens, room))
+
+
+def _checkpoint_at(state: State, request: Generate, splice: Splice, policy: Policy) -> int | None:
+    """Where to keep a copy of the cache, so that taking the newest message back needs no replay."""
+    if request.choices > 1:  # the other choices start from it
+        return max(splice.kept_tokens, min(splice.start_of(None), splice.end - 1))
+    if request.is_history:
+        return splice.unsettled_from(bool(policy.recall_tokens)) if splice.rendered else None
+    return min(state.read_position, splice.kept_tokens) if request.has_messages and not request.rebuild else None

@@ -1,0 +1,59 @@
+"""Skimming: of the text that a turn would have to read, it reads only what is pinned and the newest tokens.
+
+Under a policy that evicts, text from long before the window has almost no effect on what the model does next.
+"""
+
+from collections.abc import Sequence
+
+from kvkeep.engine.plan import pinned_beside
+from kvkeep.errors import InputError
+from kvkeep.policies.auto import Auto
+from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.session.requests import Generate
+from kvkeep.session.splice import Splice
+from kvkeep.session.toolkit import Toolkit
+from kvkeep.spans import Span, common, total, without
+
+# The default, in budgets. A scored policy would have kept some of the older text, so it reads more. docs/histories.md
+# has the measurements.
+POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 4
+
+
+def default_skim(policy: Policy, pins: Sequence[Span]) -> int:
+    """How many of the newest tokens a chat reads by default. Pinned ones are read anyway, and so do not count."""
+    if policy.limit is None:
+        return 0
+    budget = max(1, policy.limit - total(policy.pinned) - pinned_beside(policy, pins))
+    if isinstance(policy, Auto):
+        return budget  # its budget is so large that each one more would take minutes to read
+    return budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
+
+
+def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequence[Span]) -> int:
+    """The number of newest tokens to read. 0: all."""
+    if request.skim and request.score_prompt:
+        raise InputError("a prompt that is scored must be read whole; leave skim out", "skim")
+    if request.skim is not None:
+        return request.skim
+    if request.score_prompt or policy.limit is None:
+        return 0
+    if toolkit.skim is not None:
+        return toolkit.skim
+    return default_skim(policy, pins) if request.is_history else 0
+
+
+def skims_for(toolkit: Toolkit, request: Generate, splice: Splice, policy: Policy, pins: Sequence[Span]) -> list[Span]:
+    """The spans to pass over. A request's own `skim` counts from its end, and a default from its newest message."""
+    start, end = 0 if request.rebuild else splice.kept_tokens, splice.end - splice.unread
+    spans = common([splice.trimmed_span], [(start, end - 1)])
+    fits = isinstance(policy, Auto) and request.skim is None and end <= policy.limit
+    if not fits and (size := skim_size(toolkit, request, policy, pins)):
+        if request.skim is None and request.has_messages:
+            newest = len(splice.messages) - 1 if splice.question is None and not splice.started else splice.question
+            end = min(end, splice.start_of(max(0, newest) if newest is not None else None))
+        spans.append((start, end - size))
+    return unpinned([span for span in spans if span[0] < span[1]], policy, pins)
+
+
+def unpinned(spans: Sequence[Span], policy: Policy, pins: Sequence[Span]) -> list[Span]:
+    return without(spans, [*policy.pinned, *pins])

@@ -1,0 +1,93 @@
+"""How a request's text joins the stream: what is kept, which tokens are new, and which messages they hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kvkeep.chat.messages import Message
+from kvkeep.chat.rendering.renderer import Rendered
+from kvkeep.chat.transcript import Place
+from kvkeep.engine.log import Log, RoleStart
+from kvkeep.errors import InputError
+from kvkeep.spans import Span, common_start
+
+
+@dataclass(frozen=True)
+class Splice:
+    """The next stream: the session's first `kept_tokens`, followed by `prompt`. All positions are in that stream."""
+
+    kept_tokens: int
+    prompt: Sequence[int]
+    kept_messages: int
+    # The messages after those, if the template was used, and the reply's beginning if the request gives one.
+    messages: Sequence[Message] = field(default_factory=list)
+    rendered: Rendered | None = None
+    started: Message | None = None
+    unread: int = 0  # see `TurnPlan.unread`
+    # Indexes into `messages`. The question is the user's newest message, not counting the notes that a client moves
+    # along with the chat's end.
+    question: int | None = None
+    notes: Sequence[int] = ()
+    # See `History.trimmed`: the indexes of those messages in the transcript, and their positions.
+    trimmed: range = range(0)
+    trimmed_span: Span = (0, 0)
+
+    @property
+    def end(self) -> int:
+        return self.kept_tokens + len(self.prompt)
+
+    @property
+    def places(self) -> list[Place]:
+        return self.rendered.places if self.rendered else []
+
+    def tokens_at(self, log: Log, start: int, end: int) -> list[int]:
+        """The tokens at these positions of the stream to be. `log` is the session's."""
+        kept = self.kept_tokens
+        return [*log.tokens[start : min(end, kept)], *self.prompt[max(0, start - kept) : max(0, end - kept)]]
+
+    def start_of(self, index: int | None) -> int:
+        """The position of one of `messages`. None, or one past the last, is the reply. A plain prompt has none."""
+        if not self.rendered:
+            return self.end
+        return self.rendered.reply.start if index is None or index >= len(self.messages) else self.places[index].start
+
+    def unsettled_from(self, recalls: bool) -> int:
+        """The position of the first message that the next request is likely to change or move.
+
+        Where a note follows the question, the next turn parts from this one only there, unless it needs the question's
+        place for recall.
+        """
+        asked = len(self.messages) if self.question is None else self.question
+        return self.start_of(min([*self.notes, asked] if recalls or not self.notes else self.notes))
+
+    def keeping(self, log: Log, limit: int) -> "Splice":
+        """Keep as much more of the log as is the same as the prompt's start, up to position `limit`."""
+        same = common_start(log.tokens[self.kept_tokens : limit], self.prompt)
+        return replace(self, kept_tokens=self.kept_tokens + same, prompt=self.prompt[same:])
+
+    def roles(self) -> list[RoleStart]:
+        if not self.rendered:
+            return []
+        starts = [RoleStart(place.start, each.role) for each, place in zip(self.messages, self.places, strict=True)]
+        starts.append(RoleStart(self.rendered.reply.start, "assistant"))
+        if self.kept_tokens == 0 < starts[0].at:
+            starts.insert(0, RoleStart(0, "system"))  # the template's own system message
+        return [start for start in starts if start.at >= self.kept_tokens]
+
+
+def ends_in_started_reply(messages: Sequence[Message], continue_final_message: bool | None) -> bool:
+    is_reply = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
+    if continue_final_message and not is_reply:
+        problem = "continue_final_message needs messages that end with text of the assistant's"
+        raise InputError(f"{problem}; add its beginning, or leave the field out", "continue_final_message")
+    return is_reply and continue_final_message is not False
+
+
+def last_question(messages: Sequence[Message], notes: Sequence[int] = ()) -> int | None:
+    """The index of the user's last message, unless a reply follows it. `notes` count only if there is no other."""
+    found = []
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user":
+            found.append(index)
+        if messages[index].role == "assistant" or (found and found[-1] not in notes):
+            break
+    return next((index for index in found if index not in notes), found[0] if found else None)

@@ -1,0 +1,144 @@
+"""What every route reads from its request, and the `Caller` through which it starts its work."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Coroutine
+from itertools import chain
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, cast
+
+from fastapi import Depends, Header, Path, Query, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import Field
+
+from kvkeep.policies.registry import Spec
+from kvkeep.session.requests import Generate
+from kvkeep_server import limits
+from kvkeep_server.errors import ApiError
+from kvkeep_server.service import Service
+from kvkeep_server.store.base import Key
+from kvkeep_server.turns.job import Job
+from kvkeep_server.turns.replies import Target
+
+P = ParamSpec("P")
+T = TypeVar("T")
+SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
+SessionId = Annotated[str, Field(pattern=SESSION_ID)]
+
+
+class JsonRequest(Request):
+    def __init__(self, request: Request, body: bytes) -> None:
+        super().__init__(request.scope, request.receive)
+        self._body = body
+
+    async def json(self) -> Any:
+        too_deep = ApiError(413, "limit_exceeded", f"the body is nested more than {limits.NESTING} deep; flatten it")
+        try:
+            body = json.loads(await self.body())
+        except RecursionError:
+            raise too_deep from None
+        except ValueError as error:
+            raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8: {error}") from None
+        level = [body]
+        for _ in range(limits.NESTING):
+            level = _containers_in(level)
+        if level:
+            raise too_deep
+        return body
+
+
+def _containers_in(containers: list[Any]) -> list[Any]:
+    """The lists and objects that lie directly in these. A long history passes through with no loop in Python."""
+    if set(map(type, containers)) == {dict}:
+        values = list(chain.from_iterable(map(dict.values, containers)))
+    else:
+        inner = (each.values() if type(each) is dict else each for each in containers if type(each) in (dict, list))
+        values = list(chain.from_iterable(inner))
+    kinds = set(map(type, values))
+    if kinds <= {dict, list} or not kinds & {dict, list}:
+        return values if kinds <= {dict, list} else []
+    return [value for value in values if type(value) in (dict, list)]
+
+
+class JsonRoute(APIRoute):
+    """Reads the body as JSON whatever its content type says, since `curl -d` calls it a form.
+
+    A browser must send the right type. Otherwise any web page could post to a server on its reader's machine.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            if "origin" not in request.headers:
+                others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+                request.scope["headers"] = [*others, (b"content-type", b"application/json")]
+            remedy = "send a long prompt over several turns of a session"
+            async with request.app.state.service.bodies.read(request, limits.BODY_BYTES, remedy) as body:
+                return await handler(JsonRequest(request, body))
+
+        return handle
+
+
+class Caller:
+    """The service as one request sees it."""
+
+    def __init__(self, request: Request, specs: list[str]) -> None:
+        self.request, self._specs = request, specs
+        self.service: Service = request.app.state.service
+        self.owner: str = request.state.owner
+        self.size: int = getattr(request.state, "size", 0)  # of the body
+
+    def policies(self, in_body: Spec | None) -> list[Spec]:
+        """Every spec that the request gives: in its body, its query and its headers."""
+        return [spec for spec in (in_body, *self._specs) if spec is not None]
+
+    def generate(self, target: Target, request: Generate) -> Job:
+        """Start a reply. `whole` waits for it, and an `EventStream` sends it as it comes."""
+        limits.check_generation(request.generation)
+        return self._start(lambda job: self.service.replies.generate(job, target, request), request.choices)
+
+    async def run(
+        self, operation: Callable[Concatenate[Job, P], Awaitable[T]], *arguments: P.args, **named: P.kwargs
+    ) -> T:
+        """Run one of the service's `operations`, and return its result."""
+        job = self._start(lambda job: operation(job, *arguments, **named))
+        try:
+            return cast(T, await job.result())
+        finally:
+            job.cancel()
+
+    def _start(self, work: Callable[[Job], Awaitable[Any]], turns: int = 1) -> Job:
+        """Start a job, which is cancelled if the client leaves. ASGI tells a handler of that only if it asks."""
+        job = self.service.start(work, self.owner, self.size, turns)
+
+        async def listen() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            job.cancel()
+
+        listener = asyncio.create_task(listen())
+        job.task.add_done_callback(lambda _: listener.cancel())
+        return job
+
+
+async def _plain_caller(request: Request) -> Caller:
+    return Caller(request, [])
+
+
+async def _caller_with_policy(
+    request: Request,
+    policy: Annotated[list[str] | None, Query(description="A policy spec, such as `sink:window=256`.")] = None,
+    x_kv_policy: Annotated[list[str] | None, Header(alias="X-KV-Policy", description="A policy spec.")] = None,
+) -> Caller:
+    return Caller(request, [*(policy or []), *(x_kv_policy or [])])
+
+
+PlainCaller = Annotated[Caller, Depends(_plain_caller)]
+PolicyCaller = Annotated[Caller, Depends(_caller_with_policy)]
+
+
+async def _key(caller: PlainCaller, session_id: Annotated[str, Path(pattern=SESSION_ID)]) -> Key:
+    return Key(caller.owner, session_id)
+
+
+KeyInPath = Annotated[Key, Depends(_key)]

@@ -1,0 +1,119 @@
+"""The cap on all K/V and indexes, and which of them are dropped to stay under it."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+
+from kvkeep.engine.snapshot import Snapshot
+from kvkeep_server.memory.prefixes import Prefixes
+from kvkeep_server.residents.resident import Resident
+from kvkeep_server.residents.snapshots import QUICKLY_SAVED, Snapshots
+from kvkeep_server.store.base import Key
+
+MOST_RESIDENTS = 8192  # the most sessions with K/V in memory; even a tiny cache needs a log and memory mappings
+
+
+class Memory:
+    """Counts the bytes that each session is charged for, and frees idle ones when a turn needs room."""
+
+    def __init__(self, capacity: int, snapshots: Snapshots, prefixes: Prefixes) -> None:
+        self.capacity, self._snapshots, self.prefixes = capacity, snapshots, prefixes
+        self._charged = 0
+        self.changed = asyncio.Event()  # set when a waiting turn may have become able to start
+        self.residents = OrderedDict[Resident, None]()  # those that are charged for K/V, least recently used first
+        self.named: dict[Key, Resident] = {}  # every resident that has a key: charged, held by a request, or remembered
+
+    @property
+    def allocated(self) -> int:
+        return self._charged + self.prefixes.nbytes
+
+    def charge(self, resident: Resident, size: int) -> None:
+        self._charged += size - resident.charged
+        resident.charged = size
+        if size:
+            self.residents[resident] = None
+        else:
+            self.residents.pop(resident, None)
+
+    def touch(self, resident: Resident) -> None:
+        if resident in self.residents:
+            self.residents.move_to_end(resident)
+
+    def settle(self, resident: Resident) -> None:
+        """Charge the resident for what it holds now, and forget it if there is no more reason to keep it."""
+        if not resident.exists:
+            resident.session.unload()
+        self.charge(resident, resident.session.nbytes)
+        is_needed = resident.charged or resident.busy or resident.is_remembered
+        if not is_needed and resident.key and self.named.get(resident.key) is resident:
+            del self.named[resident.key]
+
+    def drop(self, resident: Resident) -> None:
+        """Free the K/V of a resident that is not in use."""
+        if resident.saving:
+            resident.saving.cancel()
+            resident.saving = None
+            self.changed.set()
+        resident.session.unload()
+        self.settle(resident)
+
+    def has_room(self, resident: Resident | None, size: int) -> bool:
+        counted = resident in self.residents or len(self.residents) < MOST_RESIDENTS
+        return counted and self.allocated - (resident.charged if resident else 0) + size <= self.capacity
+
+    def keep_as_prefix(self, owner: str, snapshot: Snapshot) -> bool:
+        """Keep a cache that its session is giving up, if there is room for it as it is."""
+        return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(owner, snapshot)
+
+    def could_make_room(self, size: int, resident: Resident | None = None) -> bool:
+        """Whether `resident` could have `size` bytes if all K/V that is not in use were dropped."""
+        in_use = sum(each.charged for each in self.residents if each.in_use and each is not resident)
+        return size + in_use <= self.capacity
+
+    def make_room(self, resident: Resident | None, size: int, is_short: bool = False) -> bool:
+        """Free memory until `resident` can have `size` bytes, and say whether it can have them now.
+
+        A cache that the store lacks is freed only once its snapshot has been written, and `changed` is set then. A
+        short turn waits only for a snapshot that is small. A session that loses a larger one replays part of its log.
+        """
+
+        def may_wait_for(victim: Resident) -> bool:
+            return not is_short or self._snapshots.unsaved_bytes(victim) <= QUICKLY_SAVED
+
+        while not self.has_room(resident, size):
+            idle = [each for each in self.residents if not each.in_use and each is not resident]
+            leaving = [each for each in idle if each.saving and may_wait_for(each)]
+            freed = sum(each.charged for each in (resident, *leaving) if each)
+            if leaving and self.allocated - freed + size <= self.capacity:
+                return False
+            if not self._free_one([each for each in idle if each not in leaving], may_wait_for):
+                return False
+        return True
+
+    def shed_excess(self) -> None:
+        """An index's size is known only once it has been made, so it can take the total past the cap."""
+        if self.allocated > self.capacity and self.residents:
+            self.make_room(None, 0)
+
+    def _free_one(self, idle: list[Resident], may_wait_for: Callable[[Resident], bool]) -> bool:
+        """Free a checkpoint if there is one, and otherwise the least recently used cache or prefix."""
+        # One whose turn is in the queue goes last, and before that one whose snapshot would be lost.
+        victim = min(idle, key=lambda resident: (resident.busy, not may_wait_for(resident)), default=None)
+        prefix_used = self.prefixes.oldest_use
+        if spare := next((resident for resident in idle if resident.session.checkpoint and not resident.busy), None):
+            spare.session.checkpoint = None
+            self.settle(spare)
+        elif prefix_used and (not victim or victim.busy or not may_wait_for(victim) or prefix_used <= victim.updated):
+            self.prefixes.drop_oldest()
+        elif victim and self._snapshots.unsaved_bytes(victim) and may_wait_for(victim):
+            victim.saving = asyncio.create_task(self._save_and_drop(victim))
+        elif victim:
+            self.drop(victim)
+        return bool(idle or prefix_used)
+
+    async def _save_and_drop(self, resident: Resident) -> None:
+        await self._snapshots.save(resident)
+        resident.saving = None
+        if not resident.in_use:
+            self.drop(resident)
+        self.changed.set()

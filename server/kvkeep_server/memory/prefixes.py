@@ -1,0 +1,84 @@
+"""Keeps caches that were just read, so that a prompt which begins in the same way is not read again."""
+
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.engine.log import Log
+from kvkeep.engine.snapshot import Snapshot, best_start
+from kvkeep.engine.turn import Turn
+from kvkeep.spans import common_start
+
+FEWEST_SAVED = 64  # a prefix is kept or used only if it saves reading this many tokens
+MOST_PREFIXES = 256
+KEEP_SECONDS = 600  # after its last use
+MEMORY_SHARE = 0.25  # of --cache-memory, at most
+
+
+class Use(NamedTuple):
+    owner: str
+    nbytes: int
+    time: float
+
+
+class Prefixes:
+    """Snapshots that belong to no session. Any turn under the same API key may start from one."""
+
+    def __init__(self, cache_memory: int, is_on: bool) -> None:
+        self.capacity = int(cache_memory * MEMORY_SHARE) if is_on else 0
+        self.nbytes = 0
+        self._kept = OrderedDict[Snapshot, Use]()  # least recently used first
+
+    @property
+    def oldest_use(self) -> float | None:
+        return next(iter(self._kept.values())).time if self._kept else None
+
+    def like(self, owner: str, log: Log) -> list[Snapshot]:
+        """The owner's prefixes whose first tokens are the log's."""
+        start = log.tokens[:FEWEST_SAVED]
+        own = (each for each, use in self._kept.items() if use.owner == owner)
+        return [each for each in own if each.log.tokens[:FEWEST_SAVED] == start]
+
+    def plan_copies(self, owner: str, turn: Turn, start: int, first: int, skips_plain: bool) -> tuple[set[int], int]:
+        """Choose the positions from which another turn is likely to go on, and return them with their copies' size.
+
+        The turn reads from `start`, and its system message ends at `first`. With `skips_plain`, its session's own cache
+        will serve for as far as that can be cut back.
+        """
+        log, policy, end = turn.log, turn.plan.policy, turn.plan.read_end - 1
+        alike = (min(common_start(each.log.tokens, log.tokens), each.position) for each in self.like(owner, log))
+        parting = max(alike, default=0)
+        wanted = {min(each, end) for each in (max(log.plain_end(), first), parting, end)}
+        positions, last = set(), start
+        for position in sorted(wanted):
+            # A chat keeps its checkpoint anyway, and so does not need another copy from just after it.
+            follows_checkpoint = last and 0 < position - (turn.checkpoint_at or position) < FEWEST_SAVED
+            is_served = skips_plain and position <= log.plain_end()
+            if position - last >= FEWEST_SAVED and not follows_checkpoint and not is_served:
+                positions.add(last := position)
+        return positions, sum(allocated_bytes(turn.model.backend, policy, at) + log.nbytes for at in positions)
+
+    def add(self, owner: str, prefix: Snapshot) -> bool:
+        """Keep a prefix in place of any that it makes needless. If that returns True, its K/V must never change."""
+        if (size := prefix.nbytes + prefix.log.nbytes) > self.capacity or prefix.position < FEWEST_SAVED:
+            return False
+        for kept in self.like(owner, prefix.log):
+            if best_start(kept.log, kept.position + 1, [prefix]).position == kept.position:
+                self.nbytes -= self._kept.pop(kept).nbytes
+        self._kept[prefix], self.nbytes = Use(owner, size, time.time()), self.nbytes + size
+        while self.nbytes > self.capacity or len(self._kept) > MOST_PREFIXES:
+            self.drop_oldest()
+        return True
+
+    def touch(self, snapshot: Snapshot | None) -> None:
+        """Note that a turn starts from this snapshot, if it is a prefix."""
+        if snapshot and (use := self._kept.pop(snapshot, None)):
+            self._kept[snapshot] = use._replace(time=time.time())
+
+    def drop_oldest(self) -> None:
+        self.nbytes -= self._kept.popitem(last=False)[1].nbytes
+
+    def expire(self, idle_seconds: float) -> None:
+        while (used := self.oldest_use) and time.time() - used > min(KEEP_SECONDS, idle_seconds or KEEP_SECONDS):
+            self.drop_oldest()

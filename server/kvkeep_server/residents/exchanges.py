@@ -1,0 +1,212 @@
+"""The past of a /v1 chat, as a tree of exchanges.
+
+An exchange is one request's history together with its reply. It has an id, and never changes, so that id shows only
+what its holder sent and got. A regenerate or an edit adds a branch. Each exchange stores only the messages that its
+parent lacks, so the tree grows with the new text.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from kvkeep.chat.history import History, reply_digest
+from kvkeep.chat.messages import Message, Setup
+from kvkeep.session.state import State
+from kvkeep.spans import common_start
+from kvkeep_server.store.base import ExchangeRow
+
+
+class Copied(NamedTuple):
+    """The parent's messages from `start` to `stop`."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Reworded:
+    """The parent's first message with another middle, such as a system message with a new time."""
+
+    same_start: int  # characters
+    middle: str
+    same_end: int
+
+
+@dataclass(frozen=True)
+class Added:
+    message: Message
+
+
+Piece = Copied | Reworded | Added
+
+
+class Receipt(NamedTuple):
+    """What /v1/responses needs, beside the messages, to give a response again."""
+
+    request: str  # JSON: the request's fields that a response repeats
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    outcome: str = ""
+
+
+class StoredResponse(NamedTuple):
+    """An exchange that has a receipt, as /v1/responses gets it."""
+
+    messages: list[Message]
+    tools: str  # see `Setup`
+    receipt: Receipt
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request's history with its reply, stored as the difference from its parent."""
+
+    id: str
+    # The id that the /sessions routes take. A request that names its parent by id goes on under its parent's.
+    session_id: str
+    number: int  # its place in the order of the chat's exchanges
+    digest: str  # of its last two messages, by which a later history finds it
+    pieces: tuple[Piece, ...]
+    parent: str | None = None
+    setup: Setup | None = None  # None if it is its parent's
+    is_proved: bool = False  # its request has shown that it came from the same user as its parent's
+    is_common: bool = False  # another request, perhaps another user's, had the same question and the same reply
+    receipt: Receipt | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of its messages."""
+        return sum(piece.stop - piece.start if isinstance(piece, Copied) else 1 for piece in self.pieces)
+
+
+_CODEC = TypeAdapter(Exchange)
+
+
+class Tree:
+    """All the exchanges of one chat. Only the event loop uses it."""
+
+    def __init__(self, exchanges: Iterable[Exchange] = ()) -> None:
+        self.exchanges = {each.id: each for each in sorted(exchanges, key=lambda each: each.number)}
+        self.by_digest = {each.digest: each.id for each in self.exchanges.values()}  # the newest that has each
+        self.unsaved: set[str] = set()  # the ids of those that the store lacks, or has in an earlier form
+        self._histories: dict[str, History] = {}  # of the newest exchange and its parent
+
+    @classmethod
+    def decode(cls, rows: Iterable[ExchangeRow]) -> "Tree":
+        return cls(_CODEC.validate_json(row.data) for row in rows)
+
+    def rows(self, ids: Iterable[str]) -> list[ExchangeRow]:
+        return [ExchangeRow(id, (each := self.exchanges[id]).digest, _CODEC.dump_json(each)) for id in ids]
+
+    @property
+    def newest(self) -> Exchange | None:
+        """The exchange whose messages the chat's session holds."""
+        return next(reversed(self.exchanges.values()), None)
+
+    def shown_by(self, session_id: str) -> Exchange | None:
+        return next((each for each in reversed(self.exchanges.values()) if each.session_id == session_id), None)
+
+    def ancestry(self, exchange: Exchange) -> Iterator[Exchange]:
+        """Yield the exchange, its parent, and so on."""
+        yield exchange
+        while exchange.parent:
+            yield (exchange := self.exchanges[exchange.parent])
+
+    def history(self, exchange: Exchange) -> History:
+        """The exchange's messages, which end with its reply."""
+        if known := self._histories.get(exchange.id):
+            return known
+        messages: list[Message] = []
+        for each in reversed(list(self.ancestry(exchange))):
+            messages = _put_together(each.pieces, messages)
+        return History.of(messages)
+
+    def setup(self, exchange: Exchange) -> Setup:
+        return next((each.setup for each in self.ancestry(exchange) if each.setup), Setup())
+
+    def add(self, id: str, session_id: str, state: State, parent: Exchange | None, **more: object) -> Exchange:
+        """Add the exchange that has led to `state`. `more` has further fields for it."""
+        history = state.transcript.as_history(state.trimmed)
+        earlier, newest = self.history(parent) if parent else History.of([]), self.newest
+        more["setup"] = None if parent and self.setup(parent) == state.setup else state.setup
+        digest, pieces = reply_digest(history.messages), tuple(_take_apart(history, earlier))
+        number = newest.number + 1 if newest else 0
+        exchange = Exchange(id, session_id, number, digest, pieces, parent.id if parent else None)
+        self.by_digest[digest] = id
+        self._histories = {id: history} | ({parent.id: earlier} if parent else {})
+        return self.update(exchange, **more)
+
+    def update(self, exchange: Exchange, **changes: object) -> Exchange:
+        self.exchanges[exchange.id] = exchange = replace(exchange, **changes)  # type: ignore[arg-type]
+        self.unsaved.add(exchange.id)
+        return exchange
+
+    def own_part(self, exchange: Exchange) -> set[str]:
+        """The ids of the exchanges that belong to this one's user.
+
+        Those are all that proved links join it to. An exchange before those counts too, unless it is common: its text
+        is all in this user's history, and nobody else is known to have had it.
+        """
+        top = next(each for each in self.ancestry(exchange) if not each.is_proved or not each.parent)
+        own = {top.id}
+        for each in self.exchanges.values():
+            if each.is_proved and each.parent in own:
+                own.add(each.id)
+        for each in list(self.ancestry(top))[1:]:
+            if each.is_common:
+                break
+            own.add(each.id)
+        return own
+
+    def without(self, ids: set[str]) -> "Tree":
+        """Return a new tree that lacks these exchanges. One whose parent goes gets its messages in full."""
+        tree = Tree(each for each in self.exchanges.values() if each.id not in ids)
+        for orphan in [each for each in tree.exchanges.values() if each.parent in ids]:
+            pieces = tuple(map(Added, self.history(orphan).messages))
+            tree.update(orphan, parent=None, is_proved=False, setup=self.setup(orphan), pieces=pieces)
+        tree.unsaved = set(tree.exchanges)
+        return tree
+
+
+def _take_apart(history: History, parent: History) -> Iterator[Piece]:
+    own, theirs, at, following = history.fingerprints, parent.fingerprints, 0, 0
+    first_places = dict(zip(theirs[::-1].tolist(), range(len(theirs) - 1, -1, -1), strict=True))
+    while at < len(own):
+        goes_on = following < len(theirs) and theirs[following] == own[at]
+        start = following if goes_on else first_places.get(int(own[at]))
+        # The reply is always stored, since it has call ids and reasoning of its own.
+        length = 0 if start is None else common_start(theirs[start:], own[at:-1])
+        if start is not None and length:
+            yield Copied(start, following := start + length)
+        else:
+            reworded = _reworded(history.messages[0], parent.messages[0]) if at == 0 < len(theirs) else None
+            yield reworded or Added(history.messages[at])
+        at += length or 1
+
+
+def _reworded(message: Message, earlier: Message) -> Reworded | None:
+    if message._replace(content="") != earlier._replace(content=""):
+        return None
+    new, old = message.content, earlier.content
+    start = len(os.path.commonprefix([new, old]))  # noqa: RUF071
+    end = len(os.path.commonprefix([new[start:][::-1], old[start:][::-1]]))  # noqa: RUF071
+    return Reworded(start, new[start : len(new) - end], end)
+
+
+def _put_together(pieces: Sequence[Piece], parent: list[Message]) -> list[Message]:
+    messages: list[Message] = []
+    for piece in pieces:
+        if isinstance(piece, Copied):
+            messages += parent[piece.start : piece.stop]
+        elif isinstance(piece, Added):
+            messages.append(piece.message)
+        else:
+            old = parent[0].content
+            content = old[: piece.same_start] + piece.middle + old[len(old) - piece.same_end :]
+            messages.append(parent[0]._replace(content=content))
+    return messages

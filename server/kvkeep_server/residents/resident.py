@@ -1,0 +1,73 @@
+"""What the server keeps about a session that is in memory or in use."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvkeep.engine.snapshot import Snapshot
+from kvkeep.session.live import LiveSession
+from kvkeep_server.errors import ApiError
+from kvkeep_server.residents.exchanges import Tree
+from kvkeep_server.store.base import Key, Version
+from kvkeep_server.store.snapshot_format import Stored
+
+
+class Holder(Protocol):
+    """A request that has a session to itself."""
+
+    cancelled: bool
+
+    def cancel(self, reason: ApiError | None = None) -> None: ...
+
+
+@dataclass(eq=False)
+class Resident:
+    """A session on this server, with what the server knows of it."""
+
+    session: LiveSession = field(default_factory=LiveSession)
+    key: Key | None = None  # without one, the session lasts for a single turn
+    created: float = field(default_factory=time.time)
+    updated: float = field(default_factory=time.time)
+
+    # A chat is a session that a /v1 route made, with a generated id.
+    is_chat: bool = False
+    name: str | None = None  # a digest of the name that its client gave it
+    tree: Tree = field(default_factory=Tree)  # empty for a chat that has a name, whose session is all of it
+    may_store: bool = True
+    is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
+
+    version: Version | None = None  # the version in the store; None if it is not stored
+    has_unsaved_turns: bool = False  # a chat goes on when the store fails, and is then ahead of `version`
+    stored: Stored | None = None  # the snapshot in the store, if this server has written it or looked it up
+    snapshot_tried_at: int = 0  # the stream's length at the last attempt to take one
+    saving: asyncio.Task[None] | None = None  # writes its snapshot, and then drops its K/V. No turn starts meanwhile.
+    stored_index: tuple[str, list[int]] = ("", [])  # a life, and the ids of the segments that are stored under it
+
+    charged: int = 0  # bytes counted against --cache-memory: its allocation, or its running turn's peak
+    in_use: bool = False  # a turn is working on its K/V, which therefore cannot be dropped
+    holder: Holder | None = None
+    free: asyncio.Event = field(default_factory=asyncio.Event)  # set while no request holds the session
+
+    def __post_init__(self) -> None:
+        self.free.set()
+
+    @property
+    def chat_key(self) -> str | None:
+        """What the store finds a chat by: the digest of its name, or else the id of its newest exchange."""
+        newest = self.tree.newest
+        return None if not self.is_chat else f"={newest.session_id}" if newest else f"{self.name}:"
+
+    @property
+    def snapshots(self) -> list[Snapshot | None]:
+        """The session's snapshots, in memory and in the store."""
+        return [*self.session.snapshots, self.stored.snapshot if self.stored else None]
+
+    @property
+    def busy(self) -> bool:
+        return not self.free.is_set()
+
+    @property
+    def exists(self) -> bool:
+        """False for a name that is only being held, as during a new session's first turn."""
+        return self.version is not None or self.is_remembered

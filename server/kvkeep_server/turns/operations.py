@@ -1,0 +1,81 @@
+"""What can be done with a session apart from generating: rewind, pin, score, search, and list its heads."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from kvkeep.engine.turn import Turn
+from kvkeep.session.heads import HeadsReply, list_heads
+from kvkeep.session.live import LiveSession
+from kvkeep.session.pins import plan_pin, plan_unpin
+from kvkeep.session.plan import Plan, plan_reading, plan_rewind
+from kvkeep.session.requests import Generate
+from kvkeep.session.results import ScoreReply
+from kvkeep.session.score import plan_score, score_reply
+from kvkeep.session.search import SearchReply, search
+from kvkeep.session.state import State
+from kvkeep_server.residents.resident import Resident
+from kvkeep_server.resources import Resources
+from kvkeep_server.sessions.by_id import SessionsById
+from kvkeep_server.store.base import Key
+from kvkeep_server.turns.job import Job
+from kvkeep_server.turns.runner import Runner
+
+
+class Operations:
+    """Each method holds the session, makes a plan, and runs the turn that the plan needs, if it needs one."""
+
+    def __init__(self, resources: Resources, by_id: SessionsById) -> None:
+        self._resources, self._toolkit, self._model, self._by_id = resources, resources.toolkit, resources.model, by_id
+
+    async def rewind(self, job: Job, key: Key, position: int | None, messages: int | None) -> None:
+        await self._change(job, key, partial(plan_rewind, self._model.tokenizer, position=position, messages=messages))
+
+    async def pin(self, job: Job, key: Key, start: int, end: int | None, skim: int | None) -> None:
+        await self._change(job, key, partial(plan_pin, self._model.shape, start=start, end=end, skim=skim))
+
+    async def unpin(self, job: Job, key: Key, start: int) -> None:
+        await self._change(job, key, partial(plan_unpin, self._model.shape, start=start))
+
+    async def score(self, job: Job, key: Key | None, request: Generate) -> ScoreReply:
+        async with self._by_id.hold_existing(key, job) as resident:
+            planning = partial(plan_score, self._toolkit, resident.session.state, request)
+            plan = await self._resources.threads.run_on_text(job.size, planning)
+            return score_reply(await self._run(job, resident, plan))
+
+    async def heads(self, job: Job, key: Key) -> HeadsReply:
+        async with self._by_id.hold_existing(key, job) as resident:
+            if (plan := plan_reading(resident.session.state)).turn:
+                await self._run(job, resident, plan)
+            resident.in_use = True
+            return await asyncio.to_thread(list_heads, self._model.shape, resident.session)
+
+    async def search(self, job: Job, key: Key, query: str) -> SearchReply:
+        async with self._by_id.hold_existing(key, job) as resident:
+            resident.in_use = True
+            searching = partial(search, self._toolkit, resident.session, query)
+            reply = await self._resources.indexes.with_index(resident, searching)
+            await self._resources.indexes.save(resident, resident.session.index)
+            return reply
+
+    async def _change(self, job: Job, key: Key, make_plan: Callable[[State], Plan]) -> None:
+        async with self._by_id.hold_existing(key, job, will_change=True) as resident:
+            plan = await asyncio.to_thread(make_plan, resident.session.state)
+            if plan.turn:
+                await self._run(job, resident, plan)
+            elif plan.change:
+                await self._by_id.save(resident, plan.state, plan.change)
+                resident.session = LiveSession(plan.state)
+
+    async def _run(self, job: Job, resident: Resident, plan: Plan) -> Turn:
+        assert plan.turn
+        await self._resources.snapshots.look_up(resident)
+        turn = Turn(self._model, plan.turn)
+        async with Runner(self._resources, job, resident, plan, turn).running():
+            if turn.outcome == "aborted":
+                raise job.cancel_reason
+            if (after := plan.state_after(turn)) and plan.change:
+                await self._by_id.save(resident, after, plan.change)
+                resident.session.take_back(turn, after)
+                await self._resources.snapshots.save_if_due(resident)
+        return turn

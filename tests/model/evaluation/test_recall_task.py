@@ -1,0 +1,103 @@
+"""`kvkeep compare --task recall`. A random model answers nothing, but what is recalled for it can be checked."""
+
+import json
+
+import pytest
+
+from commands import kvkeep
+from kvkeep.errors import InputError
+from kvkeep.evaluation.compare.chat_recall import token_f1
+from kvkeep.evaluation.compare.facts import KINDS, invent, plant, says
+from kvkeep.recall.terms import terms
+from tiny import chat_checkpoint, checkpoint
+
+MOST_FACTS = sum(len(kind.subjects.split(",")) for kind in KINDS)
+TEXT = "Rain fell over distant mountains. Nobody travelled that evening. " * 70
+
+
+def test_facts_follow_the_seed_and_only_their_statements_give_them_away():
+    facts = invent(MOST_FACTS, 3)
+    assert facts == invent(MOST_FACTS, 3) != invent(MOST_FACTS, 4)
+    for fact in facts:
+        assert [other for other in facts if says(other.statement + other.correction, fact.answer)] == [fact]
+        assert not says(fact.question + fact.reworded, fact.answer) and says(fact.correction, fact.corrected)
+        assert len(set(terms(fact.reworded)) & set(terms(fact.statement))) == 1
+
+
+def test_planting_loses_no_text_and_breaks_no_sentence():
+    planted = plant(TEXT, ["One.", "Two."], 900)
+    assert planted.replace(" One.", "").replace(" Two.", "") == TEXT
+    assert 300 <= planted.index(". One. ") < 600 <= planted.index(". Two. ") < 900
+
+
+def test_the_command_asks_with_recall_and_without(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    flags = ["--model", checkpoint(), "--out", tmp_path, "--policy", "sink:window=400,recall=200", "--seed", 1]
+    printed = kvkeep("compare", text, "--task", "recall", *flags)
+    full, without, recalling = json.loads((tmp_path / "recall.json").read_text())["results"]
+    assert (full["policy"], without["policy"]) == ("full", "sink:first=4,window=400")
+    assert full["tokens_read"] < 512 < without["tokens_read"] and 0 < len(full["answers"]) < 50
+    assert not any(answer["recalled"] for answer in without["answers"])
+    assert all(answer["recalled"] for answer in recalling["answers"] if answer["kind"] != "reworded")
+    assert "0 of 20 (20)" in printed and (tmp_path / "recall.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--task", "recall", "--gap", 1], "--gap means nothing"),
+        (["--task", "recall", "--policy", "sink:window=64", "--budget", 32], "--budget would do nothing"),
+        (["--seed", 1], "--seed means nothing"),
+        (["--task", "recall", "--end", 100], "--end must be from 512"),
+        (["--task", "recall", "--end", 9000], "fewer than 9,000"),
+    ],
+)
+def test_what_it_refuses(flags, words, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    with pytest.raises(InputError, match=words):
+        kvkeep("compare", text, "--model", checkpoint(), "--out", tmp_path, *flags)
+
+
+def chat_file(folder, **changes):
+    texts = ["I keep a parrot called Momo.", "How nice.", "My flat is in Graz.", *["Rain fell all evening."] * 40]
+    turns = [{"id": at, "speaker": ["Ada", "Bo"][at % 2], "text": text} for at, text in enumerate(texts)]
+    questions = [
+        {"question": "What is Ada's parrot called?", "answer": "Momo", "evidence": [0]},
+        {"question": "Which parrot?", "answer": 1, "evidence": [0, 20]},
+        {"question": "Thanks!", "answer": ""},
+    ]
+    chats = [{"id": "one", "turns": turns, "questions": questions} | changes]
+    (path := folder / "chats.json").write_text(json.dumps({"conversations": chats}), encoding="utf-8-sig")
+    return path
+
+
+def test_real_chats_give_the_share_of_evidence_and_needless_recalls(tmp_path):
+    flags = ["--model", chat_checkpoint(), "--out", tmp_path, "--policy", "sink:window=240,recall=120", "--answers", 2]
+    printed = kvkeep("compare", chat_file(tmp_path), "--task", "recall", *flags)
+    full, without, recalling = json.loads((tmp_path / "recall-chats.json").read_text())["results"]
+    assert [[each["evidence_recalled"] for each in row["answers"]] for row in (full, without, recalling)] == [
+        [0, 0, None],
+        [0, 0, None],
+        [1, 0.5, None],
+    ]
+    assert [each["f1"] is not None for each in recalling["answers"]] == [True, True, False]
+    assert "0.750" in printed and "0 of 1" in printed and (tmp_path / "recall-chats.png").exists()
+
+
+def test_f1_counts_words_without_case_punctuation_or_articles():
+    assert token_f1("It is the Red barn, red!", "a red barn") == pytest.approx(2 * (2 / 5 * 1) / (2 / 5 + 1))
+    assert token_f1("", "") == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "words"),
+    [
+        ({"turns": [{"id": 1, "speaker": "a"}]}, [], r"conversations\[0\].turns\[0\].text"),
+        ({"questions": [{"question": "a", "answer": "b", "evidence": ["D9"]}]}, [], "no turn 'D9'"),
+        ({}, ["--chat", "two"], "no chat 'two'; it has one"),
+        ({}, ["--seed", 1], "with a file of chats"),
+    ],
+)
+def test_a_bad_file_of_chats_is_refused_with_the_place(tmp_path, changes, flags, words):
+    with pytest.raises(InputError, match=words):
+        kvkeep("compare", chat_file(tmp_path, **changes), "--task", "recall", "--model", checkpoint(), *flags)
