@@ -2,7 +2,7 @@
 
 
 class KvkeepError(Exception):
-    """`param` is the request field or flag at fault, if one is."""
+    """The base of kvkeep's errors. `param` is the request field or flag at fault, if one is."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

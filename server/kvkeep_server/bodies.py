@@ -15,7 +15,7 @@ SLOWEST_BYTES = 64 << 10  # a second, on average, once the first `seconds` are o
 
 
 class Bodies:
-    """Only the event loop uses it."""
+    """Reads requests' bodies, and bounds the memory that they take together. Only the event loop uses it."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

@@ -1,4 +1,4 @@
-"""Every error leaves the server in one shape, with a message that names the cause and the remedy."""
+"""Gives every error that leaves the server one shape, with a message that names the cause and the remedy."""
 
 import json
 import logging

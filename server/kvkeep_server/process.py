@@ -12,7 +12,7 @@ SWITCH_SECONDS = 0.0005
 
 
 def tune_process() -> None:
-    """Call it before any thread is started."""
+    """Set how often threads switch, and how the allocator behaves. Call it before any thread is started."""
     # The engine needs the GIL several times in a step. By default, a thread that tokenises keeps it for 5 ms each time.
     sys.setswitchinterval(SWITCH_SECONDS)
     if glibc := _glibc():

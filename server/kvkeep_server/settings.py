@@ -18,7 +18,7 @@ def _split(value: Any) -> Any:
 
 
 def _origin(value: str) -> str:
-    """As a browser sends it: in lower case, with no path and no default port."""
+    """Write an origin as a browser sends it: in lower case, with no path and no default port."""
     origin = value.lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
         raise ValueError("give a scheme and a host with no path, such as http://localhost:5173, or * for any")
@@ -55,9 +55,7 @@ class Settings(BaseSettings):
         "Default: twice the budget for a /v1 chat's earlier messages.",
     )
     reuse_prefixes: bool = Field(True, description="Do not read a prompt's start again if it has just been read.")
-    weights: Literal["auto", "int8", "int4"] = Field(
-        "auto", description="auto keeps the checkpoint's width; int8; int4."
-    )
+    weights: Literal["auto", "int8", "int4"] = Field("auto", description="auto keeps the stored width; int8; int4.")
     speculate: Literal["auto", "off"] = Field(
         "auto", description="auto guesses tokens ahead from the session's log; off."
     )

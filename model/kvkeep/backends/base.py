@@ -79,7 +79,7 @@ class Chunk:
 
 class LinearLayer(Protocol):
     def __call__(self, x: Any, onto: Any = None) -> Any:
-        """With `onto`, the result is added to it."""
+        """Apply the layer. With `onto`, the result is added to that."""
 
 
 class Backend(ABC):

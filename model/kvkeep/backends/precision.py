@@ -19,12 +19,12 @@ class Precision:
     kv: torch.dtype
 
     @classmethod
-    def choose(cls, checkpoint: torch.dtype, int8_weights: bool, int8_kv: bool) -> Self:
-        if checkpoint not in (torch.float32, torch.float16, torch.bfloat16):
-            raise ModelError(f"its weights are {checkpoint}; float32, float16 and bfloat16 are supported")
+    def choose(cls, stored: torch.dtype, int8_weights: bool, int8_kv: bool) -> Self:
+        if stored not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ModelError(f"its weights are {stored}; float32, float16 and bfloat16 are supported")
         # Never bfloat16 for K/V: its short mantissa moves logprobs several times as far as float16's.
-        kv = torch.float32 if checkpoint == torch.float32 else torch.float16
-        return cls(torch.int8 if int8_weights else checkpoint, torch.int8 if int8_kv else kv)
+        kv = torch.float32 if stored == torch.float32 else torch.float16
+        return cls(torch.int8 if int8_weights else stored, torch.int8 if int8_kv else kv)
 
     def row_length(self, head_dim: int) -> int:
         """Elements in one stored key or value. An int8 row ends with the four bytes of its float32 scale."""

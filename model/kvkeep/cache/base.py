@@ -17,7 +17,7 @@ from kvkeep.policies.base import Policy
 
 
 class Cache(ABC):
-    """It knows its entries by read index: the number of tokens that it had read before each one."""
+    """A session's K/V. It knows an entry by its read index: the number of tokens that it had read before that one."""
 
     def __init__(self, backend: Backend, policy: Policy, slab: Slab | None = None) -> None:
         """`slab` is that of an earlier cache with the same policy, whose K/V then need not be copied."""
@@ -44,7 +44,7 @@ class Cache(ABC):
         return True
 
     def make_room(self, session: SessionFacts) -> None:  # noqa: B027
-        """Call it before `stage`. A cache that evicts in batches does so now, if it is full."""
+        """Evict before `stage`, if the cache is full and evicts in batches."""
 
     def stage(self, tokens: Sequence[int], read_indices: Integers | None = None, has_drafts: bool = False) -> Chunk:
         """Make the chunk that reads these tokens, or only the first of them if the rest need a chunk of their own.
@@ -82,7 +82,7 @@ class Cache(ABC):
         self._fill(contents)
 
     def release_unpinned(self) -> None:  # noqa: B027
-        """Call it after `pinned` has changed. A cache that evicts at every token drops what only a pin was holding."""
+        """Drop what only a pin was holding, after `pinned` has changed. A scored cache waits until it is full."""
 
     def held(self) -> Integers:
         """The read indices that every layer and head holds."""

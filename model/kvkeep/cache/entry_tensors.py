@@ -53,7 +53,7 @@ class EntryTensors:
         return Entries(self.padded(self.contents.all_read_indices()), attention, self._keys, self._values, self)
 
     def padded(self, flat: NDArray[Any]) -> Tensor:
-        """From [total] to [layers, kv_heads, entries], on the model's device."""
+        """Pad values from [total] to [layers, kv_heads, entries], on the model's device."""
         return torch.from_numpy(self._pad(flat)).to(self.backend.device)
 
     def unpadded(self, padded: NDArray[Any]) -> NDArray[Any]:

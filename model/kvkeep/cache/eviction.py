@@ -43,7 +43,7 @@ def evict(backend: Backend, policy: ScoredPolicy, contents: Contents, pinned: Ma
 
 
 def _entries_to_keep(tensors: EntryTensors, entries: Entries, scores: Floats, protected: Mask) -> Integers:
-    """For each head. Their mean is `limit - stride`."""
+    """Return how many entries each head keeps. Their mean is `limit - stride`."""
     policy, held, shares = tensors.policy, tensors.contents.counts, None
     stride = cast(int, policy.stride)
     if overrides(policy, "head_shares"):

@@ -9,7 +9,7 @@ from kvkeep.backends.base import Integers
 
 
 class Pinned:
-    """In read indices, some of which may not have been read yet.
+    """The entries that must not be evicted, as read indices. Some may not have been read yet.
 
     A positional policy has room for its own pins beside its window. Those that requests add take room from the window.
     """

@@ -26,7 +26,7 @@ class Staged(NamedTuple):
 
 
 class PositionalCache(Cache):
-    """All heads hold the same tokens, each head in its own `limit` slots of the slab.
+    """A cache in which all heads hold the same tokens, each head in its own `limit` slots of the slab.
 
     `auto` uses this cache too, with an endless window, until it begins to sum attention.
     """
@@ -85,7 +85,7 @@ class PositionalCache(Cache):
         return order, starts, np.minimum(starts, leading)
 
     def _lay_out_one(self) -> tuple[Integers, Integers, Integers]:
-        """The same for the next token alone and only the policy's pins, with far fewer calls of numpy.
+        """Lay out a chunk of one token under only the policy's pins, with far fewer calls of numpy than `_lay_out`.
 
         The cache holds what the last token saw. So at most one entry leaves the window, and all before it are pinned.
         """

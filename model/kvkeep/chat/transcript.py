@@ -73,7 +73,7 @@ class Transcript:
         return range(first, bisect_right(self.places, span[1], key=lambda place: place.end))
 
     def through_last_reply(self, count: int, fewest: int = 0) -> int:
-        """Of the first `count` messages, the number up to the last reply at which the stream can be cut."""
+        """Count the messages, among the first `count`, up to the last reply at which the stream can be cut."""
         while count > fewest and not (self.messages[count - 1].role == "assistant" and self.places[count - 1].is_clean):
             count -= 1
         return count

@@ -33,7 +33,7 @@ class Drafter:
         return tokens[source : source + min(most, count)].tolist()
 
     def learn(self, accepted: int) -> None:
-        """After a draft of which nothing was right, rest for a while, and longer each time."""
+        """Note how many drafted tokens were right. After a miss the drafter rests, and longer each time."""
         self._source += accepted + 1
         self._misses = 0 if accepted else self._misses + 1
         self._rest = 0 if accepted else min(LONGEST_REST, 2 ** (self._misses - 1))

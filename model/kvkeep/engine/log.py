@@ -15,7 +15,7 @@ from kvkeep.spans import Position, Span, Spans, clipped
 
 @dataclass(frozen=True)
 class Switch:
-    """From position `at` on, `policy`, `pins` and `question` hold.
+    """A change of policy or pins, which holds from position `at` on.
 
     A rebuild reads the stream from its start under them, without the earlier recalls and skims.
     """
@@ -36,7 +36,7 @@ class Switch:
 
 @dataclass(frozen=True)
 class Recall:
-    """Before position `at`, `tokens` are read: the text of `spans`, and whatever frames it."""
+    """Text that is read again before position `at`. `tokens` are the text of `spans`, and whatever frames it."""
 
     at: Position
     spans: Spans
@@ -61,7 +61,7 @@ Event = Switch | Recall | Skim
 
 
 class RoleStart(NamedTuple):
-    """From position `at` on, the tokens belong to a message with this role."""
+    """The position at which a message with this role begins."""
 
     at: Position
     role: Literal["system", "user", "assistant", "tool"]

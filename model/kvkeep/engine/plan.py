@@ -119,7 +119,7 @@ def plan_catching_up(log: Log) -> TurnPlan:
 
 
 def _within_context(shape: Shape, policy: Policy, used: int, generation: Generation) -> Generation:
-    """`used` is how much of the model's context would be in use after the prompt, if nothing were evicted."""
+    """Fit a reply into the model's context, or refuse it. The prompt takes `used` tokens, if nothing is evicted."""
     room = shape.context - used
     if generation.max_tokens <= room:
         return generation

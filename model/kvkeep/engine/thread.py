@@ -59,7 +59,7 @@ class EngineThread:
 
 
 class _Loop:
-    """It is a separate object so that the running thread does not keep its `EngineThread` alive."""
+    """The engine's thread and its inbox. It is a separate object so that the thread does not keep its owner alive."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

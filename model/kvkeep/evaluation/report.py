@@ -63,7 +63,7 @@ def check_writable(folder: Path) -> None:
 
 
 def write_report(folder: Path, name: str, result: Any, figure: "Figure") -> str:
-    """`result` is a dataclass. Gives a line that says where the files are."""
+    """Write a result, which is a dataclass, and its plot. Return a line that says where the files are."""
     data, image = folder / f"{name}.json", folder / f"{name}.png"
     with writing_in(folder):
         data.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(result), indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""From a text to the token sequences that are measured."""
+"""Cuts a text into the token sequences that are measured."""
 
 from kvkeep.text.tokenizer import Tokenizer
 

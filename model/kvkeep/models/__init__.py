@@ -1,1 +1,1 @@
-"""Model architectures, and loading them from checkpoints."""
+"""Model architectures, and loading them from their files."""

@@ -27,7 +27,7 @@ class DecoderBlock:
 
 
 class Decoder:
-    """`read(chunks)` gives hidden states [tokens, width]; `logits(hidden)` gives [rows, vocabulary].
+    """The forward pass. `read(chunks)` gives hidden states [tokens, width]; `logits(hidden)` [rows, vocabulary].
 
     They are separate so that logits are computed only for the rows that need them.
     """

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kvkeep.models.checkpoint import read_json
+from kvkeep.models.tensors import read_json
 from kvkeep.text.tokenizer import Tokenizer
 
 FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")

@@ -7,7 +7,7 @@ import numpy as np
 from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
 from kvkeep.backends.shape import Rotary, Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import TensorSource, optional
+from kvkeep.models.tensors import TensorSource, optional
 
 
 def read_gpt2(config: dict[str, Any], tensors: TensorSource) -> Weights:

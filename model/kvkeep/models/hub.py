@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import INDEX, WEIGHTS, weight_files
+from kvkeep.models.tensors import INDEX, WEIGHTS, weight_files
 
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX, "special_tokens_map.json")
 REPOSITORY_AND_TYPE = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
@@ -44,7 +44,7 @@ def fetch_config(name: str) -> Path:
 
 
 def fetch_rest(name: str, folder: Path) -> None:
-    """Each file is asked for until it has come, or the hub has said that there is none. Then no network is needed."""
+    """Download the model's other files. Once each has come, or is known not to exist, no network is needed."""
     if Path(name).expanduser().is_dir():
         return
     commit = folder.name

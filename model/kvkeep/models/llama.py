@@ -11,9 +11,9 @@ from kvkeep.backends.layers import Activation, Attention, Block, Linear, Norm, W
 from kvkeep.backends.matrices import Part, Stack, as_floats, stack, take_rows
 from kvkeep.backends.shape import Rotary, Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import TensorSource, optional
 from kvkeep.models.layer_kinds import FULL, SLIDING, is_rotated, sliding_window
 from kvkeep.models.rotary import read_rotary, rotary_parameters, rotated_channels, usable_context
+from kvkeep.models.tensors import TensorSource, optional
 
 GATES: dict[str, Activation] = {"silu": "swiglu", "gelu_pytorch_tanh": "geglu"}
 
@@ -113,7 +113,7 @@ class _Reader:
     def _pairing(self) -> Tensor:
         """The order of a head's channels that puts each rotary pair side by side, as one complex number.
 
-        Most checkpoints pair channel i with the one that is half the rotated channels further on.
+        Most models pair channel i with the one that is half the rotated channels further on.
         """
         channels = torch.arange(self._shape.head_dim)
         if not self._config.get("rotary_pairs_are_adjacent"):

@@ -1,4 +1,4 @@
-"""From a hub name, a folder or a GGUF file to a model that is ready to run."""
+"""Loads a model from a hub name, a folder or a GGUF file."""
 
 import hashlib
 import json
@@ -21,7 +21,6 @@ from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import InputError, ModelError
-from kvkeep.models.checkpoint import Tensors, TensorSource, read_json
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.devices import BackendName, Device, choose_backend, choose_device, give_up_gpu
 from kvkeep.models.end_tokens import find_end_tokens
@@ -30,6 +29,7 @@ from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.llama import read_llama
 from kvkeep.models.quantise import narrowed
 from kvkeep.models.shares import Shares, find_shares
+from kvkeep.models.tensors import Tensors, TensorSource, read_json
 from kvkeep.models.unused_tensors import read_all
 from kvkeep.text.tokenizer import Tokenizer
 
@@ -110,7 +110,7 @@ def load_model(
     threads: int | None = None,
     shares: str | os.PathLike[str] | Literal[False] | None = None,
 ) -> Model:
-    """`shares` is a file of them. By default the checkpoint's are looked for, and with False none are read."""
+    """Load a model. `shares` names a file of shares. By default the model's own are looked for; False reads none."""
     for param, value, kind in (
         ("weights", weights, WeightWidth),
         ("kv", kv, Width),
@@ -192,7 +192,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise ModelError(f"its type {config.get('model_type')!r} is not supported; these are: {', '.join(READERS)}")
     if config.get("quantization_config"):
         raise ModelError(
-            "its weights are already quantised; use a GGUF file of it, or the original checkpoint with --weights"
+            "its weights are already quantised; use a GGUF file of it, or the original model with --weights"
         )
     if config["model_type"] == CHARACTER_MODEL and config["format_version"] > CHARACTER_FORMAT:
         raise ModelError(f"it has format {config['format_version']}, from a later kvkeep; upgrade kvkeep")

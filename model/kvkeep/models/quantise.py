@@ -1,4 +1,4 @@
-"""Quantises a checkpoint's float matrices as they are loaded, for `--weights`."""
+"""Quantises a model's float matrices as they are loaded, for `--weights`."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Random weights, for running a cache where there is no checkpoint."""
+"""Random weights, for running a cache where there is no model."""
 
 import numpy as np
 import torch

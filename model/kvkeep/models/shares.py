@@ -27,12 +27,12 @@ class SharesFile(BaseModel):
 
 
 def own_shares_path(digest: str) -> Path:
-    """Where `calibrate` writes by default, and where loading that checkpoint looks first."""
+    """The path to which `calibrate` writes by default, and at which loading that model looks first."""
     return user_data_path("kvkeep") / "shares" / f"{digest[:16]}.json"
 
 
 def find_shares(digest: str, shape: Shape, given: Path | None) -> Shares | None:
-    """Those of the given file, else the user's own for this checkpoint, else those that come with kvkeep."""
+    """Read the shares of the given file, else the user's own for this model, else those that come with kvkeep."""
     own = own_shares_path(digest)
     path = given or (own if own.exists() else None)
     path = path or next((each for each in sorted(SHIPPED.glob("*.json")) if _read(each).weights == digest), None)

@@ -1,4 +1,4 @@
-"""Refuses a checkpoint with tensors that its reader does not use. Without them it would run, and be wrong."""
+"""Refuses a model with tensors that its reader does not use. Without them it would run, and be wrong."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ from torch import Tensor
 from kvkeep.backends.layers import Block, Weights
 from kvkeep.backends.matrices import Part
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import TensorSource
+from kvkeep.models.tensors import TensorSource
 
 Reader = Callable[[dict[str, Any], TensorSource], Weights]
 
@@ -60,7 +60,7 @@ class _TrackedTensors:
             if layer not in layers_to_come:
                 raise ModelError(
                     f"its tensor {stored!r} is not supported, and the output would be wrong without it; "
-                    "use another file of this model, such as a Q4_K_M GGUF or the original checkpoint"
+                    "use another file of this model, such as a Q4_K_M GGUF or the original model"
                 )
 
     def __contains__(self, name: str) -> bool:

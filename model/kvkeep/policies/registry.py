@@ -38,7 +38,7 @@ class Registry:
             raise InputError(f"two policies are named {name!r}; rename {policy.__name__}'s", "plugin")
 
     def parse(self, spec: Spec) -> Policy:
-        """From `{"name": "sink", "window": 16}`, that object's JSON, or `sink:window=16`.
+        """Make a policy from `{"name": "sink", "window": 16}`, that object's JSON, or `sink:window=16`.
 
         A policy object is returned as it is, and its class becomes known.
         """

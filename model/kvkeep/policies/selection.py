@@ -1,4 +1,4 @@
-"""From a policy's scores and shares to the entries that stay. Written once, for every scored policy.
+"""Chooses the entries that stay, from a policy's scores and shares. Every scored policy uses this.
 
 Arrays of size `total` list the entries head by head, and within a head oldest first.
 """

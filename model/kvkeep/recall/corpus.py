@@ -21,7 +21,7 @@ class Corpus:
     places: Sequence[Place] = ()
 
     def index_at(self, position: int) -> int:
-        """Of the last message whose content begins at or before the position. -1 if there is none."""
+        """The index of the last message whose content begins at or before the position. -1 if there is none."""
         return bisect_right(self.places, position, key=lambda place: place.content_start) - 1
 
     def speaker_at(self, position: int) -> str:

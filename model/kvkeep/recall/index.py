@@ -48,7 +48,7 @@ class Index:
         return range(first, bisect_left(every, span[1], key=lambda passage: self.span(passage)[0]))
 
     def hits(self, keys: Sequence[int]) -> list[Integers]:
-        """For each key, the passages that have it."""
+        """Return, for each key, the passages that have it."""
         wanted, which, passages = np.array(keys, np.uint32), [], []
         for number, segment in enumerate(self.segments):
             firsts = segment.keys.searchsorted(wanted)

@@ -38,7 +38,7 @@ def index_keys(word: str) -> tuple[int, ...]:
 
 
 def query_keys(word: str) -> dict[int, float]:
-    """Each key that may match the word, with its weight."""
+    """Return each key that may match the word, with its weight."""
     stem = _stem(word)
     found = {key("stem", part): PART_WEIGHT for part in _parts(stem)} | {key("part", stem): PART_WEIGHT}
     for prefix in _prefixes(word):
@@ -51,7 +51,7 @@ def speaker_key(name: str) -> int:
 
 
 def owned_keys(text: str) -> list[int]:
-    """For each word after "my", so that "my name" matches better there than in "my dog's name"."""
+    """Make a key for each word after "my", so that "my name" matches better there than in "my dog's name"."""
     return [key("my", _stem(word.casefold())) for word in OWNED.findall(text)]
 
 
@@ -66,7 +66,7 @@ def _stem(word: str) -> str:
 
 
 def _without_accents(word: str) -> str:
-    """Only those that people often leave out: Latin, Greek and Cyrillic accents, and Hebrew and Arabic vowels."""
+    """Remove the marks that people often leave out: Latin, Greek and Cyrillic accents, and Hebrew and Arabic vowels."""
     if word.isascii():
         return word
     bare = re.sub("[\u0300-\u036f\u05b0-\u05c7\u064b-\u0652]", "", unicodedata.normalize("NFD", word))

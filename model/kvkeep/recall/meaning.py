@@ -67,7 +67,7 @@ class Embedder:
         return Index(tuple(segments))
 
     def similarities(self, index: Index, query: str) -> Floats:
-        """Each passage's cosine with the query. It is 0 for one that has no vector."""
+        """Return each passage's cosine with the query. It is 0 for one that has no vector."""
         vector, scale = self.embed("query", query)
         return scale * np.concatenate(
             [_dot_products(segment.vectors, vector) * segment.scales for segment in index.segments]

@@ -115,7 +115,7 @@ def _mixed(by_words: Floats, cosines: Floats) -> Floats:
 
 
 def _weigh_speakers(scores: Floats, traits: NDArray[np.uint8], by_named: list[Integers]) -> None:
-    """`by_named` has the passages of each speaker whom the query names."""
+    """Favour the passages of the speakers whom the query names. `by_named` has each one's passages."""
     for trait, weight in TRAIT_WEIGHTS.items():
         scores[traits & trait.value > 0] *= weight
     if by_named:
@@ -133,7 +133,7 @@ def _put_corrections_first(scores: Floats, by_words: Floats, traits: NDArray[np.
 def _by_words(
     index: Index, query: str, words: list[str], tokenizer: Tokenizer, good_share: float
 ) -> tuple[Floats, NDArray[np.bool_]]:
-    """Each passage's summed inverse document frequency for the words that it shares, and whether it is a good match."""
+    """Score each passage by the inverse document frequency of the words that it shares, and mark the good matches."""
     count, owned = len(index), owned_keys(query)[-MOST_TERMS:]
     keyed = [*map(query_keys, words), *({key: OWNED_WEIGHT} for key in owned)]
     hits = iter(index.hits([key for keys in keyed for key in keys]))

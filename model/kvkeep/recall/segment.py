@@ -66,7 +66,7 @@ class Segment:
 
     @classmethod
     def of(cls, passages: Sequence[Passage], corpus: Corpus, start: int) -> Self:
-        """`start` is where the segment before ends."""
+        """Index these passages. `start` is where the segment before ends."""
         words = [terms(passage.text) for passage in passages]
         keys = list(map(_keys, passages, words))
         every_key = np.fromiter(chain.from_iterable(keys), np.uint32)
@@ -90,7 +90,7 @@ class Segment:
         return Segment(**own, keys=self.keys[kept], owners=self.owners[kept], tokens=self.tokens[:length].copy())
 
     def joined(self, later: "Segment") -> "Segment":
-        """`later` has no vectors yet."""
+        """Return this segment followed by `later`, which has no vectors yet."""
         later = replace(
             later, vectors=np.zeros((len(later), self.vectors.shape[1]), np.int8), owners=later.owners + len(self)
         )
@@ -99,7 +99,7 @@ class Segment:
         return Segment(**both | {"keys": both["keys"][order], "owners": both["owners"][order]})
 
     def with_vectors(self, found: dict[int, tuple[NDArray[np.int8], float]]) -> "Segment":
-        """`found` has a vector and its scale for some of the passages."""
+        """Return a copy with more vectors. `found` has a vector and its scale for some of the passages."""
         if not found:
             return self
         vectors, scales = zip(*found.values(), strict=True)
@@ -120,7 +120,7 @@ class Segment:
 
     @classmethod
     def decode(cls, data: bytes, corpus: Corpus, start: int, embedder: str) -> Self | None:
-        """None if it is damaged, or does not fit the stream from `start` on. Another embedder's vectors are dropped."""
+        """Read a segment. None if it is damaged or not the stream's. Another embedder's vectors are dropped."""
         if len(data) < 12 or not is_intact(data):
             return None
         arrays = safetensors.numpy.load(data[:-4])

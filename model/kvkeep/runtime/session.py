@@ -100,7 +100,7 @@ class Session:
         return stream.reply
 
     def stream(self, prompt: str | Sequence[int] | None = None, **options: Unpack[TurnOptions]) -> Stream:
-        """As `generate`, but yield each token as it is made."""
+        """Read a prompt, or new messages, and yield each token as it is generated."""
         with self._alone() as state:
             arrived_at, live = time.perf_counter(), self._live
             plan = plan_reply(self._toolkit, state, self._request(prompt, options), live.snapshots)

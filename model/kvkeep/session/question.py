@@ -45,7 +45,7 @@ class Question:
     prompt_end: int  # of the content of the prompt's last message
 
     def pins(self, room: int, is_task: bool) -> list[Span]:
-        """All of the question if it fits in `room` tokens. Else its outer lines, and of a task as much more as fits."""
+        """Choose `room` tokens to pin: the whole question, or its outer lines and, of a task, what else fits."""
         (start, end), last_start = self.whole, self.last_line.span[0]
         if end - start <= room:
             return [self.whole]

@@ -66,7 +66,7 @@ class ReplyPlan(Plan):
         return without([(0 if self.request.is_history else start, end)], [self.splice.trimmed_span])
 
     def state_with(self, turn: Turn, made: Message) -> State | None:
-        """As `state_after`, for a turn that has generated the message `made`."""
+        """Return the session's state after a turn that has generated `made`. None if the turn leaves no trace."""
         if not (state := self.state_after(turn)):
             return None
         splice, tokens, tokenizer = self.splice, turn.log.tokens, self.toolkit.model.tokenizer
@@ -168,7 +168,7 @@ def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> 
 
 
 def _thought(toolkit: Toolkit, state: State, splice: Splice, rules: ReplyRules, is_history: bool) -> Thought | None:
-    """Where the reply stands with regard to its thought. None for plain text, or a model that does not think."""
+    """Work out whether the reply begins inside a thought. None for plain text, or a model that does not think."""
     if not splice.rendered and not state.transcript:
         return None
     places = [*state.transcript.places[max(0, splice.kept_messages - 1) : splice.kept_messages], *splice.places]
@@ -196,7 +196,7 @@ def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generati
 
 
 def _checkpoint_at(state: State, request: Generate, splice: Splice, policy: Policy) -> int | None:
-    """Where to keep a copy of the cache, so that taking the newest message back needs no replay."""
+    """Choose where to copy the cache, so that taking the newest message back needs no replay."""
     if request.choices > 1:  # the other choices start from it
         return max(splice.kept_tokens, min(splice.start_of(None), splice.end - 1))
     if request.is_history:

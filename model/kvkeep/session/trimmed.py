@@ -39,7 +39,7 @@ def put_back_trimmed(state: State, history: History) -> History:
 
 
 def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
-    """Where the longest start of `wanted` lies, and its length. Of equal ones the earliest counts."""
+    """Find the longest start of `wanted`, and return its place and length. Of equal ones the earliest counts."""
     places = np.flatnonzero(within == wanted[0]).tolist()
     if len(places) > MOST_PLACES:
         # If the history continues the chat, its match begins about `len(wanted)` messages from the end.

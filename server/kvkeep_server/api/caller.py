@@ -89,7 +89,7 @@ class Caller:
         self.size: int = getattr(request.state, "size", 0)  # of the body
 
     def policies(self, in_body: Spec | None) -> list[Spec]:
-        """Every spec that the request gives: in its body, its query and its headers."""
+        """Return every spec that the request gives: in its body, its query and its headers."""
         return [spec for spec in (in_body, *self._specs) if spec is not None]
 
     def generate(self, target: Target, request: Generate) -> Job:

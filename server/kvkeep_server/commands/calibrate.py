@@ -36,21 +36,21 @@ def calibrate(
     from kvkeep.text.files import read_text
 
     threads = threads or min(torch.get_num_threads(), 16)
-    contents, checkpoint = {str(path): read_text(path) for path in texts or ()}, open_model_files(model)
-    digest, length, chosen = checkpoint.shares_key(), passage_length(checkpoint), choose_device(device)
+    contents, model_files = {str(path): read_text(path) for path in texts or ()}, open_model_files(model)
+    digest, length, chosen = model_files.shares_key(), passage_length(model_files), choose_device(device)
     if (path := out or own_shares_path(digest)).is_dir():
         raise InputError(f"{path} is a folder; give --out the name of a file", "out")
     check_writable(path.parent)
     if contents:
-        tokens = cut_passages(checkpoint, contents, passages)
+        tokens = cut_passages(model_files, contents, passages)
     else:
         with progress_bar("writing", passages * length) as advance:
             writer = load_model(model, weights="int8", device=device, threads=threads, shares=False)
             tokens = write_passages(writer, passages, length, advance)
             del writer
     torch.set_num_threads(threads)
-    with progress_bar("measuring", len(tokens) * checkpoint.shape.layers) as advance:
-        shares = calibration.calibrate(checkpoint, tokens, chosen, advance)
+    with progress_bar("measuring", len(tokens) * model_files.shape.layers) as advance:
+        shares = calibration.calibrate(model_files, tokens, chosen, advance)
     with writing_in(path.parent):
         path.write_text(encode_shares(model, digest, shares), encoding="utf-8")
     sizes = [share for layer in shares for share in layer]

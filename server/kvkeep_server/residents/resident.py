@@ -69,5 +69,5 @@ class Resident:
 
     @property
     def exists(self) -> bool:
-        """False for a name that is only being held, as during a new session's first turn."""
+        """Whether the session has had a turn. A name that is only being held, as during its first turn, has not."""
         return self.version is not None or self.is_remembered

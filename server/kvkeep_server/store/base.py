@@ -62,7 +62,7 @@ class Usage(NamedTuple):
 
 
 class Store(Protocol):
-    """Each call is atomic, and any thread may make it.
+    """A database of sessions. Each call is atomic, and any thread may make it.
 
     A session has records and exchanges, which are the truth and have reached the disk when a call returns. It also has
     parts, such as its snapshot. They only save time, and may be missing or damaged at any moment.
@@ -87,7 +87,7 @@ class Store(Protocol):
     def drop_parts(self, key: Key, life: str) -> None: ...
 
     def usage(self) -> Usage:
-        """It looks at every session, and so may be slow."""
+        """Measure the store. This looks at every session, and so may be slow."""
 
     def free_bytes(self) -> int:
         """How much more the disk, or Redis's memory, could hold."""

@@ -16,7 +16,7 @@ BLOCK = 4096
 
 
 class PartFiles:
-    """Each life has a folder, with a file for each part."""
+    """Keeps sessions' parts as files, in one folder for each life."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -23,7 +23,7 @@ def parts_hash(key: Key) -> str:
 
 
 def exchanges_hash(key: Key) -> str:
-    """Its fields are named `DIGEST ID`."""
+    """The key of the hash that has a chat's exchanges, whose fields are named `DIGEST ID`."""
     return f"{PREFIX}exchanges:{member(key)}"
 
 

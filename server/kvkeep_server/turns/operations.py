@@ -23,7 +23,7 @@ from kvkeep_server.turns.runner import Runner
 
 
 class Operations:
-    """Each method holds the session, makes a plan, and runs the turn that the plan needs, if it needs one."""
+    """The operations on a session. Each holds the session, makes a plan, and runs its turn if it has one."""
 
     def __init__(self, resources: Resources, by_id: SessionsById) -> None:
         self._resources, self._toolkit, self._model, self._by_id = resources, resources.toolkit, resources.model, by_id

@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         return HostSlab(self, slots)
 
     def embedding(self, tokens: Part, position_table: Tensor | None, gain: float) -> Callable[[Any], Any]:
-        # Copies, so that replacing the checkpoint's files cannot change a running model.
+        # Copies, so that replacing the model's files cannot change a running model.
         self._position_table = None if position_table is None else position_table.float().numpy().copy()
         self._look_up = _float_rows(tokens) if isinstance(tokens, Tensor) else self._pack(tokens, gated=False).rows
         self._embedding_gain = gain

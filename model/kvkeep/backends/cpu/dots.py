@@ -22,7 +22,7 @@ Inputs = Callable[[int], Any]  # loads one token's four int8 inputs for the quad
 
 @dataclass(frozen=True)
 class Dots:
-    """For CPUs that multiply four pairs of bytes and add them to a word in one instruction."""
+    """Emits int8 dot products, for CPUs that multiply and add four pairs of bytes in one instruction."""
 
     instruction: str
     lanes: int  # words in a register
@@ -31,7 +31,7 @@ class Dots:
     raises_weights: bool = False
 
     def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
-        """For each token, 16 int32 sums."""
+        """Emit 16 int32 sums for each token."""
         totals = [[ir.VectorType(I32, self.lanes)(None)] * (LANES // self.lanes) for _ in tokens]
         for index, quad in enumerate(quads):
             words = quad()
@@ -55,7 +55,7 @@ class Dots:
 
 
 class PlainDots(Dots):
-    """For any CPU. Its arithmetic takes many instructions, so it is one function that every format calls."""
+    """Emits int8 dot products for any CPU. They take many instructions, so every format calls one function."""
 
     def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
         weights, inputs = (cgutils.alloca_once(b, kind, len(quads)) for kind in (WORDS, I32))

@@ -111,7 +111,7 @@ def emit_product(b: Any, dots: Dots, form: Format, rows: int, *arguments: Any) -
 
 
 def emit_products(b: Any, dots: Dots, kind: Any, count: Any, *arguments: Any) -> None:
-    """`kind` is an index into FORMATS, and `count` the number of rows."""
+    """Emit the products of `count` rows with weights of the format `FORMATS[kind]`."""
     for index, form in enumerate(FORMATS):
         with b.if_then(b.icmp_signed("==", kind, I64(index))):
             for rows in range(1, INTEGER_ROWS + 1):

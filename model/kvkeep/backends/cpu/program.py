@@ -53,7 +53,7 @@ class Program:
         self._set(threads=team.size, kv_kind=kv_kind, row_bytes=row_length * kv.itemsize)
 
     def rows(self, role: str, width: int) -> Rows:
-        """The same rows serve one role in every layer."""
+        """Return the buffer for one role, which every layer shares."""
         return self._rows.setdefault((role, width), Rows(self, width))
 
     def record(self, source: Rows, target: Rows, fields: dict[str, Any], first_column: int = 0) -> None:

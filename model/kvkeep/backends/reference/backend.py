@@ -21,7 +21,7 @@ from kvkeep.backends.shape import Shape
 
 
 class ReferenceBackend(Backend):
-    """On a CPU it computes in float64, so that torch's varying order of summation vanishes in the final rounding.
+    """The backend in plain torch. On a CPU it computes in float64, so that the order of its sums does not show.
 
     It rounds the inputs of quantised weights, as the kernels do. On CUDA it does not: there matrix products run at the
     weights' width, or for quantised ones in bfloat16, and the rest in float32.

@@ -36,7 +36,7 @@ class Group:
 
     @classmethod
     def pad(cls, members: list[tuple[int, Chunk]], in_buckets: bool, device: torch.device) -> Self:
-        """Each member is a chunk and its first row in the step."""
+        """Pad chunks into one batch. Each member is a chunk and its first row in the step."""
         chunks = [chunk for _, chunk in members]
         slabs = [cast(PoolSlab, chunk.slab) for chunk in chunks]
         sessions, tokens = len(chunks), max(len(chunk.tokens) for chunk in chunks)

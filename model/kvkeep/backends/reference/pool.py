@@ -14,7 +14,7 @@ PAGE_SLOTS = 64
 
 
 class Pool:
-    """`rows` is [pages * page_slots, 2, row]. It grows as needed, and freed pages are reused. Padding reads page 0."""
+    """All K/V on a device, as `rows` [pages * page_slots, 2, row]. Freed pages are reused, and padding reads page 0."""
 
     def __init__(self, backend: Backend) -> None:
         self.page_slots = PAGE_SLOTS

@@ -35,7 +35,7 @@ class Marker:
     keeps_space: bool  # a reply keeps its trailing whitespace
 
     def mark(self, messages: Sequence[Message], tools: list[Any]) -> list[dict[str, Any]]:
-        """`tools` are definitions that the template cannot render, and that therefore join the system message."""
+        """Mark the messages. `tools` are those that the template cannot render. The system message gets them."""
         marked = [self._marked(message, index) for index, message in enumerate(messages)]
         if tools:
             marked[0]["content"] += ("\n\n" if messages[0].content else "") + instructions(tools)
@@ -66,7 +66,7 @@ class Marker:
 
 
 def _results_as_user_messages(marked: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Many templates insist that user and assistant take turns, so results and a user's text after them are joined."""
+    """Turn tools' results into the user's messages. They join a user's text after them, since roles must alternate."""
     joined, follows_result = list[dict[str, Any]](), False
     for message in marked:
         if is_result := message["role"] == "tool":

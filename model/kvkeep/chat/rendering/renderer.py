@@ -40,7 +40,7 @@ class Rendered:
     first: int  # what `first: auto` means, if these tokens open a stream
 
     def shifted(self, by: int) -> "Rendered":
-        """The same tokens, with positions that count from `by` tokens before them."""
+        """Return a copy whose positions are `by` tokens later."""
         places = [place.shifted(by) for place in self.places] if by else self.places
         return Rendered(self.tokens, places, self.reply.shifted(by), self.first)
 

@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 def find_runs(messages: Sequence[Message], hashes: Integers, known: Transcript, follows_reply: bool) -> Iterator[Run]:
-    """`follows_reply` says whether the first message does. Together the runs have no more tokens than `known`."""
+    """Find long runs of messages that `known` has too. `follows_reply` says that a reply precedes the first message."""
     stop, characters = len(messages), 0
     while stop and characters < NEWEST_CHARACTERS:
         stop -= 1

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvkeep.errors import InputError
-from kvkeep.models.checkpoint import read_json
+from kvkeep.models.tensors import read_json
 from kvkeep.text.thought import Thought
 
 THOUGHT_MARKS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
@@ -64,7 +64,7 @@ class Template:
             raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
 
     def used_kwargs(self, kwargs: Mapping[str, Any], system: str = "") -> dict[str, Any]:
-        """Those of a request's `chat_template_kwargs` that this template reads. `system` is the system message."""
+        """Return the request's `chat_template_kwargs` that this template reads. `system` is the system message."""
         if taken := self._own_names.intersection(kwargs):
             problem = f"chat_template_kwargs has {min(taken)}, which kvkeep sets itself"
             raise InputError(f"{problem}; leave it out", "chat_template_kwargs")

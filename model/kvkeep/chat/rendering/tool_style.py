@@ -61,7 +61,7 @@ def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
 
 
 def find_tool_style(template: Template, closer: re.Pattern[str]) -> ToolStyle:
-    """`closer` matches the token that ends a message."""
+    """Find out how a template shows tools and writes calls. `closer` matches the token that ends a message."""
     question, arguments = {"role": "user", "content": "a"}, {"some_key": "some_value"}
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
     tool = {"type": "function", "function": {"name": "described_tool", "description": "d", "parameters": parameters}}

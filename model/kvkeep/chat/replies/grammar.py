@@ -81,7 +81,7 @@ class GrammarWriter:
         ]
 
     def _free_text(self) -> list[str]:
-        """Any text. If it comes to a trigger, calls must follow."""
+        """Write the rules for free text. If that comes to a trigger, calls must follow."""
         form, text = self._form, self._text("TEXT", self._triggers)
         options, spelled = [text], " | ".join(map(_quoted, self._triggers))
         lines = [f"TEXT: ANY & ~(ANY ({spelled}) ANY)" if spelled else "TEXT: ANY"]

@@ -1,4 +1,4 @@
-"""From passages to shares: each head's costs, and then the sizes that make their sum least."""
+"""Finds shares from passages: it measures each head's costs, and then picks the sizes that make their sum least."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,12 +18,12 @@ SMALLEST_SIZE, FINE_SIZES = 8, 200
 
 
 def calibrate(
-    checkpoint: ModelFiles, passages: Sequence[Sequence[int]], device: torch.device, advance: Callable[[int], None]
+    model_files: ModelFiles, passages: Sequence[Sequence[int]], device: torch.device, advance: Callable[[int], None]
 ) -> list[list[int]]:
     """Return the shares as [layers, kv_heads]. The passages are of one length. `advance` counts layers."""
-    shape, length = checkpoint.shape, len(passages[0])
+    shape, length = model_files.shape, len(passages[0])
     sizes = np.unique(np.maximum(SMALLEST_SIZE, length * np.array(SIZES)).astype(np.int64))
-    tracer, start = Tracer(checkpoint.weights(), device), length // 4
+    tracer, start = Tracer(model_files.weights(), device), length // 4
     costs = np.zeros((shape.layers, shape.kv_heads, len(sizes)))
     for passage in passages:
         for layer, trace, gradient in tracer.layers(passage, start):

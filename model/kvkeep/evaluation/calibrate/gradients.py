@@ -58,7 +58,7 @@ class TracingBackend(ReferenceBackend):
 
 
 class Tracer:
-    """It holds the weights at the checkpoint's width, and only one layer's activations at a time."""
+    """Runs the model with gradients. It holds the weights as stored, and only one layer's activations at a time."""
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
         self._weights, self._blocks, self._backend = weights, list(weights.blocks), TracingBackend(weights, device)

@@ -131,7 +131,7 @@ def _check_spec(policy: ScoredPolicy) -> None:
 
 
 def _sized(policy: ScoredPolicy, context: int) -> list[ScoredPolicy]:
-    """At its own size, and at the small ones that its validators let a request ask for."""
+    """Return the policy at its own size, and at the small ones that its validators let a request ask for."""
     found = [policy]
     for sizes in SIZES:
         with suppress(ValidationError):

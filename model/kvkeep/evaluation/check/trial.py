@@ -53,7 +53,7 @@ class Trial:
         self._read([1] * len(self._tokens))
 
     def switch(self) -> None:
-        """After a switch there can be more entries than the budget, and no attention has been counted yet."""
+        """Check a switch to the policy, after which the cache can be over its budget, with no attention counted yet."""
         tokens = self._tokens[: self._backend.shape.context]
         self._read(tokens, switch_at=len(tokens))
 
@@ -64,7 +64,7 @@ class Trial:
             raise ValueError("the budget or the protected entries were not kept; override nothing but the hooks")
 
     def writes(self) -> None:
-        """`Entries` has copies, so a policy that changes one in place, and does nothing with it, has no effect."""
+        """Check that the policy does not write into `Entries`. Those are copies, so writing has no effect."""
         reader = self._read(self._tokens[: self.policy.budget])
         tensors = EntryTensors(self._backend, self.policy, reader.cache.contents(), reader)
         entries, untouched = tensors.entries(), tensors.entries()

@@ -53,7 +53,7 @@ class ChatFile(Part):
 
 
 def read_chats(text: str, source: str, wanted: Sequence[str]) -> list[Chat]:
-    """`wanted` are the ids of the chats to keep. Without any, all are kept."""
+    """Read a file of chats. `wanted` are the ids of those to keep. Without any, all are kept."""
     try:
         chats = ChatFile.model_validate_json(text).conversations
     except ValidationError as error:

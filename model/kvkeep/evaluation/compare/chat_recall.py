@@ -104,7 +104,7 @@ def _ask(asker: Asker, session: LiveSession, chat: Chat, asked: list[int], polic
 
 
 def token_f1(reply: str, expected: str) -> float:
-    """As in SQuAD: over words in lower case, without punctuation and articles."""
+    """Score a reply as SQuAD does: by F1 over words in lower case, without punctuation and articles."""
     said, wanted = (
         Counter(word for word in re.sub(r"[^\w\s]", "", text.casefold()).split() if word not in ("a", "an", "the"))
         for text in (reply, expected)

@@ -35,7 +35,7 @@ class Measured:
 
 
 def measure(model: Model, plan: Plan, advance: Callable[[int], None]) -> list[Measured]:
-    """It holds one cache and two tables of hidden states at a time, however many policies and sequences there are."""
+    """Measure each policy on each sequence. Only one cache and two tables of hidden states are held at a time."""
     count, length = len(plan.sequences), len(plan.sequences[0])
     stepped, scored = min(STEPPED, length // 4), slice(plan.start - 1, length - 1)
     # The first calls load kernels and touch the weights, which would count against the reference.
@@ -56,7 +56,7 @@ def measure(model: Model, plan: Plan, advance: Callable[[int], None]) -> list[Me
 
 
 def write_token_table(file: TextIO, plan: Plan, measured: list[Measured]) -> None:
-    """As CSV, with a row for each scored token. Texts and tokens are numbers, so no cell can be taken for a formula."""
+    """Write a CSV row for each scored token. Texts and tokens are numbers, so no cell can be taken for a formula."""
     writer, texts = csv.writer(file, lineterminator="\n"), list(dict.fromkeys(plan.sources))
     figures = [f"{figure} {each.policy}" for each in measured for figure in ("loss", "kl")]
     writer.writerow(["text", "sequence", "position", "token_id", *figures])

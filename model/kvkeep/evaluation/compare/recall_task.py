@@ -97,7 +97,7 @@ def plan_recall(
 
 
 def sized_policies(model: Model, policies: Sequence[Policy], budgets: Sequence[int]) -> list[Policy]:
-    """Each policy that evicts, at each budget, without recall and with it."""
+    """List each policy that evicts, at each budget, without recall and with it."""
     context, evicting = model.shape.context, [policy for policy in policies if not isinstance(policy, Full)]
     check_budgets(evicting := evicting or [Sink()], budgets)
     sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context, bool(model.shares))

@@ -11,7 +11,7 @@ from kvkeep.models.load import Model, open_model_files
 
 
 def weight_size(model: Model) -> tuple[int, int]:
-    """Parameters, and bytes at the checkpoint's width. Masks and second copies in its files do not count."""
+    """Parameters, and bytes at the stored width. Masks and second copies in its files do not count."""
     weights = open_model_files(model.name).weights()
     sizes = [_size(tensor) for block in weights.blocks for tensor in _tensors(block)]
     ends = {

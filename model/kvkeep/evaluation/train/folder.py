@@ -1,4 +1,4 @@
-"""Writes a trained character model's folder: a GPT-2 checkpoint, and the held-out text."""
+"""Writes a trained character model's folder: a GPT-2 model, and the held-out text."""
 
 import json
 import tempfile

@@ -1,4 +1,4 @@
-"""The character model as a trainable torch module. Its parameters are named as in a GPT-2 checkpoint."""
+"""The character model as a trainable torch module. Its parameters are named as in a GPT-2 model."""
 
 import string
 from dataclasses import dataclass

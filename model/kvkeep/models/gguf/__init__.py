@@ -1,1 +1,1 @@
-"""Reads a GGUF file as if it were a Hugging Face checkpoint."""
+"""Reads a GGUF file as if it were a Hugging Face model."""

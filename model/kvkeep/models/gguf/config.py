@@ -23,7 +23,7 @@ def family_of(metadata: dict[str, Any]) -> str:
 
 
 def as_config(metadata: dict[str, Any], tensors: GgufTensors) -> dict[str, Any]:
-    """Each key is taken out of `own` as it is used, and what remains is refused.
+    """Convert GGUF's keys to a config. Each is taken out of `own` as it is used, and what remains is refused.
 
     The config is part of the model's fingerprint. A setting at its default is therefore left out where it can be, so
     that supporting one more key does not make stored snapshots stale.

@@ -13,7 +13,7 @@ SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
 
 
 class Listed(NamedTuple):
-    """Where a tensor lies."""
+    """A tensor's type, shape and place in the file."""
 
     shard: int
     offset: int

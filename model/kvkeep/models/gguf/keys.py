@@ -55,5 +55,5 @@ def refuse_unused(metadata: dict[str, Any], unused: dict[str, Any]) -> None:
     if names:
         raise ModelError(
             f"its metadata sets {', '.join(names)}, which is not supported and may change the output; "
-            "use another GGUF file of this model, or the original checkpoint"
+            "use another GGUF file of this model, or the original model"
         )

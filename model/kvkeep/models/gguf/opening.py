@@ -9,19 +9,19 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import read_json
 from kvkeep.models.gguf.config import as_config, family_of
 from kvkeep.models.gguf.header import Listed, read_header, shards
 from kvkeep.models.gguf.sampling import sampling_settings
 from kvkeep.models.gguf.tensors import GgufTensors
 from kvkeep.models.gguf.tokenizer import build_tokenizer, end_tokens, tokenizer_config, tokenizer_fields
+from kvkeep.models.tensors import read_json
 
 CACHE_FORMAT = 2  # it is part of the folder's name, so that a later release makes its own
 LISTING = "tensors.json"
 
 
 def open_gguf(path: Path) -> tuple[Path, GgufTensors]:
-    """Return a folder with the files that a Hugging Face checkpoint has beside its weights, and the tensors."""
+    """Return a folder with the files that a Hugging Face model has beside its weights, and the tensors."""
     paths = shards(path)
     if missing := next((each for each in paths if not each.is_file()), None):
         raise ModelError(f"there is no file {missing}")

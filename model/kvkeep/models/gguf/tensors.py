@@ -1,4 +1,4 @@
-"""A GGUF file's tensors, under the names that they have in a Hugging Face checkpoint."""
+"""A GGUF file's tensors, under the names that they have in a Hugging Face model."""
 
 import hashlib
 import math
@@ -99,7 +99,7 @@ class GgufTensors:
         return self._listed[name]
 
     def _read(self, listed: Listed) -> Bytes:
-        """It is mapped by itself, so that its pages leave memory when it is dropped."""
+        """Map one tensor by itself, so that its pages leave memory when it is dropped."""
         rows = math.prod(listed.shape[:-1])
         return np.asarray(
             np.memmap(self._paths[listed.shard], np.uint8, "c", listed.offset, (rows, listed.size // rows))

@@ -101,7 +101,7 @@ def _byte_level(own: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
 
 
 def _sentencepiece(own: dict[str, Any], vocabulary: dict[str, int]) -> Tokenizer:
-    """It joins the two neighbours whose union has the highest score. That is BPE, with merges in that order."""
+    """Build SentencePiece's model as BPE, whose merges are in the order of their results' scores."""
     scores = own.get("scores") or [0.0] * len(own["tokens"])
     merges = [
         (token[:cut], token[cut:])

@@ -28,7 +28,7 @@ STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class Header(BaseModel):
-    """All of a record but its tokens."""
+    """A record's line of JSON, which has everything but its tokens."""
 
     model_config = STRICT
 
@@ -43,7 +43,7 @@ class Header(BaseModel):
 
 
 class Summary(BaseModel):
-    """All that is needed to describe a session without reading its records."""
+    """The figures that describe a session without its records."""
 
     model_config = STRICT
 

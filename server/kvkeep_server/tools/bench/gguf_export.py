@@ -1,4 +1,4 @@
-"""A Llama checkpoint as a float16 GGUF file, so that llama.cpp runs the very same weights."""
+"""A Llama model as a float16 GGUF file, so that llama.cpp runs the very same weights."""
 
 from pathlib import Path
 
@@ -11,12 +11,12 @@ from kvkeep.backends.layers import Block, Linear
 from kvkeep.backends.matrices import as_floats
 from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.checkpoint import Tensors, read_json
 from kvkeep.models.llama import read_llama
+from kvkeep.models.tensors import Tensors, read_json
 
 
 def export(folder: Path, path: Path) -> None:
-    """It has no vocabulary: the benchmark gives llama.cpp token ids."""
+    """Write the model as a GGUF file. That has no vocabulary, since the benchmark gives llama.cpp token ids."""
     config = read_json(folder / "config.json")
     if config["model_type"] != "llama" or config.get("attention_bias") or config.get("mlp_bias"):
         raise ModelError("only Llama models without biases can be handed to llama.cpp; leave that peer out", "peer")

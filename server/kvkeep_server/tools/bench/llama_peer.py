@@ -20,7 +20,7 @@ _SILENCE = llama.llama_log_callback(lambda level, text, data: None)
 
 
 def contestants(model: Model, file: Path | None, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
-    """On the GGUF file, or else on the model as F16 and as Q8_0.
+    """Load llama.cpp with the GGUF file, or else with the model as F16 and as Q8_0.
 
     Each runs with flash attention off and on, since which is fastest depends on the CPU and the measure.
     """
@@ -59,7 +59,7 @@ class LlamaCpp:
         return llama.llama_init_from_model(self._weights, options)
 
     def _step(self, context: Any, rows: Sequence[tuple[int, int, int]], outputs: int) -> Floats:
-        """Each row is a token, its position and its stream. Gives the logits of the last `outputs`."""
+        """Run one step, and return the last `outputs` logits. A row is a token, its position and its stream."""
         batch = self._batch
         batch.n_tokens = len(rows)
         for index, (token, position, stream) in enumerate(rows):

@@ -17,7 +17,7 @@ Result = dict[str, Any]
 
 
 def measure(rows: list[Row], limits: dict[str, Trial], rounds: int, advance: Callable[[], None]) -> dict[str, Any]:
-    """Every trial runs once a round, every other round backwards, so that the machine's drift hits all alike."""
+    """Run every trial once a round, and every other round backwards, so that the machine's drift hits all alike."""
     trials = list(
         dict.fromkeys([*limits.values(), *(each for row in rows for each in (row.ours, *row.rivals.values()))])
     )

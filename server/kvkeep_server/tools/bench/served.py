@@ -31,7 +31,7 @@ class Served:
         return int(found[1]) / 1024 if found else None
 
     def decoding(self, prompt: list[int], count: int) -> Trial:
-        """From the first event's arrival to the last's."""
+        """Measure tokens a second, from the first event's arrival to the last's."""
         body = {"prompt": prompt, "policy": "full", "max_tokens": count + 1, "temperature": 0, "ignore_eos": True}
 
         def trial() -> float:
@@ -42,7 +42,7 @@ class Served:
         return trial
 
     def sessions_a_gib(self, prompt: list[int], policy: str, count: int) -> float:
-        """By what the server says that it has allocated for `count` idle sessions."""
+        """Measure sessions to a GiB, by what the server says that it has allocated for `count` idle ones."""
         names = [f"idle-{index}" for index in range(count)]
         for name in names:
             body = {"prompt": prompt, "policy": policy, "max_tokens": 1, "session_id": name}
@@ -56,7 +56,7 @@ class Served:
 
 @contextlib.contextmanager
 def served(flags: list[str], scratch: Path, compiled: Path | None = None) -> Iterator[Served]:
-    """With `compiled`, the kernels are cached in that folder instead of the usual one."""
+    """Start a server. With `compiled`, the kernels are cached in that folder instead of the usual one."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVKEEP_")}

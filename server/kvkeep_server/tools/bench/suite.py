@@ -32,7 +32,7 @@ PEER_MODULES = {"llama.cpp": "llama_peer", "transformers": "transformers_peer"}
 
 @dataclass(frozen=True)
 class Row:
-    """`ours` against the best of `rivals`. A trial that is in several rows is run once a round."""
+    """One result: `ours` against the best of `rivals`. A trial that is in several rows is run once a round."""
 
     measure: str
     ours: Trial
@@ -44,7 +44,7 @@ class Row:
 
 
 def known(value: float) -> Trial:
-    """For what is measured once."""
+    """Make a trial of a value that is measured only once."""
     return lambda: value
 
 
@@ -146,7 +146,7 @@ class Suite:
         yield Row("20,000 tokens in, sink at 256 entries", self._sink_at(20_000), {"500 tokens in": self._sink_at(500)})
 
     def scored(self) -> Iterator[Row]:
-        """They begin 1,500 tokens in, by when the heads of `fade` have reached their unequal sizes."""
+        """Measure the scored policies from 1,500 tokens in, by when the heads of `fade` have their unequal sizes."""
         depth = 1500
         sink = {"sink at 256 entries": self._sink_at(depth)}
         for name in SCORED:
@@ -157,7 +157,7 @@ class Suite:
             )
 
     def speculation(self) -> Iterator[Row]:
-        """All other measures run without it."""
+        """Measure what speculation gains. All other measures run without it."""
         toolkit, own = Toolkit(self.narrow, Registry()), Own(self.narrow, "sink", Sampling(temperature=0.7))
         for name, (asked, begun) in TASKS.items():
             try:
@@ -233,7 +233,7 @@ class Suite:
         yield Row("KL, int8 weights and K/V", both, {"int8 weights alone": weights}, "nats", True)
 
     def _quality_of_file(self, tokens: list[int]) -> Iterator[Row]:
-        """KL from the checkpoint that the file was made from, at its own width."""
+        """KL from the model that the file was made from, at its own width."""
         if not self._original:
             return
         divergence = _divergence_from(

@@ -1,4 +1,4 @@
-"""transformers as a contestant: float32 on a CPU, the checkpoint's width on CUDA."""
+"""transformers as a contestant: float32 on a CPU, the stored width on CUDA."""
 
 import time
 from collections.abc import Sequence

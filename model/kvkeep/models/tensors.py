@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint: its folder, its JSON files and its tensors."""
+"""A Hugging Face model: its folder, its JSON files and its tensors."""
 
 import hashlib
 import json
@@ -31,21 +31,21 @@ def weight_files(folder: Path) -> list[str]:
 
 
 class TensorSource(Protocol):
-    """A checkpoint's tensors, under their Hugging Face names. Each is read when it is asked for."""
+    """A model's tensors, under their Hugging Face names. Each is read when it is asked for."""
 
     def __contains__(self, name: str) -> bool: ...
 
     def __getitem__(self, name: str) -> Tensor:
-        """Raises ModelError if there is none of that name."""
+        """Return a tensor. Raises ModelError if there is none of that name."""
 
     def matrix(self, name: str) -> Part:
-        """The same, except that a quantised matrix stays quantised."""
+        """Return a matrix, which stays quantised if it is stored so."""
 
     def names(self) -> Mapping[str, str]:
         """Map each tensor's name to the name that it has in its file."""
 
     def digest(self) -> str:
-        """Tells checkpoints apart by an even sample of each tensor, since hashing gigabytes would delay each start."""
+        """Tells models apart by an even sample of each tensor, since hashing gigabytes would delay each start."""
 
 
 def optional(tensors: TensorSource, name: str) -> Tensor | None:
@@ -69,7 +69,7 @@ class Tensors:
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._places:
-            raise ModelError(f"the checkpoint has no tensor {name!r}")
+            raise ModelError(f"the model has no tensor {name!r}")
         # The file is mapped anew for each tensor, so that its pages leave memory with that tensor.
         path, key = self._places[name]
         return safe_open(path, "pt").get_tensor(key)
