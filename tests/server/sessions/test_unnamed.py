@@ -1,6 +1,7 @@
 """Chats with no session id. The oracle is /generate on the whole stream's token ids, in a fresh session."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
@@ -184,7 +185,7 @@ def test_a_client_that_left_goes_on_with_the_part_that_it_got(server):
     chat.say("one")
     chat.messages.append({"role": "user", "content": "two"})
     with server.stream("POST", "/v1/chat/completions", json=chat.body(stream=True, max_tokens=60_000)) as response:
-        part = next(events(response))["choices"][0]["delta"]["content"]
+        part, _ = (chunk["choices"][0]["delta"]["content"] for chunk in islice(events(response), 2))
     wait_until(lambda: server.metric("num_requests_running") == 0)
     chat.messages.append({"role": "assistant", "content": part})
     chat.assert_fresh(reply := chat.say("three"))
