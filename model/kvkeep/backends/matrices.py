@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from kvkeep.backends.precision import quantise
 from kvkeep.errors import ModelError
 
 Bytes = NDArray[np.uint8]
+RowNumbers = NDArray[np.int64]
 PIECE_WEIGHTS = 1 << 21  # converted at a time, so that a large matrix is never in memory as float32
 
 
@@ -23,8 +25,11 @@ PIECE_WEIGHTS = 1 << 21  # converted at a time, so that a large matrix is never 
 class Quantised:
     format: Format
     shape: tuple[int, int]
-    # Gives the blocks as [outputs, bytes of a row]. They are read only when a backend takes them, and then freed.
-    read: Callable[[], Bytes]
+    # Gives the blocks of these rows, as [rows, bytes of a row]. A backend reads a few at a time, and then frees them.
+    read_rows: Callable[[RowNumbers], Bytes]
+
+    def read(self, rows: slice = slice(None)) -> Bytes:
+        return self.read_rows(np.arange(*rows.indices(self.shape[0])))
 
 
 Part = Tensor | Quantised
@@ -55,10 +60,11 @@ def size_in_bytes(matrix: Matrix) -> int:
     )
 
 
-def take_rows(part: Part, rows: Tensor) -> Part:
+def take_rows(part: Part, rows: Tensor | slice) -> Part:
     if isinstance(part, Tensor):
         return part[rows]
-    return Quantised(part.format, (len(rows), part.shape[1]), lambda: part.read()[rows.numpy()])
+    numbers = rows.numpy() if isinstance(rows, Tensor) else np.arange(*rows.indices(part.shape[0]))
+    return Quantised(part.format, (len(numbers), part.shape[1]), lambda wanted: part.read_rows(numbers[wanted]))
 
 
 def stack(parts: Sequence[Part]) -> Matrix:
@@ -73,9 +79,19 @@ def _join(parts: list[Part]) -> Part:
     if len(parts) == 1:
         return parts[0]
     if quantised := [part for part in parts if isinstance(part, Quantised)]:
-        shape = Stack(tuple(parts)).shape
-        return Quantised(quantised[0].format, shape, lambda: np.concatenate([part.read() for part in quantised]))
+        return Quantised(quantised[0].format, Stack(tuple(parts)).shape, partial(_read_joined, quantised))
     return torch.cat([part for part in parts if isinstance(part, Tensor)])
+
+
+def _read_joined(parts: list[Quantised], rows: RowNumbers) -> Bytes:
+    form, first = parts[0].format, 0
+    blocks = np.empty((len(rows), -(-parts[0].shape[1] // form.weights) * form.size), np.uint8)
+    for part in parts:
+        inside = (first <= rows) & (rows < first + part.shape[0])
+        if inside.any():
+            blocks[inside] = part.read_rows(rows[inside] - first)
+        first += part.shape[0]
+    return blocks
 
 
 def in_pieces(rows: int, inputs: int) -> list[slice]:
@@ -110,9 +126,11 @@ def as_quantised(part: Part, form: Format) -> Quantised:
     if isinstance(part, Quantised):
         return part
     rows, inputs = part.shape
-    return Quantised(
-        form, (rows, inputs), lambda: np.concatenate([encode(part[piece], form) for piece in in_pieces(rows, inputs)])
-    )
+
+    def read_rows(wanted: RowNumbers) -> Bytes:
+        return np.concatenate([encode(part[wanted[piece]], form) for piece in in_pieces(len(wanted), inputs)])
+
+    return Quantised(form, (rows, inputs), read_rows)
 
 
 def as_floats(matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -123,9 +141,8 @@ def as_floats(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         if isinstance(part, Tensor):
             target.copy_(part)
             continue
-        blocks = part.read()
         for piece in in_pieces(*part.shape):
-            target[piece] = decode(blocks[piece], part.format, part.shape[1])
+            target[piece] = decode(part.read(piece), part.format, part.shape[1])
     return result
 
 

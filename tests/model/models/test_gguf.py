@@ -54,7 +54,7 @@ def test_each_architecture_agrees_with_transformers(family, path):
 def test_a_layer_of_every_format_gives_the_product_of_its_exact_weights(rows):
     x = torch.randn(rows, 512, generator=torch.Generator().manual_seed(0))
     parts = [as_quantised(x.new_ones(21, 1) * x[0] * 1e-3, FORMATS[0]), x[:1].half() * 1e-3]
-    parts += [Quantised(form, (70, 512), lambda form=form: random_blocks(form.name, 70, 512)) for form in FORMATS[1:]]
+    parts += [Quantised(form, (70, 512), random_blocks(form.name, 70, 512).__getitem__) for form in FORMATS[1:]]
     shape = dataclasses.replace(tiny().shape, width=512)
     backend = CpuBackend(shape, tiny().backend.precision, 2)
     found = torch.from_numpy(backend.projector(backend.linear(Linear(Stack(tuple(parts)))))(x.numpy()))

@@ -65,8 +65,8 @@ class Packed:
 def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     kind, (outputs, inputs) = part.dtype if isinstance(part, Tensor) else part.format, part.shape
     depth = inputs + -inputs % (kind.weights if isinstance(kind, Format) else PANEL)
-    rows = part.contiguous().view(torch.uint8).numpy() if isinstance(part, Tensor) else part.read()
-    row_bytes = rows.shape[1] if isinstance(kind, Format) else depth * kind.itemsize
+    read_rows = part.contiguous().view(torch.uint8).numpy().__getitem__ if isinstance(part, Tensor) else part.read_rows
+    row_bytes = depth // kind.weights * kind.size if isinstance(kind, Format) else depth * kind.itemsize
     order = panel_order(outputs, gated).reshape(-1, PANEL)
     room = arena.take(order.size * row_bytes)
     if READS_ONE_STREAM and isinstance(kind, Format):
@@ -76,7 +76,7 @@ def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     count = max(1, PIECE_BYTES // (PANEL * row_bytes))
     for first in range(0, len(order), count):
         wanted = order[first : first + count].ravel()
-        piece = rows[wanted]
+        piece = read_rows(np.maximum(wanted, 0))
         piece[wanted < 0] = 0
         packed = _quantised_strips(piece, kind) if isinstance(kind, Format) else _float_strips(piece, kind, depth)
         strips[:, first : first + count] = packed.reshape(-1, PANEL // STRIP, STRIP * row_bytes).swapaxes(0, 1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvkeep.backends.formats import FORMATS, INT8
-from kvkeep.backends.matrices import Bytes, Part, Quantised, encode, in_pieces
+from kvkeep.backends.matrices import Bytes, Part, Quantised, RowNumbers, encode, in_pieces
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf.header import Listed
 
@@ -78,7 +78,7 @@ class GgufTensors:
             raise ModelError(f"its tensor {name!r} is not a matrix")
         if listed.kind in FLOATS:
             return self[name]
-        read = self._read if listed.kind in NATIVE else self._convert
+        read = self._read_rows if listed.kind in NATIVE else self._convert
         return Quantised(NATIVE.get(listed.kind, INT8), (listed.shape[0], listed.shape[1]), partial(read, listed))
 
     def names(self) -> Mapping[str, str]:
@@ -105,9 +105,12 @@ class GgufTensors:
             np.memmap(self._paths[listed.shard], np.uint8, "c", listed.offset, (rows, listed.size // rows))
         )
 
-    def _convert(self, listed: Listed) -> Bytes:
-        rows = self._read(listed)
-        return np.concatenate([encode(_decoded(rows[each], listed.kind), INT8) for each in in_pieces(*listed.shape)])
+    def _read_rows(self, listed: Listed, rows: RowNumbers) -> Bytes:
+        return self._read(listed)[rows]
+
+    def _convert(self, listed: Listed, rows: RowNumbers) -> Bytes:
+        pieces = (self._read_rows(listed, rows[each]) for each in in_pieces(len(rows), listed.shape[-1]))
+        return np.concatenate([encode(_decoded(piece, listed.kind), INT8) for piece in pieces])
 
 
 def _decoded(rows: Bytes, kind: str) -> Tensor:
