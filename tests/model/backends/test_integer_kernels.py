@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from gguf_blocks import random_blocks
 from kvkeep.backends.cpu.dots import DOTS, Dots, best_dots
-from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, ROUNDED_BYTES, emit_product
+from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, ROUNDED_BYTES, SHUFFLE, emit_product
 from kvkeep.backends.cpu.memory import I64
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
 from kvkeep.backends.cpu.unpacking import WORD_ORDERS
@@ -43,7 +43,7 @@ def compiled(dots, form, triple, features):
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 6), "product")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit_product(builder, dots, form, ROWS, *function.args)
+    emit_product(builder, dots, SHUFFLE, form, ROWS, *function.args)
     builder.ret_void()
     return llvm.parse_assembly(str(module)), llvm.Target.from_triple(triple).create_target_machine(
         features=features, opt=1
@@ -71,9 +71,11 @@ def product(dots, form):
     blocks, rounded, _ = case(form)
     by_strip = blocks.reshape(4, 16, -1, form.size).transpose(0, 2, 1, 3)
     at = form.size if form.scale_at is None else form.scale_at
-    words = np.delete(by_strip, np.s_[at : at + 2], -1).reshape(*by_strip.shape[:3], -1, 4).swapaxes(2, 3)
+    words = (
+        np.delete(by_strip, np.s_[at : at + form.scale_bytes], -1).reshape(*by_strip.shape[:3], -1, 4).swapaxes(2, 3)
+    )
     words = words[:, :, WORD_ORDERS.get(form, slice(None))]
-    parts = [each.reshape(4, by_strip.shape[1], -1) for each in (by_strip[..., at : at + 2], words)]
+    parts = [each.reshape(4, by_strip.shape[1], -1) for each in (by_strip[..., at : at + form.scale_bytes], words)]
     strips, out = np.ascontiguousarray(np.concatenate(parts, -1)), np.zeros((ROWS, 64), np.float32)
     engine = llvm.create_mcjit_compiler(*compiled(dots, form, TRIPLE, FEATURES))
     engine.finalize_object()

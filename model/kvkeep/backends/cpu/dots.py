@@ -36,11 +36,11 @@ class Dots:
         for index, quad in enumerate(quads):
             words = quad()
             words = b.xor(words, like(words, 0x80808080)) if self.raises(bits, len(tokens)) else words
-            parts = self._split(b, words)
+            parts = split(b, words, self.lanes)
             for total, inputs in zip(totals, tokens, strict=True):
-                four = _as_bytes(b, emit_splat(b, inputs(index), self.lanes))
+                four = as_bytes(b, emit_splat(b, inputs(index), self.lanes))
                 total[:] = [self.add_products(b, each, part, four) for each, part in zip(total, parts, strict=True)]
-        return [_joined(b, total) for total in totals]
+        return [joined(b, total) for total in totals]
 
     def raises(self, bits: int, tokens: int) -> bool:
         """Whether `sums` takes each weight as 128 more than it is."""
@@ -48,10 +48,6 @@ class Dots:
 
     def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
         return call(b, self.instruction, total.type, total, weights, inputs)
-
-    def _split(self, b: Any, words: Any) -> list[Any]:
-        lanes = (list(range(first, first + self.lanes)) for first in range(0, LANES, self.lanes))
-        return [_as_bytes(b, emit_shuffle(b, words, words, each)) for each in lanes]
 
 
 class PlainDots(Dots):
@@ -117,7 +113,7 @@ class Avx2Dots(Dots):
         for some, first, factor in passes:
             for total, short in zip(totals, self._short_sums(b, some, first, tokens), strict=True):
                 total[:] = [b.add(own, _widened(b, each, factor)) for own, each in zip(total, short, strict=True)]
-        return [_joined(b, total) for total in totals]
+        return [joined(b, total) for total in totals]
 
     def raises(self, bits: int, tokens: int) -> bool:
         return bits == 8 and tokens > 1
@@ -126,21 +122,21 @@ class Avx2Dots(Dots):
         """For one token it takes fewer instructions to move each weight's sign to its input than to split nibbles."""
         totals = [ir.VectorType(I32, 8)(None)] * 2
         for index, quad in enumerate(quads):
-            four = _as_bytes(b, emit_splat(b, inputs(index), 8))
-            for half, weights in enumerate(self._split(b, quad())):
+            four = as_bytes(b, emit_splat(b, inputs(index), 8))
+            for half, weights in enumerate(split(b, quad(), 8)):
                 sizes = call(b, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
                 signed = call(b, "llvm.x86.avx2.psign.b", four.type, four, weights)
                 pairs = call(b, self.instruction, ir.VectorType(I16, 16), sizes, signed)
                 totals[half] = b.add(totals[half], _widened(b, pairs, 1))
-        return _joined(b, totals)
+        return joined(b, totals)
 
     def _short_sums(self, b: Any, quads: Sequence[Quad], first: int, tokens: Sequence[Inputs]) -> list[list[Any]]:
         pairs = ir.VectorType(I16, 16)
         sums = [[pairs(None)] * 2 for _ in tokens]
         for index, quad in enumerate(quads, first):
-            parts = self._split(b, quad())
+            parts = split(b, quad(), 8)
             for own, inputs in zip(sums, tokens, strict=True):
-                four = _as_bytes(b, emit_splat(b, inputs(index), 8))
+                four = as_bytes(b, emit_splat(b, inputs(index), 8))
                 for half, weights in enumerate(parts):
                     own[half] = _settled(b, b.add(own[half], call(b, self.instruction, pairs, weights, four)))
         return sums
@@ -161,11 +157,17 @@ def _settled(b: Any, vector: Any) -> Any:
     return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0,~{memory}", [vector], side_effect=True)
 
 
-def _as_bytes(b: Any, words: Any) -> Any:
+def as_bytes(b: Any, words: Any) -> Any:
     return b.bitcast(words, ir.VectorType(I8, 4 * words.type.count))
 
 
-def _joined(b: Any, parts: list[Any]) -> Any:
+def split(b: Any, words: Any, lanes: int) -> list[Any]:
+    """Cut 16 words into vectors of bytes, each as long as `lanes` words."""
+    parts = (list(range(first, first + lanes)) for first in range(0, LANES, lanes))
+    return [as_bytes(b, emit_shuffle(b, words, words, part)) for part in parts]
+
+
+def joined(b: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
         lanes = list(range(2 * parts[0].type.count))
         parts = [emit_shuffle(b, left, right, lanes) for left, right in zip(parts[::2], parts[1::2], strict=True)]

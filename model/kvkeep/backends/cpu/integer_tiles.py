@@ -4,9 +4,15 @@ Each group's integer sum is exact, and the groups are scaled and added in order.
 batch nor on which instructions the CPU has.
 """
 
+import functools
 from typing import Any
 
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from llvmlite import ir
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from kvkeep.backends.cpu.dots import DOTS, Dots, best_dots
 from kvkeep.backends.cpu.memory import (
@@ -21,6 +27,8 @@ from kvkeep.backends.cpu.memory import (
     set_float,
     set_int32,
 )
+from kvkeep.backends.cpu.shuffles import SHUFFLES, Shuffle, best_shuffle
+from kvkeep.backends.cpu.sources import SOURCES_HASH
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, STEP_WEIGHTS, UNPACKERS, Block, Group
@@ -41,10 +49,15 @@ from kvkeep.backends.cpu.vectors import (
 from kvkeep.backends.formats import FORMATS, INPUT_GROUP, Format
 
 INSTRUCTIONS = best_dots(TRIPLE, FEATURES)
+SHUFFLE = SHUFFLES[best_shuffle(TRIPLE, FEATURES)]
 INTEGER_ROWS = 4  # tokens in a tile; their sums must fit in AVX2's registers
 # A rounded group of inputs has its int8 values, and then these four words.
 SCALE, SCALED_SUM, SUM, FIRST_HALF_SUM = range(4)
 ROUNDED_BYTES = INPUT_GROUP + 16
+PRODUCT = ir.FunctionType(ir.VoidType(), [I64] * 7)
+# Each format's compiled product. Kernels find the table by its name, since its address differs at each start.
+_TABLE, _ADDRESSES = "kvkeep_products", np.zeros(len(FORMATS), np.int64)
+llvm.add_symbol(_TABLE, _ADDRESSES.ctypes.data)
 
 
 @kernel
@@ -89,7 +102,7 @@ def add_group(b: Any, dots: Dots, group: Group, first_input: int, tokens: list[A
         b.store(result, out, align=4)
 
 
-def emit_product(b: Any, dots: Dots, form: Format, rows: int, *arguments: Any) -> None:
+def emit_product(b: Any, dots: Dots, shuffle: Shuffle, form: Format, rows: int, *arguments: Any) -> None:
     """Add to `out` [rows, PANEL] the product of the rounded rows at `left` with a panel of weights."""
     out, left, left_stride, panel, strip_stride, depth = arguments
     step_weights = STEP_WEIGHTS.get(form, form.weights)
@@ -100,7 +113,7 @@ def emit_product(b: Any, dots: Dots, form: Format, rows: int, *arguments: Any) -
         step, strip = (outer, inner)[order]
         start = b.add(panel, b.mul(strip.index, strip_stride))
         address = b.add(start, b.mul(b.udiv(step.index, I64(steps)), I64(STRIP * form.size)))
-        block = Block(b, form, address, b.add(start, b.mul(step.index, I64(step_bytes))), step_bytes)
+        block = Block(b, shuffle, form, address, b.add(start, b.mul(step.index, I64(step_bytes))), step_bytes)
         inputs = b.add(left, b.mul(step.index, I64(step_weights // INPUT_GROUP * ROUNDED_BYTES)))
         tokens = [b.add(inputs, b.mul(left_stride, I64(row))) for row in range(rows)]
         columns = b.add(out, b.mul(strip.index, I64(4 * STRIP)))
@@ -110,15 +123,48 @@ def emit_product(b: Any, dots: Dots, form: Format, rows: int, *arguments: Any) -
             first_input += 4 * len(group.quads)
 
 
-def emit_products(b: Any, dots: Dots, kind: Any, count: Any, *arguments: Any) -> None:
-    """Emit the products of `count` rows with weights of the format `FORMATS[kind]`."""
-    for index, form in enumerate(FORMATS):
-        with b.if_then(b.icmp_signed("==", kind, I64(index))):
-            for rows in range(1, INTEGER_ROWS + 1):
-                with b.if_then(b.icmp_signed("==", count, I64(rows))):
-                    emit_product(b, dots, form, rows, *arguments)
+def product_function(module: Any, dots: Dots, shuffle: Shuffle, form: Format) -> Any:
+    """Define a function in `module` that takes a count of rows, and then the arguments of `emit_product`."""
+    function = ir.Function(module, PRODUCT, f"kvkeep_times_{form.name}")
+    function.attributes.add("noinline")  # or it would be compiled twice, since Numba wraps its caller
+    b, (count, *arguments) = ir.IRBuilder(function.append_basic_block()), function.args
+    for rows in range(1, INTEGER_ROWS + 1):
+        with b.if_then(b.icmp_signed("==", count, I64(rows))):
+            emit_product(b, dots, shuffle, form, rows, *arguments)
+    b.ret_void()
+    return function
+
+
+@intrinsic(prefer_literal=True)
+def _product(context: Any, kind: Any, arguments: Any) -> Any:
+    """The product of the format `FORMATS[kind]`, as a kernel's built-in. `kind` must be a constant."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        function = product_function(b.module, DOTS[INSTRUCTIONS], SHUFFLE, FORMATS[kind.literal_value])
+        b.call(function, cgutils.unpack_tuple(b, values[1]))
+        return context.get_dummy_value()
+
+    return VOID(kind, arguments), generate
+
+
+@functools.cache
+def compile_product(form: Format) -> Any:
+    """Compile one format's product, or load it from Numba's cache. So a start pays only for its model's formats."""
+    kind, key = FORMATS.index(form), f"{INSTRUCTIONS} {SOURCES_HASH}"
+
+    def product(count: int, out: int, left: int, left_stride: int, panel: int, strip_stride: int, depth: int) -> None:
+        if len(key) > 0:  # always true; it puts `key` in the closure
+            _product(kind, (count, out, left, left_stride, panel, strip_stride, depth))
+
+    # The name picks the cache's files. Two processes that added different formats to one index could mix them up.
+    product.__qualname__ = f"times_{form.name}"
+    compiled = numba.cfunc(VOID(*[INT] * len(PRODUCT.args)), cache=True)(product)
+    _ADDRESSES[kind] = compiled.address
+    return compiled
 
 
 @primitive(VOID, *[INT] * 8)
-def times_blocks(b: Any, *arguments: Any) -> None:
-    emit_products(b, DOTS[INSTRUCTIONS], *arguments)
+def times_blocks(b: Any, kind: Any, *arguments: Any) -> None:
+    """Call the product of the format `FORMATS[kind]`, which `compile_product` has compiled."""
+    table = b.module.globals.get(_TABLE) or ir.GlobalVariable(b.module, I64, _TABLE)
+    b.call(b.inttoptr(b.load(b.gep(table, [kind])), PRODUCT.as_pointer()), arguments)

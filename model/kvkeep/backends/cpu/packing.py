@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvkeep.backends.base import Floats
 from kvkeep.backends.cpu.buffers import Arena
+from kvkeep.backends.cpu.integer_tiles import compile_product
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, WORD_ORDERS
 from kvkeep.backends.formats import Format
@@ -64,6 +65,8 @@ class Packed:
 
 def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     kind, (outputs, inputs) = part.dtype if isinstance(part, Tensor) else part.format, part.shape
+    if isinstance(kind, Format):
+        compile_product(kind)
     depth = inputs + -inputs % (kind.weights if isinstance(kind, Format) else PANEL)
     read_rows = part.contiguous().view(torch.uint8).numpy().__getitem__ if isinstance(part, Tensor) else part.read_rows
     row_bytes = depth // kind.weights * kind.size if isinstance(kind, Format) else depth * kind.itemsize
@@ -102,5 +105,6 @@ def _quantised_strips(rows: Bytes, form: Format) -> Bytes:
 
     if form.scale_at is None:
         return side_by_side(0, form.size, 4).reshape(len(blocks), -1)
-    words = side_by_side(0, form.scale_at, 4) if form.scale_at else side_by_side(2, form.size, 4)
-    return np.concatenate((side_by_side(form.scale_at, form.scale_at + 2, 2), words), -1).reshape(len(blocks), -1)
+    scales = side_by_side(form.scale_at, form.scale_at + form.scale_bytes, form.scale_bytes)
+    words = side_by_side(0, form.scale_at, 4) if form.scale_at else side_by_side(form.scale_bytes, form.size, 4)
+    return np.concatenate((scales, words), -1).reshape(len(blocks), -1)

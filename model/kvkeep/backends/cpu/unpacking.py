@@ -1,6 +1,6 @@
 """Emits the code that takes quantised blocks apart, for the 16 output columns of a strip at once.
 
-A strip's block has the 16 scales first, if its format has a 2-byte one. Then come the block's words, each
+A strip's block has the 16 scales first, if they are shorter than a word. Then come the block's words, each
 with those of all 16 columns side by side. So the weights stay at their own width, bit for bit.
 """
 
@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from kvkeep.backends import formats
-from kvkeep.backends.cpu.dots import Quad
-from kvkeep.backends.cpu.memory import I16, I32, I64, emit_prefetch, pointer
+from kvkeep.backends.cpu.dots import WORDS, Quad
+from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call, emit_prefetch, pointer
+from kvkeep.backends.cpu.shuffles import Shuffle
 from kvkeep.backends.cpu.target import HAS_AVX512
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, FLOATS, LANES, emit_from_float16, emit_load, emit_splat, like
 from kvkeep.backends.formats import Format
 
 EACH_BYTE = 0x01010101
+# What each 4-bit index stands for. MXFP4's values are doubled, which makes them integers.
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # On Zen 5, Q4_K weights arrive 1.6 times as fast in one stream, asked for early, as in a panel's four strips at once.
 READS_ONE_STREAM = HAS_AVX512
 AHEAD_BYTES = 4096 if READS_ONE_STREAM else 512
@@ -30,7 +34,10 @@ WORD_ORDERS = {
 
 
 class Group(NamedTuple):
-    """16 or 32 weights of each column, which stand for `scale * (integer - zero) - minimum`."""
+    """16 or 32 weights of each column, which stand for `scale * (integer - zero) - minimum`.
+
+    Integers of 8 bits are signed. Narrower ones are not.
+    """
 
     quads: Sequence[Quad]
     bits: int
@@ -42,20 +49,29 @@ class Group(NamedTuple):
 class Block:
     """Indexes and shifts are Python integers, or LLVM values that are known only when the kernel runs."""
 
-    def __init__(self, b: Any, form: Format, address: Any, step_address: Any, step_bytes: int) -> None:
-        self.b, self._address = b, address
-        self._first_word = 0 if form.scale_at is None else 2 * LANES
+    def __init__(
+        self, b: Any, shuffle: Shuffle, form: Format, address: Any, step_address: Any, step_bytes: int
+    ) -> None:
+        self.b, self._shuffle, self._address = b, shuffle, address
+        self._first_word = form.scale_bytes * LANES
         self._step_address, self._to_prefetch = step_address, iter(range(0, step_bytes, 64))
 
     def word(self, index: int, more: Any = None) -> Any:
         b, offset = self.b, I64(self._first_word + 4 * LANES * index)
         offset = offset if more is None else b.add(offset, b.mul(more, I64(4 * LANES)))
         self._prefetch()
-        return b.load(pointer(b, self._address, ir.VectorType(I32, LANES), offset), align=1)
+        return b.load(pointer(b, self._address, WORDS, offset), align=1)
 
     def scale(self, kind: int = FLOAT16) -> Any:
         self._prefetch()
         return emit_load(self.b, kind, self._address)
+
+    def scale_byte(self) -> Any:
+        self._prefetch()
+        return self.b.load(pointer(self.b, self._address, ir.VectorType(I8, LANES)), align=1)
+
+    def float16(self, words: Any, shift: int) -> Any:
+        return emit_from_float16(self.b, self.b.trunc(self.bits(words, shift, 0xFFFF), ir.VectorType(I16, LANES)))
 
     def _prefetch(self) -> None:
         """Ask for one later cache line with each load. All at once would stall the CPU, and then leave memory idle."""
@@ -69,8 +85,21 @@ class Block:
     def nibbles(self, index: int, shift: Any, more: Any = None) -> Any:
         return self.bits(self.word(index, more), shift, 0x0F * EACH_BYTE)
 
-    def with_high_bits(self, low: Any, high: Any) -> Any:
-        return self.b.or_(low, self.b.shl(high, like(high, 4)))
+    def with_high_bits(self, low: Any, high: Any, low_bits: int = 4) -> Any:
+        return self.b.or_(low, self.b.shl(high, like(high, low_bits)))
+
+    def nibble_quad(self, first_word: int, at: int, more: Any = None) -> Any:
+        """Quad `at` of four words whose low nibbles are the first 16 weights, and whose high ones are the others."""
+        return self.nibbles(first_word + at % 4, at // 4 * 4, more)
+
+    def looked_up(self, table: Sequence[int], first_word: int, at: int, more: Any = None) -> Any:
+        """As `nibble_quad`, with each nibble replaced by its entry in `table`."""
+        return self._shuffle.look_up(self.b, table, self.nibble_quad(first_word, at, more))
+
+    def centred_scale(self, low: Any, high: Any, common: Any) -> Any:
+        """A group's scale, from the low 4 and the high 2 bits of an integer that is stored as 32 more than it is."""
+        integer = self.b.sub(self.with_high_bits(low, high), like(low, 32))
+        return self.b.fmul(self.b.sitofp(integer, FLOATS), common)
 
 
 def _eight_bits(scale_kind: int, block: Block, step: Any) -> Iterator[Group]:
@@ -78,20 +107,25 @@ def _eight_bits(scale_kind: int, block: Block, step: Any) -> Iterator[Group]:
 
 
 def _q4_0(block: Block, step: Any) -> Iterator[Group]:
-    """The low nibbles are the first 16 weights, and the high ones the others."""
-    yield Group([partial(block.nibbles, at % 4, at // 4 * 4) for at in range(8)], 4, block.scale, zero=8)
+    yield Group([partial(block.nibble_quad, 0, at) for at in range(8)], 4, block.scale, zero=8)
+
+
+def _five_bit_quad(block: Block, first_word: int, at: int) -> Any:
+    """Quad `at` of five words. The first has each weight's fifth bit, and the others are as in Q4_0."""
+    b, four = block.b, block.bits(block.word(first_word), 4 * at, 0xF)
+    two_and_two = b.or_(four, b.shl(four, like(four, 14)))
+    one_in_each_byte = block.bits(b.or_(two_and_two, b.shl(two_and_two, like(four, 7))), 0, EACH_BYTE)
+    return block.with_high_bits(block.nibble_quad(first_word + 1, at), one_in_each_byte)
 
 
 def _q5_0(block: Block, step: Any) -> Iterator[Group]:
-    """As Q4_0, after a word that has each weight's fifth bit."""
+    yield Group([partial(_five_bit_quad, block, 0, at) for at in range(8)], 5, block.scale, zero=16)
 
-    def quad(at: int) -> Any:
-        b, four = block.b, block.bits(block.word(0), 4 * at, 0xF)
-        two_and_two = b.or_(four, b.shl(four, like(four, 14)))
-        one_in_each_byte = block.bits(b.or_(two_and_two, b.shl(two_and_two, like(four, 7))), 0, EACH_BYTE)
-        return block.with_high_bits(block.nibbles(1 + at % 4, at // 4 * 4), one_in_each_byte)
 
-    yield Group([partial(quad, at) for at in range(8)], 5, block.scale, zero=16)
+def _q5_1(block: Block, step: Any) -> Iterator[Group]:
+    """Word 0 has a float16 scale, and a float16 that is added to each weight."""
+    both, quads = block.word(0), [partial(_five_bit_quad, block, 1, at) for at in range(8)]
+    yield Group(quads, 5, partial(block.float16, both, 0), minimum=lambda: block.b.fneg(block.float16(both, 16)))
 
 
 def _q4_k_or_q5_k(bits: int, block: Block, step: Any) -> Iterator[Group]:
@@ -102,8 +136,7 @@ def _q4_k_or_q5_k(bits: int, block: Block, step: Any) -> Iterator[Group]:
     """
     b = block.b
     both, factor_words = block.word(0), [block.word(index) for index in (1, 2, 3)]
-    halves = (b.trunc(block.bits(both, shift, 0xFFFF), ir.VectorType(I16, LANES)) for shift in (0, 16))
-    common = [emit_from_float16(b, half) for half in halves]
+    common = [block.float16(both, shift) for shift in (0, 16)]
 
     def factor(which: int, group: Any) -> Any:
         """`which` is 0 for the scale and 1 for the minimum."""
@@ -149,14 +182,77 @@ def _q6_k(block: Block, step: Any) -> Iterator[Group]:
         yield Group([partial(quad, 4 * index + at) for at in range(4)], 6, partial(scale, index), zero=32)
 
 
+def _q3_k(block: Block, step: Any) -> Iterator[Group]:
+    """Words 0 to 7 have the third bits: bit n of each byte is for the nth run of 32 weights. Each step then has 8 words
+    of 2-bit parts, for four such runs. Words 24 to 26 have a 6-bit scale for every 16 weights.
+    """
+    b = block.b
+    common, first_bit = block.scale(), b.mul(step, I64(4))
+
+    def quad(at: int) -> Any:
+        low = block.bits(block.word(8 + at % 8, b.mul(step, I64(8))), at // 8 * 2, 3 * EACH_BYTE)
+        third = block.bits(block.word(at % 8), b.add(first_bit, I64(at // 8)), EACH_BYTE)
+        return block.with_high_bits(low, third, low_bits=2)
+
+    def scale(index: int) -> Any:
+        word, byte = divmod(index, 4)
+        low = block.bits(block.word(24 + word), b.add(first_bit, I64(8 * byte)), 0xF)
+        high = block.bits(block.word(26), b.add(first_bit, I64(8 * byte + 2 * word)), 3)
+        return block.centred_scale(low, high, common)
+
+    for index in range(8):
+        yield Group([partial(quad, 4 * index + at) for at in range(4)], 3, partial(scale, index), zero=4)
+
+
+def _iq4_nl(block: Block, step: Any) -> Iterator[Group]:
+    yield Group([partial(block.looked_up, IQ4_VALUES, 0, at) for at in range(8)], 8, block.scale)
+
+
+def _iq4_xs(block: Block, step: Any) -> Iterator[Group]:
+    """Word 0 has a float16 factor, and the high bits of each group's 6-bit scale. Word 1 has the low bits.
+
+    Each of the 8 groups then has four words, as in IQ4_NL.
+    """
+    b, first_word = block.b, block.word(0)
+    common = block.float16(first_word, 0)
+
+    def scale(group: Any) -> Any:
+        low = block.bits(block.word(1), b.mul(group, I64(4)), 0xF)
+        high = block.bits(first_word, b.add(b.mul(group, I64(2)), I64(16)), 3)
+        return block.centred_scale(low, high, common)
+
+    for parity in (0, 1):
+        group = b.add(b.mul(step, I64(2)), I64(parity))
+        quads = [partial(block.looked_up, IQ4_VALUES, 2, at, b.mul(group, I64(4))) for at in range(8)]
+        yield Group(quads, 8, partial(scale, group))
+
+
+def _mxfp4(block: Block, step: Any) -> Iterator[Group]:
+    """The scale is 2 ** (its byte - 128). The two smallest are subnormal, and so slow, and are taken as 0."""
+    b, zero = block.b, -min(MXFP4_VALUES)
+
+    def scale() -> Any:
+        stored = block.scale_byte()
+        exponent = b.zext(call(b, f"llvm.usub.sat.v{LANES}i8", stored.type, stored, like(stored, 1)), WORDS)
+        return b.bitcast(b.shl(exponent, like(exponent, 23)), FLOATS)
+
+    table = [value + zero for value in MXFP4_VALUES]
+    yield Group([partial(block.looked_up, table, 0, at) for at in range(8)], 5, scale, zero)
+
+
 # Each yields the groups of one step, which is a whole block or else so many of its weights.
 UNPACKERS: dict[Format, Callable[[Block, Any], Iterator[Group]]] = {
     formats.INT8: partial(_eight_bits, BFLOAT16),
     formats.Q8_0: partial(_eight_bits, FLOAT16),
+    formats.Q5_1: _q5_1,
     formats.Q5_0: _q5_0,
     formats.Q4_0: _q4_0,
     formats.Q6_K: _q6_k,
     formats.Q5_K: partial(_q4_k_or_q5_k, 5),
     formats.Q4_K: partial(_q4_k_or_q5_k, 4),
+    formats.Q3_K: _q3_k,
+    formats.IQ4_NL: _iq4_nl,
+    formats.IQ4_XS: _iq4_xs,
+    formats.MXFP4: _mxfp4,
 }
-STEP_WEIGHTS = {formats.Q6_K: 128, formats.Q5_K: 64, formats.Q4_K: 64}
+STEP_WEIGHTS = {formats.Q6_K: 128, formats.Q5_K: 64, formats.Q4_K: 64, formats.Q3_K: 128, formats.IQ4_XS: 64}
