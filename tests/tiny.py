@@ -67,6 +67,34 @@ FAMILIES = {
     },
     "gpt2": {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 128},
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN3_5 = SIZES | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 32}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20}
+QWEN3_5 |= {"linear_value_head_dim": 40}
+LFM2 = SIZES | {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}
+GEMMA4 = SIZES | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 9}
+GEMMA4 |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA4 |= {"final_logit_softcapping": 3.0, "vocab_size_per_layer_input": VOCABULARY}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 32}
+NEWER_FAMILIES = {
+    "qwen3_moe": SIZES | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 40},
+    "lfm2": LFM2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": LFM2 | EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "gemma4": GEMMA4 | {"hidden_size_per_layer_input": 12, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_moe": GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gpt_oss": SIZES
+    | {"num_hidden_layers": 4, "head_dim": 16, "sliding_window": 9, "hidden_size": 64, "intermediate_size": 32}
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
+    | {"rope_parameters": YARN | {"truncate": False}},
+    "ministral3": SIZES
+    | {"head_dim": 16}
+    | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+}
+FAMILIES |= NEWER_FAMILIES
 _folders = tempfile.TemporaryDirectory(prefix="kvkeep-tests-")
 
 
@@ -83,10 +111,15 @@ def save_byte_tokenizer(folder):
 def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", seed=0, **changes):
     settings = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2} | FAMILIES[family] | changes
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    config = transformers.AutoConfig.for_model(**{"model_type": family} | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     # The default weights are so small that attention is uniform and norms and biases do nothing.
-    for parameter in model.parameters():
+    learned = [buffer for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "expert_bias"))]
+    for parameter in (*model.parameters(), *learned):
         parameter.data.add_(0.15 * torch.randn_like(parameter))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # by default a delta net forgets within a token or two
+            parameter.data.sub_(4)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
     return str(folder)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvkeep.backends.layers import Attention, Linear
+from kvkeep.backends.layers import Attention, Convolution, DeltaRule, Gate, Linear, Norm, Routing
 from kvkeep.backends.matrices import Part
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
@@ -72,9 +72,17 @@ class Chunk:
     tallies: Tallies | None = None
     wants_queries: bool = False
 
+    # `FixedState.stage` sets these, if the model has such layers.
+    sliding: "Chunk | None" = None  # the same tokens, as the sliding layers see them
+    recurrent: Tensor | None = None  # [recurrent_floats] the state of the convolutions and delta rules
+    has_drafts: bool = False
+
     # The backend sets these. They are valid until its next step.
     fresh: StoredRows = field(init=False)  # [cache_heads, n, 2, row]
     queries: Tensor = field(init=False)  # if wanted: [layers, heads, n, head_dim], scaled and not rotated
+    # The recurrent state after each of the last few tokens: after all n if the chunk has drafts. None if the backend
+    # has updated `recurrent` in place.
+    recurrent_after: Tensor | None = field(init=False, default=None)
 
 
 class LinearLayer(Protocol):
@@ -83,7 +91,10 @@ class LinearLayer(Protocol):
 
 
 class Backend(ABC):
-    """Turns weights into callable layers. Each backend chooses its own types for activations and for a batch."""
+    """Turns weights into callable layers. Each backend chooses its own types for activations and for a batch.
+
+    Activations are [tokens, width], and `x[:, start:stop]` gives some of their columns to any layer but a linear one.
+    """
 
     name: str
     device = torch.device("cpu")
@@ -94,11 +105,29 @@ class Backend(ABC):
     def __init__(self, shape: Shape, precision: Precision) -> None:
         self.shape, self.precision = shape, precision
         self.row_length = precision.row_length(shape.head_dim)
-        self.slot_bytes = 2 * self.row_length * precision.kv.itemsize
-        self.entry_bytes = shape.cache_heads * self.slot_bytes  # one token's K/V in all layers and heads
+        self.slot_bytes = precision.slot_bytes(shape.head_dim)
+        self.entry_bytes = shape.cache_heads * self.slot_bytes  # one token's K/V in all growing layers
+        self.recurrent_floats = 0  # in one session's state; it grows as the recurrent layers are made
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one session's `FixedState`, or 0 if the model has none."""
+        size = 4 * self.recurrent_floats
+        if sliding := self.shape.sliding:
+            size += sliding.cache_heads * sliding.longest_distance * self.precision.slot_bytes(sliding.head_dim)
+        return size and size + 8  # it also counts its tokens
+
+    def _reserve_state(self, floats: int) -> int:
+        """Give a recurrent layer its part of every session's state. Returns the index at which that part begins."""
+        self.recurrent_floats += floats
+        return self.recurrent_floats - floats
 
     @abstractmethod
-    def slab(self, slots: int) -> Slab: ...
+    def slab(self, slots: int, is_sliding: bool = False) -> Slab: ...
+
+    @abstractmethod
+    def recurrent_state(self) -> Tensor:
+        """Allocate `recurrent_floats` zeros in float32."""
 
     @abstractmethod
     def embedding(self, tokens: Part, position_table: Tensor | None, gain: float) -> Callable[[Any], Any]:
@@ -110,6 +139,26 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
         """A layer from (queries, keys and values; the batch) to [tokens, heads * head_dim]."""
+
+    @abstractmethod
+    def convolution(self, convolution: Convolution) -> Callable[[Any, Any], Any]:
+        """A layer from (activations, the batch) to activations of the same width."""
+
+    @abstractmethod
+    def delta_rule(self, rule: DeltaRule) -> Callable[[Any, Any, Any], Any]:
+        """A layer from (queries, keys and values; logits; the batch) to [tokens, value_heads * value_dim]."""
+
+    @abstractmethod
+    def experts(self, routing: Routing, ups: Sequence[Linear], downs: Sequence[Linear]) -> Callable[..., Any]:
+        """A layer from (activations, the router's logits, `onto` or None) to the sum of the chosen experts' outputs."""
+
+    @abstractmethod
+    def gate(self, kind: Gate, limit: float = 0.0) -> Callable[[Any, Any], Any]:
+        """A layer from (gates, values) to their product, after the gates' activation."""
+
+    @abstractmethod
+    def norm(self, norm: Norm | None, gain: float = 1.0) -> LinearLayer:
+        """A layer that gives (onto + norm(x)) * gain. Each run of as many columns as the norm has is taken apart."""
 
     @abstractmethod
     def reader(self, forward: Callable[[Any], Any]) -> Callable[[Sequence[Chunk]], Floats]:

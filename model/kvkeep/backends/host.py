@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvkeep.backends.base import Backend, Integers, StoredRows
+from kvkeep.backends.base import Integers, StoredRows
+from kvkeep.backends.precision import Precision
 
 SLACK = 256  # kernels load whole vectors and panels, so they read this far past the end of a row
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # the module mmap has it only from Python 3.13 on
@@ -34,9 +35,9 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 class HostSlab:
-    def __init__(self, backend: Backend, slots: int) -> None:
-        memory = allocate(slots * backend.slot_bytes, is_sparse=True)
-        self._rows = memory.view(numpy_type(backend.precision.kv)).reshape(slots, 2, backend.row_length)
+    def __init__(self, precision: Precision, head_dim: int, slots: int) -> None:
+        memory = allocate(slots * precision.slot_bytes(head_dim), is_sparse=True)
+        self._rows = memory.view(numpy_type(precision.kv)).reshape(slots, 2, precision.row_length(head_dim))
         self.address = memory.ctypes.data
 
     def read(self, slots: Integers) -> Tensor:

@@ -30,6 +30,10 @@ class Precision:
         """Elements in one stored key or value. An int8 row ends with the four bytes of its float32 scale."""
         return head_dim + 4 if self.kv == torch.int8 else head_dim
 
+    def slot_bytes(self, head_dim: int) -> int:
+        """The size of one stored key and its value."""
+        return 2 * self.row_length(head_dim) * self.kv.itemsize
+
     def encode(self, values: Tensor) -> Tensor:
         """[..., head_dim] to stored rows."""
         if self.kv == torch.float32:

@@ -8,15 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeep.backends.base import Backend, Chunk, Integers, Slab
+from kvkeep.backends.shape import SHIFT_TOKENS
 from kvkeep.cache.base import Cache
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.entry_tensors import SessionFacts
 from kvkeep.errors import InputError
 from kvkeep.policies.base import LARGEST, Policy, PositionalPolicy, ScoredPolicy
-
-# Rotary attention depends only on distances. So once the cache is full, all rotary positions are shifted back after
-# every so many tokens, and a small table of rotations serves a stream of any length.
-SHIFT_TOKENS = 2048
 
 
 class Staged(NamedTuple):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvkeep.backends.base import Backend, Chunk, Floats, Integers
+from kvkeep.backends.state import FixedState
 from kvkeep.cache.base import Cache
 from kvkeep.cache.kinds import new_cache
 from kvkeep.cache.pinned import Pinned
@@ -48,6 +49,16 @@ class Reader:
         policy = self._switch.policy
         self.cache = self._cache_from(loaded.cache, start, takes_cache) if loaded else new_cache(backend, policy, False)
         self._set_pins(self.cache)
+        self.state = self._state_from(loaded.state if loaded else None, takes_cache)
+        self._is_state_ahead = False  # true from staging a chunk until accepting it, since a step changes the state
+
+    def _state_from(self, source: FixedState | None, takes_cache: bool) -> FixedState | None:
+        if source and takes_cache:
+            return source
+        state = FixedState(self.backend) if self.backend.state_bytes else None
+        if state and source:
+            state.restore(source.save())
+        return state
 
     def _cache_from(self, source: Cache, start: Start, takes_cache: bool) -> Cache:
         policy = self._switch.policy
@@ -75,7 +86,7 @@ class Reader:
 
     @property
     def _is_between_tokens(self) -> bool:
-        return not self.inserted and not self.cache.is_ahead
+        return not self.inserted and not self.cache.is_ahead and not self._is_state_ahead
 
     @property
     def backlog(self) -> int:
@@ -90,8 +101,8 @@ class Reader:
         """The reader's state, with its own K/V. The snapshot is valid only until the reader next moves."""
         assert self.at_rest
         cache = self.cache
-        can_cut_back = self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
-        loaded = Loaded(cache, self.order, self.hidden)
+        can_cut_back = not self.state and self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
+        loaded = Loaded(cache, self.order, self.hidden, self.state)
         return Snapshot(self.log, self.position, self.applied, cache.entries, can_cut_back, loaded)
 
     def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
@@ -111,14 +122,22 @@ class Reader:
         wanted = len(self._to_reread) or len(self._recalled) or end - self.position
         if wanted and not self.cache.room(wanted):  # `auto` begins to sum attention, in the same slab
             self._move_to(new_cache(self.backend, self.cache.policy, is_scoring=True, slab=self.cache.slab))
-        return self.cache.room(wanted)
+        return self.cache.room(self.state.room(wanted) if self.state else wanted)
 
     def take(self, count: int, drafts: Sequence[int] = ()) -> Chunk:
         """Stage the next chunk, of `count` tokens or fewer. `count` is at most what `prepare` returned.
 
         `drafts` are guesses at the tokens after the log's last. As many as there is room for join the chunk.
         """
-        cache, shape, count = self.cache, self.backend.shape, count + len(drafts)
+        count += len(drafts)
+        chunk = self._stage(self.state.room(count) if self.state else count, drafts)
+        if self.state:
+            self.state.stage(chunk, has_drafts=bool(drafts))
+            self._is_state_ahead = True
+        return chunk
+
+    def _stage(self, count: int, drafts: Sequence[int]) -> Chunk:
+        cache, shape = self.cache, self.backend.shape
         if shape.learned_positions:
             if cache.table_row == shape.context:
                 self._to_reread = cache.to_reread(shape.context // 2)
@@ -136,6 +155,9 @@ class Reader:
     def accept(self, chunk: Chunk, hidden: Floats) -> None:
         """Move past the chunk that the model has just read. `hidden` has a row for each token that is kept."""
         self.cache.accept(chunk, len(hidden))
+        if self.state:
+            self.state.accept(chunk, len(hidden))
+            self._is_state_ahead = False
         count, self.hidden = len(hidden), hidden[-1].copy()
         if len(self._to_reread):
             self._to_reread = self._to_reread[count:]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvkeep.backends.base import Floats
+from kvkeep.backends.state import FixedState
 from kvkeep.cache.base import Cache
 from kvkeep.cache.sizing import allocated_bytes
 from kvkeep.engine.log import Event, Log, Switch
@@ -23,6 +24,7 @@ class Loaded(NamedTuple):
     cache: Cache
     order: ReadOrder
     hidden: Floats | None  # the last token's final state, which predicts the next token
+    state: FixedState | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,9 @@ def best_start(log: Log, limit: int, snapshots: Iterable[Snapshot | None]) -> St
         if not snapshot or snapshot.position <= best.position:
             continue
         same_tokens = common_start(snapshot.log.tokens[: snapshot.position], log.tokens)
-        if same_tokens == snapshot.position <= limit and _has_same_events(snapshot, log):
+        # A cache that was cut back, and has read nothing since, lacks the state that predicts its next token.
+        furthest = limit - 1 if snapshot.loaded and snapshot.loaded.hidden is None else limit
+        if same_tokens == snapshot.position <= furthest and _has_same_events(snapshot, log):
             best = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
         elif snapshot.can_cut_back and _has_same_size(snapshot, log):
             position = min(same_tokens, limit - 1, log.plain_end())

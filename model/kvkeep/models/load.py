@@ -16,17 +16,24 @@ from rich.progress import track
 from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
-from kvkeep.backends.layers import Weights
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import InputError, ModelError
+from kvkeep.models.blocks import Weights
 from kvkeep.models.decoder import Decoder
 from kvkeep.models.devices import BackendName, Device, choose_backend, choose_device, give_up_gpu
 from kvkeep.models.end_tokens import find_end_tokens
-from kvkeep.models.gpt2 import read_gpt2
+from kvkeep.models.families.gemma3 import read_gemma3
+from kvkeep.models.families.gemma4 import read_gemma4
+from kvkeep.models.families.gpt2 import read_gpt2
+from kvkeep.models.families.gpt_oss import read_gpt_oss
+from kvkeep.models.families.lfm2 import read_lfm2
+from kvkeep.models.families.llama import read_llama
+from kvkeep.models.families.qwen3_5 import read_qwen3_5
+from kvkeep.models.families.qwen3_moe import read_qwen3_moe
 from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
-from kvkeep.models.llama import read_llama
+from kvkeep.models.packed_weights import METHODS
 from kvkeep.models.quantise import narrowed
 from kvkeep.models.shares import Shares, find_shares
 from kvkeep.models.tensors import Tensors, TensorSource, read_json
@@ -41,25 +48,25 @@ READERS = {
     "qwen3": read_llama,
     "smollm3": read_llama,
     "phi3": read_llama,
-    "gemma3_text": read_llama,
+    "ministral3": read_llama,
+    "qwen3_moe": read_qwen3_moe,
+    "qwen3_5_text": read_qwen3_5,
+    "qwen3_5_moe_text": read_qwen3_5,
+    "gemma3_text": read_gemma3,
+    "gemma4_text": read_gemma4,
+    "gemma4_unified_text": read_gemma4,
+    "gpt_oss": read_gpt_oss,
+    "lfm2": read_lfm2,
+    "lfm2_moe": read_lfm2,
     "gpt2": read_gpt2,
     CHARACTER_MODEL: read_gpt2,
 }
-
-# Gemma 3's larger sizes also see images. Their configs hold the text model's, and leave out what has these values.
-GEMMA_DEFAULTS = {
-    "model_type": "gemma3_text",
-    "vocab_size": 262_208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "max_position_embeddings": 131_072,
-    "rope_theta": 1e6,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
+# Models that also see images or hear sound, with the usual type of the text model that their config holds.
+TEXT_TYPES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")} | {
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
 }
+TIED_TYPES = ("gpt2", CHARACTER_MODEL, "gemma3_text", "gemma4_text", "gemma4_unified_text", "lfm2", "lfm2_moe")
 
 WeightWidth = Literal["auto", "int8", "int4"]
 Width = Literal["auto", "int8"]
@@ -82,7 +89,7 @@ class ModelFiles:
         """Tells models apart by their heads and last norm, which are the same in every quantised file of one."""
         norm = self.weights().head.norm
         assert norm
-        sizes = f"{self.shape.layers} {self.shape.kv_heads}".encode()
+        sizes = f"{self.shape.depth} {self.shape.kv_heads}".encode()
         return hashlib.sha256(sizes + norm.weight.half().numpy().tobytes()).hexdigest()
 
 
@@ -131,6 +138,8 @@ def load_model(
             give_up_gpu(device, error)
             chosen, decoder = _build(source, weights, kv, torch.device("cpu"), backend, threads)
     parts = [source.config, digest, str(chosen.precision), chosen.name]
+    if chosen.shape.sliding:  # earlier releases kept these layers' K/V with the rest, so their snapshots do not fit
+        parts.append("sliding")
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     generation = read_json(source.folder / "generation_config.json")
@@ -147,7 +156,7 @@ def _build(
     dtype = stored.embedding.dtype if isinstance(stored.embedding, torch.Tensor) else None
     precision = Precision.choose(dtype or torch.float16, width != "auto" or dtype is None, kv == "int8")
     backend, weights = choose_backend(stored.shape, precision, device, name, threads), narrowed(stored, width)
-    bar = {"total": stored.shape.layers, "transient": True, "disable": not sys.stderr.isatty()}
+    bar = {"total": stored.shape.depth, "transient": True, "disable": not sys.stderr.isatty()}
     blocks = track(weights.blocks, "loading", console=Console(stderr=True), **bar)  # type: ignore[arg-type]
     return backend, Decoder(replace(weights, blocks=blocks), backend)
 
@@ -186,11 +195,11 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if not config:
         inside = next(folder.glob("*.gguf"), None)
         raise ModelError("it has no config.json" + (f"; name a GGUF file itself, such as {inside}" if inside else ""))
-    if config.get("model_type") in ("gemma3", "gemma3_text"):
-        config = GEMMA_DEFAULTS | config | config.get("text_config", {}) | {"model_type": "gemma3_text"}
+    if text_type := TEXT_TYPES.get(config.get("model_type", "")):
+        config = config | {"model_type": text_type} | config.get("text_config", {})
     if config.get("model_type") not in READERS:
         raise ModelError(f"its type {config.get('model_type')!r} is not supported; these are: {', '.join(READERS)}")
-    if config.get("quantization_config"):
+    if (quantised := config.get("quantization_config")) and quantised.get("quant_method") not in METHODS:
         raise ModelError(
             "its weights are already quantised; use a GGUF file of it, or the original model with --weights"
         )
@@ -202,7 +211,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 def _untie_different_head(config: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     """Use a stored output layer that differs from the embedding even if the config ties them, as transformers does."""
     is_gpt2 = "wte.weight" in tensors
-    if "lm_head.weight" not in tensors or not config.get("tie_word_embeddings", is_gpt2):
+    if "lm_head.weight" not in tensors or not config.get("tie_word_embeddings", config["model_type"] in TIED_TYPES):
         return config
     embedding = tensors["wte.weight" if is_gpt2 else "embed_tokens.weight"]
     return config if torch.equal(tensors["lm_head.weight"], embedding) else config | {"tie_word_embeddings": False}

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from kvkeep.backends.formats import INT8, Q4_0, Format
-from kvkeep.backends.layers import Block, Linear, Weights
+from kvkeep.backends.layers import Linear
 from kvkeep.backends.matrices import as_quantised, parts_of, stack
+from kvkeep.models.blocks import Block, Weights, with_linears
 
 BLOCK_FORMATS = {"int8": INT8, "int4": Q4_0}
 
@@ -15,14 +16,15 @@ def narrowed(weights: Weights, width: str) -> Weights:
         return weights
     form, head = BLOCK_FORMATS[width], _linear(weights.head, INT8)
 
-    def block(each: Block) -> Block:
-        qkv, out, up, down = (_linear(linear, form) for linear in (each.qkv, each.out, each.up, each.down))
-        return Block(qkv, each.attention, out, up, down)
+    def block(branches: Block) -> Block:
+        return tuple(with_linears(branch, lambda linear: _linear(linear, form)) for branch in branches)
 
+    if extra := weights.layer_embedding:  # its table is larger than all the rest of such a model
+        extra = replace(extra, table=as_quantised(extra.table, INT8), projection=_linear(extra.projection, INT8))
     embedding = weights.embedding
     if width == "int4":  # a 16-bit table would be a large part of such a model
         embedding = parts_of(head.weight)[0] if weights.head.weight is embedding else as_quantised(embedding, INT8)
-    return replace(weights, embedding=embedding, blocks=map(block, weights.blocks), head=head)
+    return replace(weights, embedding=embedding, blocks=map(block, weights.blocks), head=head, layer_embedding=extra)
 
 
 def _linear(linear: Linear, form: Format) -> Linear:

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from kvkeep.backends.layers import Activation, Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.layers import Activation, Attention, Linear, Norm
 from kvkeep.backends.shape import Rotary, Shape
+from kvkeep.models.blocks import Mlp, SelfAttention, Weights
 
 
 def random_weights(layers: int, heads: int, kv_heads: int, head_dim: int, vocabulary: int, context: int) -> Weights:
@@ -17,12 +18,11 @@ def random_weights(layers: int, heads: int, kv_heads: int, head_dim: int, vocabu
         return Linear(torch.randn(outputs, width, generator=generator) / width**0.5, None, norm, activation)
 
     blocks = [
-        Block(
-            qkv=linear((heads + 2 * kv_heads) * head_dim, norm),
-            attention=Attention(layer, head_dim**-0.5),
-            out=linear(width),
-            up=linear(width, norm, "gelu"),
-            down=linear(width),
+        (
+            SelfAttention(
+                linear((heads + 2 * kv_heads) * head_dim, norm), Attention(layer, head_dim**-0.5), linear(width)
+            ),
+            Mlp(linear(width, norm, "gelu"), linear(width)),
         )
         for layer in range(layers)
     ]

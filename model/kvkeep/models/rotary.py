@@ -13,7 +13,7 @@ Frequencies = NDArray[np.float64]
 
 
 def rotary_parameters(config: dict[str, Any], layer_kind: str = "full_attention") -> dict[str, Any]:
-    """Gather them from where old and new configs have them. In Gemma 3 they depend on the kind of layer."""
+    """Gather them from where old and new configs have them. In Gemma they depend on the kind of layer."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     keys = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
     outer = {"rope_theta": 10000.0} | {key: config[key] for key in keys if config.get(key)}
@@ -25,6 +25,9 @@ def rotary_parameters(config: dict[str, Any], layer_kind: str = "full_attention"
 
 
 def rotated_channels(rope: dict[str, Any], head_dim: int) -> int:
+    """The channels that form rotary pairs. Under "proportional" all do, and the slower pairs have the frequency 0."""
+    if rope.get("rope_type") == "proportional":
+        return head_dim
     return int(head_dim * rope.get("partial_rotary_factor", 1))
 
 
@@ -53,6 +56,9 @@ def _scaled(config: dict[str, Any], rope: dict[str, Any], channels: int) -> tupl
             return plain, 1.0
         case "linear":
             return plain / rope["factor"], 1.0
+        case "proportional":
+            turning = np.arange(len(plain)) < int(rope.get("partial_rotary_factor", 1) * channels // 2)
+            return plain * turning / rope.get("factor", 1), 1.0
         case "llama3":
             turns = trained * plain / math.tau
             unscaled = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
@@ -67,7 +73,7 @@ def _scaled(config: dict[str, Any], rope: dict[str, Any], channels: int) -> tupl
             gain = rope.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
             return plain / np.array(rope["short_factor"]), gain**2
         case other:
-            known = "linear, dynamic, llama3, yarn and longrope are"
+            known = "linear, dynamic, proportional, llama3, yarn and longrope are"
             raise ModelError(f"rotary scaling {other!r} is not supported; {known}")
 
 

@@ -39,10 +39,12 @@ def find_shares(digest: str, shape: Shape, given: Path | None) -> Shares | None:
     if path is None:
         return None
     found = _read(path)
-    if [len(layer) for layer in found.shares] != [shape.kv_heads] * shape.layers:
+    # A file has a row for each growing layer or, if it is from an earlier release, for the sliding ones too.
+    rows = [found.shares[layer] for layer in shape.growing_layers] if len(found.shares) == shape.depth else found.shares
+    if [len(row) for row in rows] != [shape.kv_heads] * shape.layers:
         problem = f"{path} is for {found.model!r:.200}, not for {shape.layers} layers of {shape.kv_heads} K/V heads"
         raise InputError(f"{problem}; run kvkeep calibrate on this model", "shares")
-    return tuple(share for layer in found.shares for share in layer)
+    return tuple(share for row in rows for share in row)
 
 
 def encode_shares(model: str, digest: str, shares: Sequence[Sequence[int]]) -> str:

@@ -39,7 +39,7 @@ class TensorSource(Protocol):
         """Return a tensor. Raises ModelError if there is none of that name."""
 
     def matrix(self, name: str) -> Part:
-        """Return a matrix, which stays quantised if it is stored so."""
+        """Return a matrix, which stays quantised if it is stored so. Experts' come one above the other, as one."""
 
     def names(self) -> Mapping[str, str]:
         """Map each tensor's name to the name that it has in its file."""
@@ -75,7 +75,9 @@ class Tensors:
         return safe_open(path, "pt").get_tensor(key)
 
     def matrix(self, name: str) -> Tensor:
-        return self[name]
+        if (tensor := self[name]).ndim not in (2, 3):
+            raise ModelError(f"its tensor {name!r} is not a matrix")
+        return tensor.flatten(0, -2)
 
     def names(self) -> Mapping[str, str]:
         return {name: key for name, (_, key) in self._places.items()}

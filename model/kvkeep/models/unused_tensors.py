@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from kvkeep.backends.layers import Block, Weights
 from kvkeep.backends.matrices import Part
 from kvkeep.errors import ModelError
+from kvkeep.models.blocks import Block, Weights
 from kvkeep.models.tensors import TensorSource
 
 Reader = Callable[[dict[str, Any], TensorSource], Weights]
@@ -18,6 +18,8 @@ LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.")
 HARMLESS = re.compile(
     r"""
     (vision_tower|vision_model|multi_modal_projector|v|mm)\..*  # for images; the last two are GGUF's names
+    | (visual|vision_embedder|embed_vision|audio_tower|embed_audio)\..*  # for images and sound
+    | mtp\..*  # layers that predict more than the next token
     | v_head\..*  # the value head that reinforcement learning leaves behind
     | .*rotary_emb\.inv_freq | h\.[0-9]+\.attn\.(masked_)?bias  # constants that older transformers saved
     | lm_head\.weight  # unused only where it is a copy of the embedding
@@ -31,7 +33,7 @@ def read_all(reader: Reader, config: dict[str, Any], tensors: TensorSource) -> W
     """Read the weights. Each layer is checked as soon as it is read, so a refusal does not wait for the whole model."""
     tracked = _TrackedTensors(tensors)
     weights = reader(config, tracked)
-    layers = weights.shape.layers
+    layers = weights.shape.depth
 
     def blocks() -> Iterator[Block]:
         for layer, block in enumerate(weights.blocks):
@@ -47,11 +49,15 @@ class _TrackedTensors:
 
     def __init__(self, tensors: TensorSource) -> None:
         self._tensors = tensors
-        self._unread = {name: stored for name, stored in tensors.names().items() if not HARMLESS.fullmatch(name)}
+        # For each, its name in the file and its layer.
+        self._unread = {
+            name: (stored, int(found[1]) if (found := LAYER.match(name)) else -1)
+            for name, stored in tensors.names().items()
+            if not HARMLESS.fullmatch(name)
+        }
 
     def refuse_unused(self, layers_to_come: range) -> None:
-        for name, stored in self._unread.items():
-            layer = int(found[1]) if (found := LAYER.match(name)) else -1
+        for stored, layer in self._unread.values():
             if layer >= layers_to_come.stop:
                 raise ModelError(
                     f"it has the tensor {stored!r}, but gives its number of layers as {layers_to_come.stop}; "

@@ -169,7 +169,7 @@ def test_the_pool_reuses_the_slots_of_dropped_sessions():
     model = load_model(checkpoint(), backend="reference", device="cpu")
     for _ in range(20):
         run(model, TOKENS[:40], "window:window=32")
-    assert model.backend._pool.rows.shape[0] == PAGE_SLOTS + 32 * model.shape.cache_heads
+    assert model.backend._pools[0].rows.shape[0] == PAGE_SLOTS + 32 * model.shape.cache_heads
 
 
 def test_helper_threads_end_with_their_model():

@@ -87,7 +87,7 @@ def test_other_types_load_and_say_if_they_are_converted(kind, path, caplog):
     assert (kind in caplog.text) == (kind != "BF16")
     (stored,) = [each for each in gguf.GGUFReader(path).tensors if each.name == "blk.0.ffn_down.weight"]
     exact = torch.from_numpy(gguf.dequantize(stored.data, Type[kind]))
-    found = as_floats(next(iter(source.weights().blocks)).down.weight, torch.float32)
+    found = as_floats(next(iter(source.weights().blocks))[1].down.weight, torch.float32)
     assert (found - exact).abs().max() < exact.abs().max() / 200
     assert logprobs(load_model(str(path), device="cpu"), TOKENS, "full").isfinite().all()
 

@@ -4,6 +4,7 @@ The tokens' pinned entries and then their windows are listed as columns, oldest 
 scores over those columns. A column that it does not see gets a weight of exactly zero, which changes no sum.
 """
 
+import math
 from typing import Any
 
 from numba import float32
@@ -54,9 +55,9 @@ def whole_panels(count: int) -> int:
 
 
 @kernel
-def visible(op: Any, step: Any, chunk: Any, held: int, row: int) -> tuple[int, int, int, int]:
+def visible(op: Any, tables: Any, chunk: Any, held: int, row: int) -> tuple[int, int, int, int]:
     """The start and end of the token's pinned columns and of its window, cut to the model's own sliding window."""
-    token = row_at(step.rows, row)
+    token = row_at(tables.rows, row)
     end = held + row - chunk.first_row + 1
     start = max(token.window_start, end - op.reach)
     return max(0, token.pin_end - (op.reach - (end - start))), token.pin_end, start, end
@@ -64,17 +65,17 @@ def visible(op: Any, step: Any, chunk: Any, held: int, row: int) -> tuple[int, i
 
 @kernel
 def list_entries(
-    op: Any, step: Any, chunk: Any, cache_head: int, start: int, end: int, pinned: bool, entries: int, turns: int
+    op: Any, tables: Any, chunk: Any, cache_head: int, start: int, end: int, pinned: bool, entries: int, turns: int
 ) -> None:
     """List the addresses of columns [start, end) and of their rotations. The last is repeated to fill a square."""
-    entry_bytes, rotation_bytes = 2 * step.row_bytes, 4 * step.head_dim
+    entry_bytes, rotation_bytes = 2 * tables.row_bytes, 4 * tables.head_dim
     held, order, rotations = (
         get_int(chunk.held, cache_head),
         chunk.order,
-        step.rotations + op.rotary * step.rotary_bytes,
+        tables.rotations + op.rotary * tables.rotary_bytes,
     )
     stored = chunk.slab + get_int(chunk.head_starts, cache_head) * entry_bytes
-    fresh = step.fresh + (cache_head * step.row_count + chunk.first_row - held) * entry_bytes
+    fresh = tables.fresh + (cache_head * tables.row_count + chunk.first_row - held) * entry_bytes
     for column in range(start, min(end, held)):
         set_int(entries, column - start, stored + get_int(order, column) * entry_bytes)
     for column in range(max(start, held), end):
@@ -92,8 +93,8 @@ def list_entries(
 
 
 @kernel
-def score(step: Any, queries: int, lines: int, entries: int, turns: int, count: int, panel: int, scores: int) -> None:
-    size, stride, kind, entry_bytes = step.head_dim, step.score_stride, step.kv_kind, 2 * step.row_bytes
+def score(tables: Any, queries: int, lines: int, entries: int, turns: int, count: int, panel: int, scores: int) -> None:
+    size, stride, kind, entry_bytes = tables.head_dim, tables.score_stride, tables.kv_kind, 2 * tables.row_bytes
     fetched = 0
     for first in range(0, count, PANEL):
         for column in range(first, min(first + PANEL, count), SQUARE):
@@ -146,16 +147,16 @@ def add_scaled(target: int, keep: float, source: int, share: float, start: int, 
 
 
 @kernel
-def add_values(step: Any, sums: int, lines: int, scores: int, entries: int, count: int) -> None:
-    size, stride, kind = step.head_dim, step.score_stride, step.kv_kind
-    sums_stride, scale_offset = 4 * whole_panels(size), step.row_bytes + size
+def add_values(tables: Any, sums: int, lines: int, scores: int, entries: int, count: int) -> None:
+    size, stride, kind = tables.head_dim, tables.score_stride, tables.kv_kind
+    sums_stride, scale_offset = 4 * whole_panels(size), tables.row_bytes + size
     # In runs, so that every tile of lines finds the values in the L1 cache.
     for first in range(0, count, 2 * PANEL):
         run, depth = entries + 8 * first, min(2 * PANEL, count - first)
         for line in range(0, lines, TILE_ROWS):
             rows, left = min(TILE_ROWS, lines - line), scores + line * stride + 4 * first
             for channel in range(0, size, PANEL):
-                out, value = sums + line * sums_stride + 4 * channel, step.row_bytes
+                out, value = sums + line * sums_stride + 4 * channel, tables.row_bytes
                 if kind == FLOAT16:
                     add_float16_values(rows, out, sums_stride, left, stride, run, depth, value + 2 * channel, 0)
                 elif kind == INT8:
@@ -165,39 +166,43 @@ def add_values(step: Any, sums: int, lines: int, scores: int, entries: int, coun
 
 
 @kernel
-def attend_rows(op: Any, step: Any, head: int, begin: int, end: int, scratch: int) -> None:
-    size, group, stride = step.head_dim, step.heads // step.kv_heads, step.score_stride
+def attend_rows(op: Any, tables: Any, head: int, begin: int, end: int, scratch: int) -> None:
+    size, group, stride = tables.head_dim, tables.heads // tables.kv_heads, tables.score_stride
     lines, sums_stride = (end - begin) * group, 4 * whole_panels(size)
     sums = scratch + sums_stride * PANEL
     shares = sums + lines * sums_stride
     entries = shares + 64 * lines
     turns, scores = entries + 2 * stride, entries + 4 * stride
 
-    chunk, cache_head = chunk_at(step.chunks, row_at(step.rows, begin).chunk), op.layer * step.kv_heads + head
+    chunk, cache_head = chunk_at(tables.chunks, row_at(tables.rows, begin).chunk), op.layer * tables.kv_heads + head
     held = get_int(chunk.held, cache_head)
-    window_start = visible(op, step, chunk, held, begin)[2]
-    _, pins, _, window_end = visible(op, step, chunk, held, end - 1)
+    window_start = visible(op, tables, chunk, held, begin)[2]
+    _, pins, _, window_end = visible(op, tables, chunk, held, end - 1)
     window = window_end - window_start
     gap = whole_panels(pins + LANES) if pins else 0  # where the window begins in a line of scores
-    offset = 4 * (head * step.row_count + begin) * group * size
-    list_entries(op, step, chunk, cache_head, 0, pins, True, entries, turns)
-    list_entries(op, step, chunk, cache_head, window_start, window_end, False, entries + 8 * gap, turns + 8 * gap)
-    score(step, step.pin_queries + offset, lines, entries, turns, pins, scratch, scores)
-    score(step, step.queries + offset, lines, entries + 8 * gap, turns + 8 * gap, window, scratch, scores + 4 * gap)
+    offset = 4 * (head * tables.row_count + begin) * group * size
+    list_entries(op, tables, chunk, cache_head, 0, pins, True, entries, turns)
+    list_entries(op, tables, chunk, cache_head, window_start, window_end, False, entries + 8 * gap, turns + 8 * gap)
+    score(tables, tables.pin_queries + offset, lines, entries, turns, pins, scratch, scores)
+    score(tables, tables.queries + offset, lines, entries + 8 * gap, turns + 8 * gap, window, scratch, scores + 4 * gap)
 
     one, zero = float32(1), float32(0)
     for line in range(lines):
         row = begin + line // group
-        pin_start, pin_end, start, stop = visible(op, step, chunk, held, row)
+        pin_start, pin_end, start, stop = visible(op, tables, chunk, held, row)
         start, stop = start - window_start, stop - window_start
         pinned, recent = scores + line * stride, scores + line * stride + 4 * gap
         if chunk.biases:
             biases = chunk.biases + 4 * (get_int(chunk.head_starts, cache_head) + window_start)
             add_scaled(recent, one, biases, one, start, stop)
         peak = max(highest(pinned, pin_start, pin_end), highest(recent, start, stop))
+        sink = get_float(op.sinks, head * group + line % group) if op.sinks else float32(LOWEST)
+        peak = max(peak, sink)
         total = exponentiate(pinned, pin_start, pin_end, pins, peak) + exponentiate(recent, start, stop, window, peak)
+        if op.sinks:
+            total += math.exp(sink - peak)
         set_float(shares, line, 1 / total)
-        for index in range(row_at(step.rows, row).tally_count):
+        for index in range(row_at(tables.rows, row).tally_count if op.has_kv else 0):
             tally = chunk.tallies + 4 * (index * chunk.tally_size + get_int(chunk.tally_starts, cache_head))
             share, decay = float32(1 / (total * group)), chunk.decay if line % group == 0 else one
             if decay != one:  # the columns that the model's own sliding window hides fade too
@@ -206,8 +211,8 @@ def attend_rows(op: Any, step: Any, head: int, begin: int, end: int, scratch: in
             add_scaled(tally + 4 * window_start, decay, recent, share, start, stop)
 
     zero_bytes(sums, lines * sums_stride)
-    add_values(step, sums, lines, scores, entries, pins)
-    add_values(step, sums, lines, scores + 4 * gap, entries + 8 * gap, window)
+    add_values(tables, sums, lines, scores, entries, pins)
+    add_values(tables, sums, lines, scores + 4 * gap, entries + 8 * gap, window)
     for line in range(lines):
         target = op.target + (begin + line // group) * op.target_stride + 4 * (head * group + line % group) * size
         for at in range(0, size, LANES):
@@ -215,8 +220,8 @@ def attend_rows(op: Any, step: Any, head: int, begin: int, end: int, scratch: in
 
 
 @kernel
-def attend_task(op: Any, step: Any, task: int, scratch: int) -> None:
-    head, index = divmod(task, step.span_count)
-    span = span_at(step.spans, index)
-    for begin in range(span.begin, span.end, step.span_rows):
-        attend_rows(op, step, head, begin, min(begin + step.span_rows, span.end), scratch)
+def attend_task(op: Any, tables: Any, task: int, scratch: int) -> None:
+    head, index = divmod(task, tables.span_count)
+    span = span_at(tables.spans, index)
+    for begin in range(span.begin, span.end, tables.span_rows):
+        attend_rows(op, tables, head, begin, min(begin + tables.span_rows, span.end), scratch)

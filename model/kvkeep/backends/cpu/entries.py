@@ -4,9 +4,10 @@ A step's `fresh` buffer is [cache_heads, rows, 2, row]. Its `queries` are [kv_he
 `plain_queries` [layers, heads, rows, head_dim].
 """
 
+import math
 from typing import Any
 
-from kvkeep.backends.cpu.linear import normalise
+from kvkeep.backends.cpu.elementwise import normalise
 from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, set_float
 from kvkeep.backends.cpu.records import chunk_at, row_at
 from kvkeep.backends.cpu.vectors import (
@@ -52,34 +53,39 @@ def rotary_position(chunk: Any, cache_head: int, column: int) -> int:
 
 
 @kernel
-def prepare_task(op: Any, step: Any, row: int) -> None:
-    size, group = step.head_dim, step.heads // step.kv_heads
+def prepare_task(op: Any, tables: Any, row: int) -> None:
+    size, group = tables.head_dim, tables.heads // tables.kv_heads
     head_bytes = 4 * size
     source = op.source + row * op.source_stride
-    token, rotations = row_at(step.rows, row), step.rotations + op.rotary * step.rotary_bytes
-    chunk = chunk_at(step.chunks, token.chunk)
-    for head in range(step.heads):
+    token, rotations = row_at(tables.rows, row), tables.rotations + op.rotary * tables.rotary_bytes
+    chunk = chunk_at(tables.chunks, token.chunk)
+    for head in range(tables.heads):
         query = source + head * head_bytes
         if op.norm:
             normalise(query, query, size, op.norm, 0, op.eps)
-        cache_head = op.layer * step.kv_heads + head // group
+        cache_head = op.layer * tables.kv_heads + head // group
         column = get_int(chunk.held, cache_head) + row - chunk.first_row
         rotation = rotations + rotary_position(chunk, cache_head, column) * head_bytes
         # For the pinned keys, the query's position is its rank among the columns that it attends to.
-        pin_rotation = rotations + (token.pin_end + column - token.window_start) * head_bytes
-        offset = ((head // group * step.row_count + row) * group + head % group) * head_bytes
+        rank = token.pin_end + column - token.window_start
+        pin_rotation = rotations + rank * head_bytes
+        scale = op.scale * (1 + op.growth * math.log(1 + rank // op.growth_period)) if op.growth else op.scale
+        offset = ((head // group * tables.row_count + row) * group + head % group) * head_bytes
         for at in range(0, size, LANES):
-            values = load(query, at) * splat(op.scale)
-            store_before(step.queries + offset, at, rotate(values, load(rotation, at)), size)
+            values = load(query, at) * splat(scale)
+            store_before(tables.queries + offset, at, rotate(values, load(rotation, at)), size)
             if token.pin_end:
-                store_before(step.pin_queries + offset, at, rotate(values, load(pin_rotation, at)), size)
-            if step.plain_queries:
-                plain = step.plain_queries + ((op.layer * step.heads + head) * step.row_count + row) * head_bytes
+                store_before(tables.pin_queries + offset, at, rotate(values, load(pin_rotation, at)), size)
+            if tables.plain_queries and op.has_kv:
+                plain = tables.plain_queries + ((op.layer * tables.heads + head) * tables.row_count + row) * head_bytes
                 store_before(plain, at, values, size)
-    for head in range(step.kv_heads):
-        key = source + (step.heads + head) * head_bytes
+    for head in range(tables.kv_heads if op.has_kv else 0):
+        key = source + (tables.heads + head) * head_bytes
+        value = key + tables.kv_heads * head_bytes
         if op.key_norm:
             normalise(key, key, size, op.key_norm, 0, op.eps)
-        entry = step.fresh + ((op.layer * step.kv_heads + head) * step.row_count + row) * 2 * step.row_bytes
-        encode(step.kv_kind, entry, key, size)
-        encode(step.kv_kind, entry + step.row_bytes, key + step.kv_heads * head_bytes, size)
+        if op.value_norm:
+            normalise(value, value, size, op.value_norm, 0, op.eps)
+        entry = tables.fresh + ((op.layer * tables.kv_heads + head) * tables.row_count + row) * 2 * tables.row_bytes
+        encode(tables.kv_kind, entry, key, size)
+        encode(tables.kv_kind, entry + tables.row_bytes, value, size)

@@ -1,78 +1,64 @@
 """A fused linear layer: an optional norm, the matrix product, then bias, activation and residual.
 
-One task computes one panel of output columns for one band of rows.
+One task computes one panel of output columns for one band of rows. In a layer of experts, each band has rows that chose
+the same expert, and meets that expert's matrix.
 """
 
-import math
 from typing import Any
 
+from kvkeep.backends.cpu.elementwise import activate, normalise
 from kvkeep.backends.cpu.integer_tiles import INTEGER_ROWS, ROUNDED_BYTES, round_row, times_blocks
-from kvkeep.backends.cpu.memory import kernel, zero_bytes
-from kvkeep.backends.cpu.records import GEGLU, GELU, SWIGLU
+from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, zero_bytes
+from kvkeep.backends.cpu.records import SWIGLU, band_at, matrix_at
 from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32
-from kvkeep.backends.cpu.vectors import (
-    BFLOAT16,
-    FLOAT16,
-    LANES,
-    exp,
-    first_lanes,
-    lane_sum,
-    load,
-    splat,
-    store,
-    store_before,
-)
+from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, LANES, load, store, store_before
 from kvkeep.backends.formats import INPUT_GROUP
 
 BAND = 8 * TILE_ROWS  # rows per task: enough to amortise loading a panel, few enough to stay in the L2 cache
 SUMS_STRIDE = 4 * PANEL
 SUMS_BYTES = TILE_ROWS * SUMS_STRIDE
-GELU_GAIN = 2 * math.sqrt(2 / math.pi)
 
 
 @kernel
-def normalise(target: int, source: int, count: int, weight: int, bias: int, eps: float) -> None:
-    """Normalise one row: LayerNorm if there is a `bias`, and RMSNorm if its address is 0."""
-    mean = splat(0.0)
-    if bias:
-        for at in range(0, count, LANES):
-            mean = mean + first_lanes(load(source, at), count - at, 0.0)
-        mean = splat(lane_sum(mean) / count)
-    squares = splat(0.0)
-    for at in range(0, count, LANES):
-        centred = first_lanes(load(source, at) - mean, count - at, 0.0)
-        squares = squares + centred * centred
-    gain = splat(1 / math.sqrt(lane_sum(squares) / count + eps))
-    for at in range(0, count, LANES):
-        values = (load(source, at) - mean) * gain * load(weight, at)
-        store_before(target, at, values + load(bias, at) if bias else values, count)
+def band_count(op: Any, step: Any) -> int:
+    return get_int(op.band_count, 0) if op.band_count else -(-step.row_count // BAND)
 
 
 @kernel
-def finish_row(op: Any, target: int, sums: int, panel: int) -> None:
+def band_rows(op: Any, step: Any, band: int) -> tuple[int, int, int]:
+    """Return a band's matrix, the index of its first row, and its number of rows."""
+    if op.band_count:
+        listed = band_at(step.bands, band)
+        return listed.matrix, listed.first, listed.rows
+    return 0, band * BAND, min(BAND, step.row_count - band * BAND)
+
+
+@kernel
+def target_row(op: Any, step: Any, index: int) -> int:
+    return get_int(step.sorted_choices, index) if op.band_count else index
+
+
+@kernel
+def finish_row(op: Any, bias: int, target: int, sums: int, panel: int) -> None:
     """Apply the bias, activation and residual to one row of a panel's sums, and store the result in `target`."""
-    if op.bias:
+    if bias:
         for at in range(0, PANEL, LANES):
-            store(sums, at, load(sums, at) + load(op.bias, panel * PANEL + at))
+            store(sums, at, load(sums, at) + load(bias, panel * PANEL + at))
     # In a gated panel, the first half of the columns are gates, and the second half are the matching values.
-    is_gated = op.activation in (SWIGLU, GEGLU)
-    width = PANEL // 2 if is_gated else PANEL
+    width = PANEL // 2 if op.activation >= SWIGLU else PANEL
     for at in range(0, min(width, op.outputs - panel * width), LANES):
         x, column = load(sums, at), panel * width + at
-        if op.activation == SWIGLU:
-            x = x / (splat(1.0) + exp(splat(0.0) - x))
-        elif op.activation in (GELU, GEGLU):
-            x = x / (splat(1.0) + exp(splat(-GELU_GAIN) * (x + splat(0.044715) * x * x * x)))
-        x = x * load(sums, width + at) if is_gated else x
+        if op.activation:
+            x = activate(op, x, load(sums, PANEL - width + at))
         store_before(target, column, x + load(target, column) if op.accumulate else x, op.outputs)
 
 
 @kernel
-def prepare_band(op: Any, source: int, rows: int, scratch: int) -> None:
+def prepare_band(op: Any, step: Any, first: int, rows: int, scratch: int) -> None:
     """Put a band's rows into scratch as the product takes them: normalised, and for quantised weights rounded."""
     stride = op.source_stride
     for row in range(rows):
-        values = source + row * stride
+        values = op.source + target_row(op, step, first + row) * op.source_choices // op.choices * stride
         if op.norm:
             normalised = scratch if op.is_quantised else scratch + row * stride
             zero_bytes(normalised + stride - 4 * PANEL, 4 * PANEL)
@@ -80,6 +66,8 @@ def prepare_band(op: Any, source: int, rows: int, scratch: int) -> None:
             values = normalised
         if op.is_quantised:
             round_row(scratch + stride + row * rounded_stride(op), values, op.depth)
+        elif not op.norm:
+            copy_bytes(scratch + row * stride, values, stride)
 
 
 @kernel
@@ -95,15 +83,16 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
     are reused.
     """
     band, panel = divmod(task, op.panels)
-    rows = min(BAND, step.row_count - band * BAND)
-    source, stride, tile_rows = op.source + band * BAND * op.source_stride, op.source_stride, TILE_ROWS
-    if op.norm or op.is_quantised:
+    index, first_row, rows = band_rows(op, step, band)
+    matrix = matrix_at(op.matrices, index)
+    source, stride, tile_rows = op.source + first_row * op.source_stride, op.source_stride, TILE_ROWS
+    if op.norm or op.is_quantised or op.band_count:
         if band != prepared_band:
-            prepare_band(op, source, rows, scratch + SUMS_BYTES)
+            prepare_band(op, step, first_row, rows, scratch + SUMS_BYTES)
         source = scratch + SUMS_BYTES
     if op.is_quantised:
         source, stride, tile_rows = source + stride, rounded_stride(op), INTEGER_ROWS
-    weights, strip_stride = op.weights + panel * op.panel_stride, op.strip_stride
+    weights, strip_stride = matrix.weights + panel * op.panel_stride, op.strip_stride
     for first in range(0, rows, tile_rows):
         count, left = min(tile_rows, rows - first), source + first * stride
         if op.is_quantised:
@@ -116,15 +105,6 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
         else:
             times_float32(count, scratch, SUMS_STRIDE, left, stride, weights, strip_stride, op.depth)
         for row in range(count):
-            target = op.target + (band * BAND + first + row) * op.target_stride
-            finish_row(op, target, scratch + row * SUMS_STRIDE, panel)
+            target = op.target + target_row(op, step, first_row + first + row) * op.target_stride
+            finish_row(op, matrix.bias, target, scratch + row * SUMS_STRIDE, panel)
     return band
-
-
-@kernel
-def add_normalised_task(op: Any, row: int) -> None:
-    """Add one row of the source to the target, after a norm."""
-    source, target = op.source + row * op.source_stride, op.target + row * op.target_stride
-    normalise(source, source, op.inputs, op.norm, op.norm_bias, op.eps)
-    for at in range(0, op.inputs, LANES):
-        store(target, at, load(target, at) + load(source, at))

@@ -1,37 +1,29 @@
 """A forward pass, recorded once as a list of operations and then run natively for each step."""
 
-import math
-import struct
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvkeep.backends.base import Chunk, Floats
-from kvkeep.backends.cpu import attention
-from kvkeep.backends.cpu.buffers import Buffer, RotationTables
+from kvkeep.backends.cpu.buffers import Buffer
 from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
-from kvkeep.backends.cpu.records import CHUNK, OP, STEP
+from kvkeep.backends.cpu.records import CHOICE, OP, ROW_BAND, STEP, Fields
 from kvkeep.backends.cpu.threads import LINE, Team
 from kvkeep.backends.cpu.tiles import PANEL
-from kvkeep.backends.host import HostSlab, allocate, numpy_type
-from kvkeep.backends.shape import Shape
-
-SPAN_LINES = 96  # queries that share one transposition of the keys
-STEP_FIELDS = {name: index for index, name in enumerate(STEP.names or ())}
-CHUNK_LAYOUT = struct.Struct(f"{CHUNK.itemsize // 8 - 1}qf4x")
+from kvkeep.backends.host import allocate
 
 
 @dataclass(eq=False)
-class Rows:
-    """Activations [tokens, width] of a program. Columns past `width` stay zero, as the weights that they meet are."""
+class Activations:
+    """One result within a program. Columns past `width` stay zero, as the weights that they meet are."""
 
-    program: "Program"
     width: int
+    choices: int  # rows for each token: 1, or one for each of its experts
     values: Floats = field(init=False)
 
     @property
@@ -39,125 +31,106 @@ class Rows:
         return 4 * (self.width + -self.width % PANEL)
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Some columns of a result, which is what a layer takes and gives while it is recorded."""
+
+    program: "Program"
+    whole: Activations
+    first: int
+    width: int
+
+    def __getitem__(self, index: tuple[slice, slice]) -> Self:
+        start, stop, _ = index[1].indices(self.width)
+        return replace(self, first=self.first + start, width=stop - start)
+
+    def values(self, count: int) -> Floats:
+        """The first `count` rows. They move when the program grows."""
+        return self.whole.values[:count, self.first : self.first + self.width]
+
+
 class Program:
-    def __init__(self, team: Team, shape: Shape, kv: torch.dtype, kv_kind: int, row_length: int) -> None:
-        self._team, self._shape, self._kv, self._row_length = team, shape, numpy_type(kv), row_length
-        self._recorded: list[tuple[Rows, Rows, int, dict[str, Any]]] = []
-        self._rows: dict[tuple[str, int], Rows] = {}
-        self._capacity = 0
-        self._scratch, self._counters, self._fresh, self._queries, self._plain_queries = (Buffer() for _ in range(5))
-        self.rotations = RotationTables(shape)
-        self._record = np.zeros(1, STEP)
-        self._step, self._address = self._record.view(np.int64).data, self._record.ctypes.data
-        self._set(layers=shape.layers, heads=shape.heads, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
-        self._set(threads=team.size, kv_kind=kv_kind, row_bytes=row_length * kv.itemsize)
+    def __init__(self, team: Team) -> None:
+        self._team, self._step = team, Fields(STEP)
+        self._recorded: list[tuple[dict[str, Rows], dict[str, Any]]] = []
+        self._capacity = self._scratch_bytes = 0
+        self._scratch, self._counters, self._routes, self._draft_states = Buffer(), Buffer(), Buffer(), Buffer()
+        self._step.set(threads=team.size)
 
-    def rows(self, role: str, width: int) -> Rows:
-        """Return the buffer for one role, which every layer shares."""
-        return self._rows.setdefault((role, width), Rows(self, width))
+    def rows(self, width: int, choices: int = 1) -> Rows:
+        """Make a new result. If no operation writes it, it is an input."""
+        return Rows(self, Activations(width, choices), 0, width)
 
-    def record(self, source: Rows, target: Rows, fields: dict[str, Any], first_column: int = 0) -> None:
-        self._recorded.append((source, target, first_column, fields))
+    def record(self, fields: dict[str, Any], **rows: Rows) -> None:
+        """Add an operation. `rows` are its `source`, its `target` and its `other` source, those that it has."""
+        sizes = {"inputs": rows["source"].width, "source_choices": rows["source"].whole.choices}
+        if "target" in rows:
+            sizes |= {"outputs": rows["target"].width, "choices": rows["target"].whole.choices}
+        self._recorded.append((rows, sizes | fields))
 
     def fit(self, count: int) -> None:
-        """Make room for `count` tokens. Call it before filling the input."""
-        self._set(row_count=count)
+        """Make room for `count` tokens. Call it before filling the inputs."""
+        self._step.set(row_count=count)
         if count <= self._capacity:
             return
         self._capacity = count + -count % 64
-        for rows in self._rows.values():
-            rows.values = allocate(self._capacity * rows.stride).view(np.float32).reshape(self._capacity, -1)
+        self._allocate_results()
         self._ops = np.zeros(len(self._recorded), OP)
-        for op, (source, target, first_column, fields) in zip(self._ops, self._recorded, strict=True):
-            op["source"], op["source_stride"] = source.values.ctypes.data, source.stride
-            op["target"], op["target_stride"] = target.values.ctypes.data + 4 * first_column, target.stride
+        for op, (operands, fields) in zip(self._ops, self._recorded, strict=True):
+            for name, rows in operands.items():
+                op[name], op[f"{name}_stride"] = rows.whole.values.ctypes.data + 4 * rows.first, rows.whole.stride
             for name, value in fields.items():
                 op[name] = value
         counters = self._counters.fit(len(self._ops) * (self._team.size + 1) * LINE)
-        self._set(program=self._ops.ctypes.data, ops=len(self._ops), counters=counters)
-        self._fit_scratch(SUMS_BYTES + BAND * max(source.stride for source, *_ in self._recorded))
+        self._step.set(program=self._ops.ctypes.data, ops=len(self._ops), counters=counters)
+        most_choices = self._capacity * int(self._ops["choices"].max())
+        choices = self._routes.fit(most_choices * (CHOICE.itemsize + ROW_BAND.itemsize + 8))
+        bands = choices + most_choices * CHOICE.itemsize
+        self._step.set(choices=choices, bands=bands, sorted_choices=bands + most_choices * ROW_BAND.itemsize)
+        self.fit_scratch(SUMS_BYTES + BAND * int(self._ops["source_stride"].max()))
 
-    def describe(self, chunks: Sequence[Chunk], count: int) -> None:
-        """Describe the step's chunks to the attention kernels, and tell each chunk where its results will be.
+    def _allocate_results(self) -> None:
+        """Give each result memory. One that no later operation uses leaves its memory to the next of the same size."""
+        last_uses = {rows.whole: at for at, (operands, _) in enumerate(self._recorded) for rows in operands.values()}
+        free = defaultdict[tuple[int, int], list[Floats]](list)
+        placed = set[Activations]()
+        for at, (operands, fields) in enumerate(self._recorded):
+            for name, rows in operands.items():
+                if (result := rows.whole) in placed:
+                    continue
+                placed.add(result)
+                is_input = name != "target" or fields.get("accumulate")
+                if (spare := free[result.width, result.choices]) and not is_input:
+                    result.values = spare.pop()
+                else:
+                    memory = allocate(self._capacity * result.choices * result.stride)
+                    result.values = memory.view(np.float32).reshape(-1, result.stride // 4)
+            for result in {rows.whole for rows in operands.values() if last_uses[rows.whole] == at}:
+                free[result.width, result.choices].append(result.values)
 
-        This is mostly plain Python. The weights have just pushed all else out of the CPU's caches, which makes the
-        first call of each numpy function slow.
-        """
-        shape, group = self._shape, self._shape.heads // self._shape.kv_heads
-        span_rows = max(1, SPAN_LINES // group)
-        fresh = self._array(self._fresh, self._kv, shape.cache_heads, count, 2, self._row_length)
-        plain_queries = None
-        if any(chunk.wants_queries for chunk in chunks):
-            size = shape.layers, shape.heads, count, shape.head_dim
-            plain_queries = torch.from_numpy(self._array(self._plain_queries, np.dtype(np.float32), *size))
-        rows, spans, records, first, most_columns, most_positions = array("q"), array("q"), bytearray(), 0, 0, 0
-        for index, chunk in enumerate(chunks):
-            length, end = len(chunk.tokens), first + len(chunk.tokens)
-            tally_counts = chunk.tallies.counts.tolist() if chunk.tallies else [0] * length
-            for row in zip(chunk.window_starts.tolist(), chunk.pin_ends.tolist(), tally_counts, strict=True):
-                rows.extend((index, *row))  # in the order of `records.ROW`
-            records += _chunk_record(chunk, first)
-            # A tally is summed in stream order, so one thread must take all of the chunk's tokens.
-            task_rows = count if chunk.tallies else span_rows
-            for begin in range(first, end, task_rows):
-                spans.extend((begin, min(begin + task_rows, end)))
-            chunk.fresh = fresh[:, first:end]
-            if plain_queries is not None:
-                chunk.queries = plain_queries[:, :, first:end]
-            # A column is listed twice if it is in the first token's window and among the last token's pins.
-            twice = max(0, chunk.pin_ends.item(length - 1) - chunk.window_starts.item(0))
-            most_columns = max(most_columns, len(chunk.order) + length + twice)
-            first, most_positions = end, max(most_positions, _rotations_needed(chunk))
-        self._tables = tables = rows, array("q", records), spans
-        columns = most_columns + 4 * PANEL
-        score_stride = 4 * (columns - columns % PANEL) + 64  # the odd 64 bytes keep lines from sharing cache sets
-        self._fit_scratch(attention.scratch_bytes(shape.head_dim, min(count, span_rows) * group, score_stride))
-        query_bytes = 4 * count * shape.heads * shape.head_dim
-        queries = self._queries.fit(2 * query_bytes)
-        self._set(rows=rows.buffer_info()[0], chunks=tables[1].buffer_info()[0], spans=spans.buffer_info()[0])
-        self._set(span_count=len(spans) // 2, span_rows=span_rows, score_stride=score_stride)
-        self.rotations.fit(most_positions)
-        self._set(rotations=self.rotations.address, rotary_bytes=self.rotations.table_bytes)
-        self._set(queries=queries, pin_queries=queries + query_bytes)
-        self._set(fresh=self._fresh.address, plain_queries=0 if plain_queries is None else self._plain_queries.address)
+    def describe_states(self, chunks: Sequence[Chunk], floats: int) -> None:
+        """Tell the recurrent kernels where each token's state is. Drafts leave a state for each token, in a buffer."""
+        draft_rows, size = sum(len(chunk.tokens) for chunk in chunks if chunk.has_drafts), 4 * floats
+        spare, used = self._draft_states.fit(draft_rows * size), 0
+        spans, states = array("q"), array("q")
+        for chunk in chunks:
+            assert chunk.recurrent is not None
+            own, count = chunk.recurrent.data_ptr(), len(chunk.tokens)
+            spans.extend((len(states) // 2, len(states) // 2 + count))
+            after = [own] * count
+            if chunk.has_drafts:
+                after = [spare + used + token * size for token in range(count)]
+                memory = self._draft_states.bytes[used : (used := used + count * size)]
+                chunk.recurrent_after = torch.from_numpy(memory.view(np.float32).reshape(count, floats))
+            for pair in zip([own, *after], after, strict=False):
+                states.extend(pair)
+        self._state_tables = spans, states
+        self._step.set(chunk_rows=spans.buffer_info()[0], chunk_count=len(chunks), states=states.buffer_info()[0])
 
-    def _array(self, buffer: Buffer, dtype: np.dtype[Any], *size: int) -> NDArray[Any]:
-        buffer.fit(math.prod(size) * dtype.itemsize)
-        return np.ndarray(size, dtype, buffer.bytes.data)
+    def fit_scratch(self, size: int) -> None:
+        if size > self._scratch_bytes:
+            self._scratch_bytes = size = size + -size % 4096 + 4096
+            self._step.set(scratch=self._scratch.fit(self._team.size * size), scratch_bytes=size)
 
     def run(self) -> None:
-        self._team.run(self._address)
-
-    def _fit_scratch(self, size: int) -> None:
-        if size > self._step[STEP_FIELDS["scratch_bytes"]]:
-            size += -size % 4096 + 4096
-            self._set(scratch=self._scratch.fit(self._team.size * size), scratch_bytes=size)
-
-    def _set(self, **fields: int) -> None:
-        for name, value in fields.items():
-            self._step[STEP_FIELDS[name]] = value
-
-
-def _rotations_needed(chunk: Chunk) -> int:
-    """One more than the highest rotary position, which is that of the chunk's last token."""
-    if chunk.positions is None:
-        return chunk.position_offset + len(chunk.order) + len(chunk.tokens)
-    return chunk.positions.item(chunk.head_starts.item(0) + chunk.held.item(0) + len(chunk.tokens) - 1) + 1
-
-
-def _chunk_record(chunk: Chunk, first_row: int) -> bytes:
-    """The chunk's fields, in the order of `records.CHUNK`."""
-    tallies: tuple[float, ...] = 0, 0, 0, 1.0
-    if own := chunk.tallies:
-        tallies = own.sums.ctypes.data, own.head_starts.ctypes.data, own.sums.shape[-1], own.decay
-    return CHUNK_LAYOUT.pack(
-        cast(HostSlab, chunk.slab).address,
-        first_row,
-        chunk.head_starts.ctypes.data,
-        chunk.held.ctypes.data,
-        chunk.order.ctypes.data,
-        chunk.position_offset,
-        0 if chunk.positions is None else chunk.positions.ctypes.data,
-        0 if chunk.biases is None else chunk.biases.ctypes.data,
-        *tallies,
-    )
+        self._team.run(self._step.address)

@@ -13,11 +13,15 @@ from typing import Any
 import numba
 import numpy as np
 
+from kvkeep.backends.cpu import records
 from kvkeep.backends.cpu.attention import attend_task
+from kvkeep.backends.cpu.elementwise import gate_task, normalise_task
 from kvkeep.backends.cpu.entries import prepare_task
-from kvkeep.backends.cpu.linear import BAND, add_normalised_task, linear_task
+from kvkeep.backends.cpu.experts import choose_task, combine_task, sort_task
+from kvkeep.backends.cpu.linear import BAND, band_count, linear_task
 from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
-from kvkeep.backends.cpu.records import ATTEND, LINEAR, PREPARE, op_at, step_at
+from kvkeep.backends.cpu.records import LINEAR, matrix_at, op_at, step_at, tables_at
+from kvkeep.backends.cpu.recurrent import convolution_tasks, convolve_task, delta_rule_task
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
@@ -32,8 +36,39 @@ IDLE_YIELDS = 3000  # before a helper sleeps: 1 to 2 ms, longer than the Python 
 @kernel
 def task_count(op: Any, step: Any) -> int:
     if op.code == LINEAR:
-        return op.panels * -(-step.row_count // BAND)
-    return step.span_count * step.kv_heads if op.code == ATTEND else step.row_count
+        return op.panels * band_count(op, step)
+    if op.code == records.ATTEND:
+        return tables_at(op.tables, 0).span_count * tables_at(op.tables, 0).kv_heads
+    if op.code == records.CONVOLVE:
+        return step.chunk_count * convolution_tasks(op)
+    if op.code == records.DELTA_RULE:
+        return step.chunk_count * op.heads
+    if op.code == records.GATE:
+        return step.row_count * op.choices
+    return 1 if op.code == records.SORT else step.row_count
+
+
+@kernel
+def run_task(op: Any, step: Any, task: int, scratch: int) -> None:
+    """Run one task of any operation but a product."""
+    if op.code == records.PREPARE:
+        prepare_task(op, tables_at(op.tables, 0), task)
+    elif op.code == records.ATTEND:
+        attend_task(op, tables_at(op.tables, 0), task, scratch)
+    elif op.code == records.NORMALISE:
+        normalise_task(op, task, scratch)
+    elif op.code == records.GATE:
+        gate_task(op, task)
+    elif op.code == records.CONVOLVE:
+        convolve_task(op, step, task)
+    elif op.code == records.DELTA_RULE:
+        delta_rule_task(op, step, task, scratch)
+    elif op.code == records.CHOOSE:
+        choose_task(op, step, task, scratch)
+    elif op.code == records.SORT:
+        sort_task(op, step, scratch)
+    else:
+        combine_task(op, step, task)
 
 
 @kernel
@@ -58,7 +93,9 @@ def fetch_ahead(step: Any, index: int, thread: int, done: int, total: int, fetch
     if following == step.ops or step.row_count > BAND:
         return 0
     op = op_at(step.program, following)
-    first = op.weights + -(-op.panels * thread // step.threads) * op.panel_stride
+    if op.band_count:  # the experts may not have been chosen yet
+        return 0
+    first = matrix_at(op.matrices, 0).weights + -(-op.panels * thread // step.threads) * op.panel_stride
     streams = 1 if op.strip_stride < op.panel_stride else PANEL // STRIP
     while (
         fetched < min(op.panels // step.threads * op.panel_stride, AHEAD_BYTES // streams) and atomic_get(done) != total
@@ -88,12 +125,8 @@ def work(step: Any, thread: int) -> None:
                     break
                 if op.code == LINEAR:
                     band = linear_task(op, step, task, scratch, band)
-                elif op.code == ATTEND:
-                    attend_task(op, step, task, scratch)
-                elif op.code == PREPARE:
-                    prepare_task(op, step, task)
                 else:
-                    add_normalised_task(op, task)
+                    run_task(op, step, task, scratch)
                 finished += 1
         if finished:
             atomic_add(done, finished)
@@ -138,7 +171,10 @@ def compile_entry(sources: str) -> Any:
     return take_part
 
 
-SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "formats.py"]
+SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *(Path(__file__).parents[1] / name for name in ("formats.py", "layers.py")),
+]
 take_part = compile_entry(hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest())
 
 

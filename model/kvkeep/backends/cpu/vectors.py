@@ -183,6 +183,11 @@ def larger(b: Any, left: Any, right: Any) -> Any:
     return emit_larger(b, left, right)
 
 
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def multiply_add(b: Any, left: Any, right: Any, addend: Any) -> Any:
+    return emit_fma(b, left, right, addend)
+
+
 @primitive(VECTOR, VECTOR)
 def rounded(b: Any, values: Any) -> Any:
     return emit_round(b, values)

@@ -59,14 +59,25 @@ def attend(
 
     own, window_start, pin_end = columns[..., width:], inputs["window_start"], inputs["pin_end"]
     pinned, recent = _masks(columns, own, window_start, pin_end, layer.reach)
-    logits = scores(pin_end + own - window_start, columns).where(pinned, -torch.inf)
+    ranks = pin_end + own - window_start  # the entries that each token follows
+    if layer.growth:
+        queries = queries * (1 + layer.growth * (ranks // layer.growth_period).to(dtype).log1p())[:, None, ..., None]
+    logits = scores(ranks, columns).where(pinned, -torch.inf)
     logits = scores(positions[..., width:], positions).where(recent, logits)
     if "biases" in inputs:
         logits = logits + inputs["biases"][heads, None, :, None]
-    weights = logits.where(real[:, None, :, None], -torch.inf).softmax(-1)
-    if "tally_weights" in inputs:
+    weights = softmax(logits.where(real[:, None, :, None], -torch.inf), layer.sinks)
+    if "tally_weights" in inputs and layer.has_kv:
         group.tallied.append(torch.einsum("hstc,stk->skhc", weights.mean(1), inputs["tally_weights"].to(dtype)))
     return torch.einsum("hgstc,hscd->sthgd", weights, values).flatten(2).flatten(0, 1)
+
+
+def softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    """Turn logits [kv_heads, query heads of each, ..., columns] into weights. A head's sink takes part of their sum."""
+    if sinks is None:
+        return logits.softmax(-1)
+    sinks = sinks.view(*logits.shape[:2], *[1] * (logits.ndim - 2)).expand(*logits.shape[:-1], 1)
+    return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
 
 
 def rotate(x: Tensor, positions: Tensor, turning: Turning) -> Tensor:

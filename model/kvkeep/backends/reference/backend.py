@@ -1,7 +1,9 @@
 """The plain torch backend: the reference for the tuned kernels, and the way to run on CUDA."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,14 +12,28 @@ from torch import Tensor
 
 from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
 from kvkeep.backends.formats import INT8
-from kvkeep.backends.layers import Attention, Linear, Norm
-from kvkeep.backends.matrices import Part, Quantised, as_floats, parts_of, round_inputs
+from kvkeep.backends.layers import (
+    CLAMPED_SWIGLU_SLOPE,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Gate,
+    Linear,
+    Norm,
+    Routing,
+)
+from kvkeep.backends.matrices import Part, as_floats, parts_of, round_inputs
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.attention import Turning, attend
 from kvkeep.backends.reference.batch import Batch
-from kvkeep.backends.reference.graphs import Graphs, capture_on_cuda
+from kvkeep.backends.reference.experts import mix
+from kvkeep.backends.reference.graphs import CudaCapture, Graphs
 from kvkeep.backends.reference.pool import Pool, PoolSlab
+from kvkeep.backends.reference.recurrent import convolve, scan
 from kvkeep.backends.shape import Shape
+
+Layer = TypeVar("Layer", Attention, Convolution, DeltaRule, Routing)
 
 
 class ReferenceBackend(Backend):
@@ -32,20 +48,24 @@ class ReferenceBackend(Backend):
         self.name, self.device = f"reference-{device.type}", device
         cuda = device.type == "cuda"
         self._dtype, self.tally_dtype = (torch.float32, np.float32) if cuda else (torch.float64, np.float64)
-        narrow = torch.bfloat16 if precision.weights == torch.int8 else precision.weights
-        self._product_dtype = narrow if cuda else self._dtype
-        self.capture = capture_on_cuda if cuda else None
-        self._pool, self._rounds_inputs = Pool(self), not cuda
+        self.capture = CudaCapture() if cuda else None
+        self._rounds_inputs, self._has_narrow_products = not cuda, cuda
+        # The growing layers' K/V, and the sliding layers'.
+        self._pools = [Pool(precision, shape.attention_sizes(each).head_dim, device) for each in (False, True)]
         if cuda:
             self.step_tokens = (1024, 256)
         if threads:
             torch.set_num_threads(threads)
 
-    def slab(self, slots: int) -> Slab:
-        return PoolSlab(self._pool, slots)
+    def slab(self, slots: int, is_sliding: bool = False) -> Slab:
+        return PoolSlab(self._pools[is_sliding], slots)
+
+    def recurrent_state(self) -> Tensor:
+        return torch.zeros(self.recurrent_floats, device=self.device)
 
     def embedding(self, tokens: Part, position_table: Tensor | None, gain: float) -> Callable[[Any], Any]:
-        table = as_floats(tokens, tokens.dtype if isinstance(tokens, Tensor) else self._product_dtype).to(self.device)
+        dtype = tokens.dtype if isinstance(tokens, Tensor) else self._product_dtype(tokens)
+        table = as_floats(tokens, dtype).to(self.device)
         learned = None if position_table is None else position_table.to(self.device, copy=True)
 
         def embed(batch: Batch) -> Tensor:
@@ -55,48 +75,93 @@ class ReferenceBackend(Backend):
         return embed
 
     def linear(self, linear: Linear) -> LinearLayer:
-        norm, output_norm, activation = self._norm(linear.norm), self._norm(linear.output_norm), linear.activation
+        norm, activation, limit, is_gated = self._norm(linear.norm), linear.activation, linear.limit, linear.is_gated
         products = [self._product(part) for part in parts_of(linear.weight)]
         bias = None if linear.bias is None else linear.bias.to(self.device, self._dtype, copy=True)
 
         def apply(x: Tensor, onto: Tensor | None = None) -> Tensor:
-            x = norm(x).to(self._product_dtype)
-            x = torch.cat([product(x) for product in products], -1).to(self._dtype)
-            x = x if bias is None else x + bias
-            if activation in ("swiglu", "geglu"):
-                gate, value = x.chunk(2, -1)
-                x = (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")) * value
-            elif activation == "gelu":
-                x = F.gelu(x, approximate="tanh")
-            return x if onto is None else onto + output_norm(x)
+            x = norm(x)
+            x = products[0](x) if len(products) == 1 else torch.cat([product(x) for product in products], -1)
+            x = x.to(self._dtype) if bias is None else x + bias
+            if activation:
+                x = _activate(activation, limit, *(x.chunk(2, -1) if is_gated else (x, x)))
+            return x if onto is None else onto + x
+
+        return apply
+
+    def experts(self, routing: Routing, ups: Sequence[Linear], downs: Sequence[Linear]) -> Callable[..., Any]:
+        self.capture = None  # which experts run depends on the tokens, so a step cannot be replayed as a graph
+        routing = self._on_device(routing)
+        pairs = zip(map(self.linear, ups), map(self.linear, downs), strict=True)
+        experts = [lambda x, up=up, down=down: down(up(x)) for up, down in pairs]
+
+        def apply(x: Tensor, logits: Tensor, onto: Tensor | None = None) -> Tensor:
+            x = mix(routing, experts, x, logits)
+            return x if onto is None else onto + x
+
+        return apply
+
+    def gate(self, kind: Gate, limit: float = 0.0) -> Callable[[Any, Any], Any]:
+        return lambda gates, values: _activate(kind, limit, gates, values)
+
+    def norm(self, norm: Norm | None, gain: float = 1.0) -> LinearLayer:
+        normalise, size = self._norm(norm), len(norm.weight) if norm else 1
+
+        def apply(x: Tensor, onto: Tensor | None = None) -> Tensor:
+            x = normalise(x.unflatten(1, (-1, size))).flatten(1)
+            x = x if onto is None else onto + x
+            return x if gain == 1 else x * gain
 
         return apply
 
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
-        shape, query_norm, key_norm = self.shape, self._norm(attention.query_norm), self._norm(attention.key_norm)
-        turning = Turning.of(shape.rotaries[attention.layer], self.device)
+        shape, pool = self.shape.attention_sizes(attention.is_sliding), self._pools[attention.is_sliding]
+        query_norm, key_norm, value_norm = map(
+            self._norm, (attention.query_norm, attention.key_norm, attention.value_norm)
+        )
+        layer, turning = self._on_device(attention), Turning.of(shape.rotaries[attention.layer], self.device)
 
         def apply(qkv: Tensor, batch: Batch) -> Tensor:
-            heads = qkv.unflatten(1, (-1, shape.head_dim))
-            queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
-            queries = query_norm(queries) * attention.scale
-            if batch.wants_queries:
-                batch.queries.append(queries.transpose(0, 1))
-            fresh = self.precision.encode(torch.stack([key_norm(keys), values], 2)).transpose(0, 1)
-            batch.fresh.append(fresh)
-            queries = queries.unflatten(1, (shape.kv_heads, -1))
-            parts = [
-                attend(attention, queries, fresh, self._pool, group, turning, self.precision) for group in batch.groups
-            ]
-            return torch.cat(parts)[batch.tokens[2]]
+            heads, view = qkv.unflatten(1, (-1, shape.head_dim)), batch.views[layer.is_sliding]
+            queries = query_norm(heads[:, : shape.heads]) * layer.scale
+            if layer.has_kv:
+                keys, values = heads[:, shape.heads :].chunk(2, 1)
+                entries = torch.stack([key_norm(keys), value_norm(values)], 2)
+                view.fresh.append(self.precision.encode(entries).transpose(0, 1))
+                if view.wants_queries:
+                    view.queries.append(queries.transpose(0, 1))
+            queries, fresh = queries.unflatten(1, (shape.kv_heads, -1)), view.fresh[layer.layer]
+            return view.unpadded(
+                [attend(layer, queries, fresh, pool, group, turning, self.precision) for group in view.groups]
+            )
+
+        return apply
+
+    def convolution(self, convolution: Convolution) -> Callable[[Any, Any], Any]:
+        channels, taps = convolution.weight.shape
+        return self._recurrent(convolve, self._on_device(convolution), (taps - 1, channels))
+
+    def delta_rule(self, rule: DeltaRule) -> Callable[[Any, Any, Any], Any]:
+        return self._recurrent(scan, self._on_device(rule), (rule.value_heads, rule.key_dim, rule.value_dim))
+
+    def _recurrent(self, run: Callable[..., Any], layer: object, size: tuple[int, ...]) -> Callable[..., Any]:
+        """Make a layer from a function of `recurrent.py`, whose state has this size for each session."""
+        first = self._reserve_state(math.prod(size))
+
+        def apply(*arguments: Any) -> Tensor:
+            (*inputs, batch), parts = arguments, []
+            for group in batch.groups:
+                state = group.inputs["recurrent"][:, first : first + math.prod(size)].unflatten(1, size)
+                outputs, after = run(layer, *(x[group.inputs["row"]] for x in inputs), state, group.inputs["kept"])
+                parts.append(outputs.flatten(0, 1))
+                group.states.append(after.flatten(2))
+            return batch.unpadded(parts)
 
         return apply
 
     def reader(self, forward: Callable[[Any], Any]) -> Callable[[Sequence[Chunk]], Floats]:
         def run(batch: Batch) -> Tensor:
-            batch.fresh, batch.queries = [], []
-            for group in batch.groups:
-                group.tallied = []
+            batch.clear_results()
             return forward(batch).float()
 
         graphs = Graphs(run, lambda step: self.capture(step) if self.capture else step)
@@ -105,7 +170,7 @@ class ReferenceBackend(Backend):
             count = sum(len(chunk.tokens) for chunk in chunks)
             graphed = self.capture is not None and count == len(chunks)
             batch = Batch.pad(chunks, self.device, in_buckets=graphed)
-            hidden = graphs.run(batch, self._pool.rows) if graphed else run(batch)
+            hidden = graphs.run(batch, [pool.rows for pool in self._pools]) if graphed else run(batch)
             batch.hand_back(chunks)
             return hidden[:count].cpu().numpy()
 
@@ -114,9 +179,15 @@ class ReferenceBackend(Backend):
     def projector(self, head: LinearLayer) -> Callable[[Floats], Floats]:
         return lambda hidden: head(torch.from_numpy(hidden).to(self.device, self._dtype)).float().cpu().numpy()
 
+    def _product_dtype(self, part: Part) -> torch.dtype:
+        """Quantised weights are never widened to float16, whose range is too small for some models' activations."""
+        if not self._has_narrow_products:
+            return self._dtype
+        return part.dtype if isinstance(part, Tensor) else torch.bfloat16
+
     def _product(self, part: Part) -> Callable[[Tensor], Tensor]:
-        dtype, inputs = self._product_dtype, part.shape[1]
-        prepare = round_inputs if self._rounds_inputs and isinstance(part, Quantised) else lambda x: x
+        dtype, inputs = self._product_dtype(part), part.shape[1]
+        prepare = round_inputs if self._rounds_inputs and not isinstance(part, Tensor) else lambda x: x.to(dtype)
         if isinstance(part, Tensor) or part.format is not INT8:
             held = as_floats(part, dtype).to(self.device)
             return lambda x: F.linear(prepare(x), held)
@@ -133,3 +204,31 @@ class ReferenceBackend(Backend):
             return lambda x: F.rms_norm(x, weight.shape, weight, eps)
         bias = norm.bias.to(self.device, self._dtype, copy=True)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def _on_device(self, layer: Layer) -> Layer:
+        """Copy a layer's own tensors to the device."""
+        values = {field.name: getattr(layer, field.name) for field in fields(layer)}
+        tensors: dict[str, Any] = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        for name, tensor in tensors.items():
+            tensors[name] = tensor.to(self.device, self._dtype, copy=True)
+        return replace(layer, **tensors)
+
+
+def _activate(activation: Activation, limit: float, x: Tensor, values: Tensor) -> Tensor:
+    """Apply an activation to x. Only a gate uses `values`."""
+    match activation:
+        case "swiglu":
+            return F.silu(x) * values
+        case "geglu":
+            return F.gelu(x, approximate="tanh") * values
+        case "glu":
+            return x.sigmoid() * values
+        case "bilinear":
+            return x * values
+        case "clamped_swiglu":
+            x = x.clamp(max=limit)
+            return x * (CLAMPED_SWIGLU_SLOPE * x).sigmoid() * (values.clamp(-limit, limit) + 1)
+        case "softcap":
+            return (x / limit).tanh() * limit
+        case "gelu":
+            return F.gelu(x, approximate="tanh")

@@ -28,11 +28,14 @@ class Group:
     | order, pages | [sessions, width], [sessions, the most pages] |
     | positions, biases (if any chunk has them) | [cache_heads, sessions, width + tokens] |
     | tally_weights (likewise) | [sessions, tokens, tallies] |
+    | recurrent (if the model has such layers) | [sessions, recurrent_floats] |
+    | kept: the tokens after which that state is wanted | [sessions, 1], or [sessions, tokens] with drafts |
     """
 
     chunks: list[Chunk]
     inputs: dict[str, Tensor]
     tallied: list[Tensor] = field(default_factory=list)  # each layer adds [sessions, tallies, kv_heads, columns]
+    states: list[Tensor] = field(default_factory=list)  # each recurrent layer adds [sessions, kept, its floats]
 
     @classmethod
     def pad(cls, members: list[tuple[int, Chunk]], in_buckets: bool, device: torch.device) -> Self:
@@ -62,7 +65,17 @@ class Group:
         if count := max(len(chunk.tallies.sums) if chunk.tallies else 0 for chunk in chunks):
             weights = [_tally_weights(chunk.tallies) if chunk.tallies else np.zeros((0, 0)) for chunk in chunks]
             inputs["tally_weights"] = _stack(weights, sessions, tokens, count)
-        return cls(chunks, {name: torch.from_numpy(table).to(device) for name, table in inputs.items()})
+        tensors = {}
+        if states := [chunk.recurrent for chunk in chunks if chunk.recurrent is not None]:
+            lasts = _stack([np.array([len(chunk.tokens) - 1]) for chunk in chunks], sessions, 1)
+            inputs["kept"] = np.minimum(np.arange(tokens), lasts) if any(each.has_drafts for each in chunks) else lasts
+            tensors["recurrent"] = torch.stack(states + states[:1] * (sessions - len(states)))
+        return cls(chunks, tensors | {name: torch.from_numpy(table).to(device) for name, table in inputs.items()})
+
+    def hand_back_states(self) -> None:
+        if self.states:
+            for chunk, after in zip(self.chunks, torch.cat(self.states, 2), strict=False):
+                chunk.recurrent_after = after
 
     def add_to_tallies(self) -> None:
         if not self.tallied:
@@ -81,6 +94,7 @@ class Batch:
     tokens: Tensor  # [token, its row in a learned position table, its row among the groups' padded rows; tokens]
     groups: list[Group]
     wants_queries: bool
+    sliding: "Batch | None" = None  # the same step, as the sliding layers see it
     # Each layer adds its part: [kv_heads, tokens, 2, row], and if they are wanted [heads, tokens, head_dim].
     fresh: list[Tensor] = field(default_factory=list)
     queries: list[Tensor] = field(default_factory=list)
@@ -101,7 +115,23 @@ class Batch:
                 steps, padded = np.arange(len(chunk.tokens)), before + member * group.inputs["row"].shape[1]
                 tokens[:, first + steps] = chunk.tokens, chunk.table_row + steps, padded + steps
             groups.append(group)
-        return cls(torch.from_numpy(tokens).to(device), groups, any(chunk.wants_queries for chunk in chunks))
+        views = [chunk.sliding for chunk in chunks if chunk.sliding]
+        sliding = cls.pad(views, device, in_buckets) if views else None
+        return cls(torch.from_numpy(tokens).to(device), groups, any(chunk.wants_queries for chunk in chunks), sliding)
+
+    @property
+    def views(self) -> list["Batch"]:
+        return [self, self.sliding] if self.sliding else [self]
+
+    def clear_results(self) -> None:
+        for view in self.views:
+            view.fresh, view.queries = [], []
+            for group in view.groups:
+                group.tallied, group.states = [], []
+
+    def unpadded(self, parts: list[Tensor]) -> Tensor:
+        """Turn the groups' results, each [sessions * tokens, width], into the step's rows."""
+        return torch.cat(parts)[self.tokens[2]]
 
     def hand_back(self, chunks: Sequence[Chunk]) -> None:
         """After the forward pass, give each chunk its results."""
@@ -114,6 +144,9 @@ class Batch:
                 chunk.queries = queries[:, :, rows].float()
         for group in self.groups:
             group.add_to_tallies()
+            group.hand_back_states()
+        if self.sliding:
+            self.sliding.hand_back([chunk.sliding for chunk in chunks if chunk.sliding])
 
 
 def _stack(tables: Sequence[NDArray[Any]], *size: int) -> NDArray[Any]:

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvkeep.backends.base import Backend, Integers, StoredRows
+from kvkeep.backends.base import Integers, StoredRows
+from kvkeep.backends.precision import Precision
 
 PAGE_SLOTS = 64
 
 
 class Pool:
-    """All K/V on a device, as `rows` [pages * page_slots, 2, row]. Freed pages are reused, and padding reads page 0."""
+    """K/V of one head size, as `rows` [pages * page_slots, 2, row]. Freed pages are reused; padding reads page 0."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, precision: Precision, head_dim: int, device: torch.device) -> None:
         self.page_slots = PAGE_SLOTS
-        size = self.page_slots, 2, backend.row_length
-        self.rows = torch.zeros(size, dtype=backend.precision.kv, device=backend.device)
+        size = self.page_slots, 2, precision.row_length(head_dim)
+        self.rows = torch.zeros(size, dtype=precision.kv, device=device)
         self.lock = threading.Lock()  # growing replaces `rows`, and a write meanwhile would be lost
         self.free: deque[int] = deque()
 

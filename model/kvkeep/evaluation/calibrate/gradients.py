@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvkeep.backends.layers import Attention, Weights
+from kvkeep.backends.layers import Attention
 from kvkeep.backends.matrices import as_floats, take_rows
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.attention import Turning, rotate
 from kvkeep.backends.reference.backend import ReferenceBackend
-from kvkeep.models.decoder import DecoderBlock
+from kvkeep.models.blocks import Weights
+from kvkeep.models.decoder import Step, build_block
 
 LOGIT_ROWS = 256
 
@@ -34,7 +35,7 @@ class TracingBackend(ReferenceBackend):
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
         super().__init__(weights.shape, Precision(torch.float32, torch.float32), device, None)
-        self._dtype = self._product_dtype = torch.float32
+        self._dtype, self._has_narrow_products = torch.float32, False
         self._rounds_inputs = False  # rounding has no gradient
 
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
@@ -76,11 +77,11 @@ class Tracer:
         x = x if weights.position_table is None else x + weights.position_table[: len(tokens)]
         inputs = [x.to(backend.device)]
         for block in self._blocks:
-            inputs.append(DecoderBlock(block, backend)(inputs[-1], positions))
+            inputs.append(build_block(block, backend)(inputs[-1], Step(positions)))
         gradient = self._final_gradient(inputs.pop(), start)
         for layer, block in reversed(list(enumerate(self._blocks))):
             x = inputs.pop().requires_grad_()
-            result = DecoderBlock(block, backend)(x, positions)
+            result = build_block(block, backend)(x, Step(positions))
             gradient, of_outputs = torch.autograd.grad(result, [x, backend.trace.outputs], gradient)
             yield layer, Trace(*(tensor.detach() for tensor in backend.trace)), of_outputs
 

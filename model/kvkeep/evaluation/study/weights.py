@@ -31,6 +31,9 @@ def _size(part: Part) -> tuple[int, int]:
 def _tensors(part: object) -> Iterator[Part]:
     if isinstance(part, Tensor | Quantised | Stack):
         yield from parts_of(part)
+    elif isinstance(part, tuple):
+        for each in part:
+            yield from _tensors(each)
     elif is_dataclass(part):
         for field in fields(part):
             yield from _tensors(getattr(part, field.name))

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvkeep.backends.layers import Block, Linear
+from kvkeep.backends.layers import Linear
 from kvkeep.backends.matrices import as_floats
 from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
-from kvkeep.models.llama import read_llama
+from kvkeep.models.blocks import Block, Mlp, SelfAttention
+from kvkeep.models.families.llama import read_llama
 from kvkeep.models.tensors import Tensors, read_json
 
 
@@ -63,10 +64,11 @@ def _norm(linear: Linear) -> Tensor:
 
 def _block_tensors(block: Block, shape: Shape) -> dict[str, Tensor]:
     """Our rotary pairs are adjacent, as GGUF's are."""
-    qkv, out, up, down = (
-        as_floats(each.weight, torch.float16) for each in (block.qkv, block.out, block.up, block.down)
-    )
+    attention, mlp = block
+    assert isinstance(attention, SelfAttention) and isinstance(mlp, Mlp)
+    linears = attention.qkv, attention.out, mlp.up, mlp.down
+    qkv, out, up, down = (as_floats(each.weight, torch.float16) for each in linears)
     projections = qkv.split([heads * shape.head_dim for heads in (shape.heads, *[shape.kv_heads] * 2)])
     names = "attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up", "attn_output", "ffn_down", "attn_norm", "ffn_norm"
-    found = *projections, *up.chunk(2), out, down, _norm(block.qkv), _norm(block.up)
+    found = *projections, *up.chunk(2), out, down, _norm(attention.qkv), _norm(mlp.up)
     return dict(zip(names, found, strict=True))

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kvkeep.backends.layers import Attention, Block, Linear, Norm, Weights
+from kvkeep.backends.layers import Attention, Linear, Norm
 from kvkeep.backends.shape import Rotary, Shape
 from kvkeep.errors import ModelError
+from kvkeep.models.blocks import Block, Mlp, SelfAttention, Weights
 from kvkeep.models.tensors import TensorSource, optional
 
 
@@ -37,13 +38,10 @@ def read_gpt2(config: dict[str, Any], tensors: TensorSource) -> Weights:
         scale = head_dim**-0.5 if config.get("scale_attn_weights", True) else 1.0
         if config.get("scale_attn_by_inverse_layer_idx"):
             scale /= layer + 1
-        return Block(
-            qkv=linear(f"{at}.attn.c_attn", norm=norm(f"{at}.ln_1")),
-            attention=Attention(layer, scale),
-            out=linear(f"{at}.attn.c_proj"),
-            up=linear(f"{at}.mlp.c_fc", norm=norm(f"{at}.ln_2"), activation="gelu"),
-            down=linear(f"{at}.mlp.c_proj"),
-        )
+        qkv = linear(f"{at}.attn.c_attn", norm=norm(f"{at}.ln_1"))
+        up = linear(f"{at}.mlp.c_fc", norm=norm(f"{at}.ln_2"), activation="gelu")
+        attention = SelfAttention(qkv, Attention(layer, scale), linear(f"{at}.attn.c_proj"))
+        return attention, Mlp(up, linear(f"{at}.mlp.c_proj"))
 
     embedding = tensors["wte.weight"]
     unembedding = embedding if config.get("tie_word_embeddings", True) else tensors["lm_head.weight"]

@@ -1,0 +1,110 @@
+"""Describes a step's chunks to the attention kernels."""
+
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvkeep.backends.base import Chunk
+from kvkeep.backends.cpu import attention
+from kvkeep.backends.cpu.buffers import Buffer, RotationTables
+from kvkeep.backends.cpu.records import CHUNK, TABLES, Fields
+from kvkeep.backends.cpu.tiles import PANEL
+from kvkeep.backends.host import HostSlab, numpy_type
+from kvkeep.backends.precision import Precision
+from kvkeep.backends.shape import Shape
+
+SPAN_LINES = 96  # queries that share one transposition of the keys
+CHUNK_LAYOUT = struct.Struct(f"{CHUNK.itemsize // 8 - 1}qf4x")
+
+
+class AttentionTables:
+    """The tables and buffers of one kind of attention layer: the growing ones, or the sliding ones."""
+
+    def __init__(self, shape: Shape, precision: Precision, kv_kind: int) -> None:
+        self.shape, self._kv, self._row_length = shape, numpy_type(precision.kv), precision.row_length(shape.head_dim)
+        self._fresh, self._queries, self._plain_queries = Buffer(), Buffer(), Buffer()
+        self.rotations, self.fields = RotationTables(shape), Fields(TABLES)
+        self.fields.set(heads=shape.heads, kv_heads=shape.kv_heads, head_dim=shape.head_dim)
+        self.fields.set(kv_kind=kv_kind, row_bytes=self._row_length * self._kv.itemsize)
+
+    def describe(self, chunks: Sequence[Chunk], count: int) -> int:
+        """Fill the tables, and tell each chunk where its results will be. Returns the scratch that a thread needs.
+
+        This is mostly plain Python. The weights have just pushed all else out of the CPU's caches, which makes the
+        first call of each numpy function slow.
+        """
+        shape, group = self.shape, self.shape.heads // self.shape.kv_heads
+        span_rows = max(1, SPAN_LINES // group)
+        fresh = self._array(self._fresh, self._kv, shape.cache_heads, count, 2, self._row_length)
+        plain_queries = None
+        if any(chunk.wants_queries for chunk in chunks):
+            size = shape.layers, shape.heads, count, shape.head_dim
+            plain_queries = torch.from_numpy(self._array(self._plain_queries, np.dtype(np.float32), *size))
+        rows, spans, records, first, most_columns, most_positions = array("q"), array("q"), bytearray(), 0, 0, 0
+        for index, chunk in enumerate(chunks):
+            length, end = len(chunk.tokens), first + len(chunk.tokens)
+            tally_counts = chunk.tallies.counts.tolist() if chunk.tallies else [0] * length
+            for row in zip(chunk.window_starts.tolist(), chunk.pin_ends.tolist(), tally_counts, strict=True):
+                rows.extend((index, *row))  # in the order of `records.ROW`
+            records += _chunk_record(chunk, first)
+            # A tally is summed in stream order, so one thread must take all of the chunk's tokens.
+            task_rows = count if chunk.tallies else span_rows
+            for begin in range(first, end, task_rows):
+                spans.extend((begin, min(begin + task_rows, end)))
+            chunk.fresh = fresh[:, first:end]
+            if plain_queries is not None:
+                chunk.queries = plain_queries[:, :, first:end]
+            # A column is listed twice if it is in the first token's window and among the last token's pins.
+            twice = max(0, chunk.pin_ends.item(length - 1) - chunk.window_starts.item(0))
+            most_columns = max(most_columns, len(chunk.order) + length + twice)
+            first, most_positions = end, max(most_positions, _rotations_needed(chunk))
+        self._tables = tables = rows, array("q", records), spans
+        columns = most_columns + 4 * PANEL
+        score_stride = 4 * (columns - columns % PANEL) + 64  # the odd 64 bytes keep lines from sharing cache sets
+        query_bytes = 4 * count * shape.heads * shape.head_dim
+        queries = self._queries.fit(2 * query_bytes)
+        self.fields.set(rows=rows.buffer_info()[0], chunks=tables[1].buffer_info()[0], spans=spans.buffer_info()[0])
+        self.fields.set(span_count=len(spans) // 2, span_rows=span_rows, score_stride=score_stride)
+        self.rotations.fit(most_positions)
+        self.fields.set(rotations=self.rotations.address, rotary_bytes=self.rotations.table_bytes)
+        self.fields.set(queries=queries, pin_queries=queries + query_bytes)
+        self.fields.set(
+            fresh=self._fresh.address, plain_queries=0 if plain_queries is None else self._plain_queries.address
+        )
+        self.fields.set(row_count=count)
+        return attention.scratch_bytes(shape.head_dim, min(count, span_rows) * group, score_stride)
+
+    def _array(self, buffer: Buffer, dtype: np.dtype[Any], *size: int) -> NDArray[Any]:
+        buffer.fit(math.prod(size) * dtype.itemsize)
+        return np.ndarray(size, dtype, buffer.bytes.data)
+
+
+def _rotations_needed(chunk: Chunk) -> int:
+    """One more than the highest rotary position, which is that of the chunk's last token."""
+    if chunk.positions is None:
+        return chunk.position_offset + len(chunk.order) + len(chunk.tokens)
+    return chunk.positions.item(chunk.head_starts.item(0) + chunk.held.item(0) + len(chunk.tokens) - 1) + 1
+
+
+def _chunk_record(chunk: Chunk, first_row: int) -> bytes:
+    """The chunk's fields, in the order of `records.CHUNK`."""
+    tallies: tuple[float, ...] = 0, 0, 0, 1.0
+    if own := chunk.tallies:
+        tallies = own.sums.ctypes.data, own.head_starts.ctypes.data, own.sums.shape[-1], own.decay
+    return CHUNK_LAYOUT.pack(
+        cast(HostSlab, chunk.slab).address,
+        first_row,
+        chunk.head_starts.ctypes.data,
+        chunk.held.ctypes.data,
+        chunk.order.ctypes.data,
+        chunk.position_offset,
+        0 if chunk.positions is None else chunk.positions.ctypes.data,
+        0 if chunk.biases is None else chunk.biases.ctypes.data,
+        *tallies,
+    )
