@@ -14,7 +14,9 @@ from kvkeep.defaults import DEFAULT_MODEL
 from kvkeep.errors import InputError
 from kvkeep_server.options import Device, ModelName, Threads
 
-Measure = enum.StrEnum("Measure", "stream batch prompt deep flat scored speculation http gaps memory start quality")
+Measure = enum.StrEnum(
+    "Measure", "stream batch prompt long deep flat scored speculation http gaps memory start quality"
+)
 Peer = enum.StrEnum("Peer", {"llama": "llama.cpp", "transformers": "transformers", "none": "none"})
 
 

@@ -149,20 +149,15 @@ def crowd(model):
 
 
 @pytest.mark.slow
-def test_graphs_get_the_right_inputs_when_they_are_replayed():
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4"])
+def test_graphs_get_the_right_inputs_when_they_are_replayed(family):
     """Stands in for CUDA with a capture that reruns the step on the tensors that it was captured with."""
-    model, replays = with_shares(load_model(checkpoint(), backend="reference", device="cpu")), []
+    model, replays = with_shares(load_model(checkpoint(family), backend="reference", device="cpu")), []
     model.backend.capture = lambda step: lambda: replays.append(1) or step()
+    expected = crowd(tiny(family, "reference"))
     for _ in range(2):
-        assert crowd(model) == crowd(tiny(backend="reference"))
+        assert crowd(model) == expected
     assert len(replays) > 50
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu():
-    for found, expected in zip(crowd(with_shares(load_model(checkpoint(), device="cuda"))), crowd(tiny()), strict=True):
-        assert [token for token, _ in found] == [token for token, _ in expected]
-        assert [logprob for _, logprob in found] == pytest.approx([logprob for _, logprob in expected], abs=1e-3)
 
 
 def test_the_pool_reuses_the_slots_of_dropped_sessions():

@@ -22,7 +22,8 @@ _SILENCE = llama.llama_log_callback(lambda level, text, data: None)
 def contestants(model: Model, file: Path | None, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
     """Load llama.cpp with the GGUF file, or else with the model as F16 and as Q8_0.
 
-    Each runs with flash attention off and on, since which is fastest depends on the CPU and the measure.
+    Each runs with flash attention off and on, and with its quantised weights repacked for the CPU and as they are.
+    Which is fastest depends on the CPU and the measure.
     """
     llama.llama_log_set(_SILENCE, None)
     llama.llama_backend_init()
@@ -34,10 +35,14 @@ def contestants(model: Model, file: Path | None, threads: int, scratch: Path) ->
         llama.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(quantising))
     found = {}
     for name, path in paths.items():
-        if not (weights := llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())):
-            raise ModelError(f"llama.cpp could not load this model as {name}; leave that peer out", "peer")
-        for flash in (False, True):
-            found[f"llama.cpp {name}{', flash' * flash}"] = LlamaCpp(weights, model.shape.vocabulary, threads, flash)
+        for repack in (False,) if name == "F16" else (True, False):
+            options = llama.llama_model_default_params()
+            options.use_extra_bufts = repack
+            if not (weights := llama.llama_model_load_from_file(bytes(path), options)):
+                raise ModelError(f"llama.cpp could not load this model as {name}; leave that peer out", "peer")
+            for flash in (False, True):
+                label = f"llama.cpp {name}{', repacked' * repack}{', flash' * flash}"
+                found[label] = LlamaCpp(weights, model.shape.vocabulary, threads, flash)
     return found
 
 
@@ -77,10 +82,12 @@ class LlamaCpp:
     def decoding(self, prompts: Sequence[list[int]], count: int) -> Trial:
         start, context = len(prompts[0]), self._context(len(prompts), len(prompts[0]) + count)
         firsts = [int(self._read(context, prompt, stream)[-1].argmax()) for stream, prompt in enumerate(prompts)]
+        # Each trial restores the whole state, since a recurrent model's cannot be cut back.
+        state = (ctypes.c_uint8 * llama.llama_state_get_size(context))()
+        size = llama.llama_state_get_data(context, state, len(state))
 
         def trial() -> float:
-            for stream in range(len(prompts)):
-                llama.llama_memory_seq_rm(llama.llama_get_memory(context), stream, start, -1)
+            llama.llama_state_set_data(context, state, size)
             tokens, began = firsts, time.perf_counter()
             for position in range(start, start + count):
                 rows = [(token, position, stream) for stream, token in enumerate(tokens)]

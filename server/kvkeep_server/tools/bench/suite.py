@@ -25,6 +25,7 @@ from kvkeep_server.tools.bench.own import Own
 from kvkeep_server.tools.bench.served import served
 from kvkeep_server.tools.bench.tasks import TASKS
 
+LONG_TOKENS = 6000
 SINK = "sink:first=4,window=252"
 SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random", "fade")
 PEER_MODULES = {"llama.cpp": "llama_peer", "transformers": "transformers_peer"}
@@ -101,36 +102,43 @@ class Suite:
     ) -> dict[str, Trial]:
         return {name: make(contestant) for name, contestant in contestants.items() if word in name}
 
+    def _against_peers(self, name: str, make: Callable[[Contestant], Trial], **limits: int) -> Iterator[Row]:
+        """Compare with llama.cpp's best on quantised weights, and with transformers on the weights as they are."""
+        if self._llamas or not self._transformers:
+            yield Row(name, make(Own(self.narrow)), self._rivals(self._llamas, "", make), **limits)  # type: ignore[arg-type]
+        if self._transformers:
+            yield Row(f"{name}, lossless weights", make(Own(self.plain)), self._rivals(self._transformers, "", make))
+
     def stream(self) -> Iterator[Row]:
         def decoding(contestant: Contestant) -> Trial:
             return contestant.decoding([self._tokens(16)], 64)
 
-        ours = decoding(Own(self.narrow))
-        rivals = self._rivals(self._llamas, self._peer_type, decoding)
-        yield Row("one stream", ours, rivals, weight_bytes=_weight_bytes(self.narrow))
-        if not self._file:
-            name, plain = "one stream, lossless weights", decoding(Own(self.plain))
-            yield Row(name, plain, self._rivals(self._llamas, "F16", decoding), weight_bytes=_weight_bytes(self.plain))
-            if self._transformers:
-                yield Row(name, plain, self._rivals(self._transformers, "", decoding))
+        yield from self._against_peers("one stream", decoding, weight_bytes=self.narrow.decoder.bytes_read)
+        if rivals := self._rivals(self._llamas, "F16", decoding):
+            name, size = "one stream, lossless weights", self.plain.decoder.bytes_read
+            yield Row(name, decoding(Own(self.plain)), rivals, weight_bytes=size)
         sampled = decoding(Own(self.narrow, sampling=Sampling(temperature=0.8, top_p=0.95)))
-        yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": ours})
+        yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": decoding(Own(self.narrow))})
 
     def batch(self) -> Iterator[Row]:
         def decoding(contestant: Contestant) -> Trial:
             return contestant.decoding([self._tokens(16, seed) for seed in range(16)], 24)
 
         products = self.narrow.decoder.block_products + self.narrow.shape.vocabulary * self.narrow.shape.width
-        rivals = self._rivals(self._llamas or self._transformers, "", decoding)
-        yield Row("16 streams, in total", decoding(Own(self.narrow)), rivals, products=products)
+        yield from self._against_peers("16 streams, in total", decoding, products=products)
 
     def prompt(self) -> Iterator[Row]:
-        def reading(contestant: Contestant) -> Trial:
-            return contestant.reading(self._tokens(512))
+        tokens, products = self._tokens(512), self.narrow.decoder.block_products
+        yield from self._against_peers(
+            "reading a 512-token prompt", lambda each: each.reading(tokens), products=products
+        )
 
-        rivals = self._rivals(self._llamas or self._transformers, "", reading)
-        yield Row(
-            "reading a 512-token prompt", reading(Own(self.narrow)), rivals, products=self.narrow.decoder.block_products
+    def long(self) -> Iterator[Row]:
+        """Measure a cache that keeps a whole long text, as `auto` does while the text fits."""
+        tokens = self._tokens(min(LONG_TOKENS, self.plain.shape.context - 64))
+        yield from self._against_peers(f"reading {len(tokens):,} tokens", lambda each: each.reading(tokens))
+        yield from self._against_peers(
+            f"one stream, with all {len(tokens):,} kept", lambda each: each.decoding([tokens], 32)
         )
 
     def _sink_at(self, depth: int) -> Trial:
@@ -251,10 +259,6 @@ class Suite:
 def _divergence_from(original: Contestant, tokens: list[int]) -> Callable[[Contestant], Trial]:
     exact = original.logits(tokens)
     return lambda contestant: known(_mean_kl(exact, contestant.logits(tokens)))
-
-
-def _weight_bytes(model: Model) -> int:
-    return getattr(getattr(model.backend, "arena", None), "used", 0)
 
 
 def _mean_kl(exact: Floats, other: Floats) -> float:
