@@ -8,32 +8,79 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
 from kvkeep.errors import ModelError
+from kvkeep.models.gguf.shards import shards
 from kvkeep.models.tensors import INDEX, WEIGHTS, weight_files
 
 OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX, "special_tokens_map.json")
-REPOSITORY_AND_TYPE = re.compile(r"([\w.-]+/[\w.-]+):([\w.-]+)")
+# Ollama's names begin with the hub's host, and may then leave out the type.
+GGUF_NAME = re.compile(
+    r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>[\w.-]+/[\w.-]+)(?::(?P<wanted>.*))?"
+)
+USUAL_TYPES = ("Q4_K_M", "Q8_0")
+# GGUF files that lie beside a model's: its vision part, its importance matrix, and its draft models.
+SIDE_FILE = re.compile(r"mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
 
 
 def find_gguf(name: str) -> Path | None:
-    """The file `name`, or the hub's file for OWNER/REPO:TYPE. None if the name is neither."""
+    """Return the file `name`, or download the hub's file for OWNER/REPO:TYPE. Return None if the name is neither."""
     path = Path(name).expanduser()
-    if path.is_file() or (name.endswith(".gguf") and ":" not in name and not path.is_dir()):
-        return path
-    if path.is_dir() or not (found := REPOSITORY_AND_TYPE.fullmatch(name)):
-        return None
-    repository, kind = found.groups()
-    any_case = "".join(f"[{each.lower()}{each.upper()}]" for each in kind)
-    patterns = [kind] if kind.endswith(".gguf") else [f"*[-._]{any_case}.gguf", f"*[-._]{any_case}-?????-of-?????.gguf"]
+    if path.exists():
+        return None if path.is_dir() else path
+    found = GGUF_NAME.fullmatch(name)
+    if found and (found["host"] or found["wanted"] is not None):
+        return _fetch_gguf(found["repository"], "" if found["wanted"] in (None, "latest") else found["wanted"])
+    return path if name.endswith(".gguf") else None
+
+
+def _fetch_gguf(repository: str, wanted: str) -> Path:
+    """Download every part of the chosen file, and return the first. Without the hub, choose among the cached files."""
+    outage = None
     try:
-        folder = Path(
-            huggingface_hub.snapshot_download(repository, allow_patterns=patterns, ignore_patterns="*mmproj*")
-        )
+        files = huggingface_hub.list_repo_files(repository)
     except Exception as error:
-        raise _failure(f"the hub did not give {repository}", error, "check the name and the network") from error
-    files = sorted(file for pattern in patterns for file in folder.rglob(pattern) if "mmproj" not in file.name)
-    if not files:
-        raise ModelError(f"{repository} has no GGUF file of the type {kind}; look up its files' names on the hub")
-    return min(files, key=lambda file: len(file.name))
+        files, outage = _cached_files(repository), error
+    if not (chosen := _choose_gguf(files, wanted)):
+        if not outage:
+            models = ", ".join(filter(_is_model, files))
+            choices = f"it has {models}" if models else f"for its safetensors weights, name it as {repository}"
+            raise ModelError(f"{repository} has no GGUF file for {wanted or 'a model'}; {choices}")
+        if not wanted.endswith(".gguf"):
+            remedy = "check the name and the network, or give the file's whole name in place of its type"
+            raise _failure(f"the hub did not list the files of {repository}", outage, remedy) from outage
+        chosen = wanted
+    first, *others = (part.as_posix() for part in shards(Path(chosen)))
+    path = _download(repository, first, None)
+    for part in others:
+        _download(repository, part, commit=path.parents[first.count("/")].name)
+    return path
+
+
+def _cached_files(repository: str) -> list[str]:
+    try:
+        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return []
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf"))
+
+
+def _choose_gguf(files: list[str], wanted: str) -> str | None:
+    """Return the file that a name or a type stands for.
+
+    A type is chosen as in llama.cpp: the first model in the listing that has the type as a whole word in its path.
+    """
+    if wanted.endswith(".gguf"):
+        return wanted if wanted in files else next((file for file in files if file.endswith(f"/{wanted}")), None)
+    patterns = [rf"(^|[-./]){re.escape(kind)}[.-]" for kind in ([wanted] if wanted else USUAL_TYPES)]
+    # The last resort is a name such as model_q4_0.gguf or, if no type was asked for, any model.
+    patterns.append(rf"_{re.escape(wanted)}[.-]" if wanted else "")
+    models = list(filter(_is_model, files))
+    return next((file for pattern in patterns for file in models if re.search(pattern, file, re.IGNORECASE)), None)
+
+
+def _is_model(file: str) -> bool:
+    """Return True for a GGUF file that holds a model, or the first part of one."""
+    path = Path(file)
+    return path.suffix == ".gguf" and not SIDE_FILE.search(path.name) and shards(path)[0] == path
 
 
 def fetch_config(name: str) -> Path:

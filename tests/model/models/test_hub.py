@@ -1,7 +1,8 @@
-"""Downloading, from a hub of the test's own on loopback. Like some mirrors, it serves files and lists nothing."""
+"""Downloading, from a hub of the test's own on loopback. Like some mirrors, it lists only if it is told to."""
 
 import functools
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,12 +11,14 @@ import huggingface_hub
 import pytest
 
 from kvkeep.errors import ModelError
+from kvkeep.models.gguf.shards import shards
 from kvkeep.models.hub import find_gguf
 from kvkeep.models.load import load_model
 from tiny import make_checkpoint
 
 COMMIT = "c0" * 20
 FAULTS = {}  # for a file's name: the status and error code of its next answers
+LISTING = []  # the files that the hub lists. While it is empty, a listing is a 404.
 
 
 @pytest.fixture
@@ -25,10 +28,15 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            place, _, name = self.path.rpartition("/")
-            asked.append(name)
-            found = place in ("/org/model/resolve/main", f"/org/model/resolve/{COMMIT}") and (folder / name).exists()
-            data = (folder / name).read_bytes() if found else b""
+            repository, _, rest = self.path.partition("/resolve/")
+            revision, _, name = rest.partition("/")
+            if self.path.startswith("/api/models/org/model/tree/main"):
+                found = bool(LISTING)
+                data = json.dumps([{"type": "file", "path": each, "size": 1, "oid": "0"} for each in LISTING]).encode()
+            else:
+                asked.append(name)
+                found = repository == "/org/model" and revision in ("main", COMMIT) and (folder / name).is_file()
+                data = (folder / name).read_bytes() if found else b""
             status, code = FAULTS[name].pop() if FAULTS.get(name) else (200 if found else 404, "")
             self.send_response(status)
             self.send_header("X-Error-Code", code)
@@ -44,10 +52,12 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         here = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path / "cache", "token": False}
-        monkeypatch.setattr(
-            huggingface_hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **here)
-        )
+        for name in ("hf_hub_download", "snapshot_download"):
+            monkeypatch.setattr(huggingface_hub, name, functools.partial(getattr(huggingface_hub, name), **here))
+        api = huggingface_hub.HfApi(endpoint=here["endpoint"], token=False)
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", api.list_repo_files)
         yield folder, asked
+        LISTING.clear()
         server.shutdown()
 
 
@@ -102,23 +112,80 @@ def test_a_gated_model_names_its_licence_and_the_token(hub):
         load_model("org/model")
 
 
-def test_a_gguf_file_is_chosen_by_its_type(tmp_path, monkeypatch):
-    names = [
-        "M-Q4_K_M.gguf",
-        "M-IQ4_K_M.gguf",
-        "M-Q4_K_M_XL.gguf",
-        "mmproj-Q4_K_M.gguf",
-        "Q8_0/M.q8_0-00001-of-00002.gguf",
-    ]
+def publish(folder, names):
+    """Serve and list files that each hold their own name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    LISTING[:] = names
 
-    def download(repository, **patterns):
-        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).touch()
-        return tmp_path
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert [find_gguf("org/model:q4_k_m")] == list(tmp_path.iterdir()) == [tmp_path / names[0]]
-    assert find_gguf("org/model:Q8_0") == tmp_path / names[-1]
-    with pytest.raises(ModelError, match="no GGUF file of the type Q2_K"):
-        find_gguf("org/model:Q2_K")
+SPLIT = ["Q8_0/M.q8_0-00001-of-00002.gguf", "Q8_0/M.q8_0-00002-of-00002.gguf"]
+SIDE_FILES = ["M-Q4_K_M.imatrix.gguf", "dflash-M-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "mtp-Q4_K_M.gguf"]
+PUBLISHED = [
+    *reversed(SPLIT),
+    *SIDE_FILES,
+    *("M-BF16.gguf", "M-F16.gguf", "M-IQ4_K_M.gguf", "M-Q4_K_M_XL.gguf", "Long-Name-Q4_K_M-imat.gguf"),
+    *("M-UD-Q4_K_XL.gguf", "m_q4_0.gguf", "Q6_K/model.gguf", "README.md"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("org/model:q4_k_m", ["Long-Name-Q4_K_M-imat.gguf"]),
+        ("org/model:F16", ["M-F16.gguf"]),
+        ("org/model:UD-Q4_K_XL", ["M-UD-Q4_K_XL.gguf"]),
+        ("org/model:Q4_K_XL", ["M-UD-Q4_K_XL.gguf"]),
+        ("org/model:Q4_0", ["m_q4_0.gguf"]),
+        ("org/model:Q8_0", SPLIT),
+        (f"org/model:{SPLIT[0]}", SPLIT),
+        ("org/model:M.q8_0-00002-of-00002.gguf", SPLIT),
+        ("org/model:model.gguf", ["Q6_K/model.gguf"]),
+        ("hf.co/org/model:F16", ["M-F16.gguf"]),
+        ("https://huggingface.co/org/model:M-F16.gguf", ["M-F16.gguf"]),
+        ("hf.co/org/model", ["Long-Name-Q4_K_M-imat.gguf"]),
+        ("hf.co/org/model:latest", ["Long-Name-Q4_K_M-imat.gguf"]),
+        ("org/model:", ["Long-Name-Q4_K_M-imat.gguf"]),
+    ],
+)
+def test_a_gguf_name_downloads_one_model_with_all_its_parts(name, files, hub):
+    folder, asked = hub
+    publish(folder, PUBLISHED)
+    assert [part.read_text() for part in shards(find_gguf(name))] == files
+    assert set(asked) == set(files)
+
+
+def test_without_a_type_or_q4_k_m_the_choice_is_q8_0_and_then_the_first_model(hub):
+    publish(hub[0], ["M-F16.gguf", *SPLIT])
+    assert find_gguf("hf.co/org/model").read_text() == SPLIT[0]
+    publish(hub[0], [*SIDE_FILES, "M-F16.gguf", "M-Q2_K.gguf"])
+    assert find_gguf("hf.co/org/model").read_text() == "M-F16.gguf"
+
+
+def test_a_type_that_the_repository_lacks_is_answered_with_its_models(hub):
+    publish(hub[0], [*SIDE_FILES, "M-F16.gguf", *SPLIT])
+    with pytest.raises(ModelError, match=f"no GGUF file for Q4_K_M; it has M-F16.gguf, {SPLIT[0]}$"):
+        find_gguf("org/model:Q4_K_M")
+    publish(hub[0], ["config.json"])
+    with pytest.raises(ModelError, match="for its safetensors weights, name it as org/model"):
+        find_gguf("hf.co/org/model")
+    assert hub[1] == []
+
+
+def test_without_a_listing_a_gguf_file_is_found_by_its_name_or_in_the_cache(hub):
+    publish(hub[0], SPLIT)
+    LISTING.clear()
+    with pytest.raises(ModelError, match=r"did not list the files of org/model .*give the file's whole name"):
+        find_gguf("org/model:Q8_0")
+    first = find_gguf(f"org/model:{SPLIT[1]}")
+    assert [part.read_text() for part in shards(first)] == SPLIT
+    assert find_gguf("org/model:Q8_0") == first
+
+
+def test_a_local_path_is_never_looked_up_on_the_hub(hub, monkeypatch):
+    publish(hub[0], ["org/model:Q8_0"])
+    monkeypatch.chdir(hub[0])
+    assert find_gguf("org/model:Q8_0") == Path("org/model:Q8_0")
+    assert find_gguf("org/absent.gguf") == Path("org/absent.gguf")
+    assert find_gguf("org") is None and find_gguf("org/model") is None and hub[1] == []
