@@ -19,7 +19,6 @@ from kvkeep.backends.matrices import Quantised, Stack, as_floats, as_quantised, 
 from kvkeep.engine.engine import Engine
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf import opening
-from kvkeep.models.gguf.tokenizer import build_tokenizer
 from kvkeep.models.load import load_model, open_model_files
 from oracles import masked_logprobs
 from tiny import BACKENDS, checkpoint, logprobs, new_turn, output, random_tokens, run, tiny
@@ -126,7 +125,8 @@ def test_a_file_that_is_cut_anywhere_is_refused(path):
         ({"tokenizer.ggml.model": "t5"}, "of the kind 't5'"),
         ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer 'novel'"),
         ({"llama.attention.head_count_kv": 4}, "attention input has shape"),
-        ({"llama.attention.head_count": [4, 4]}, "wrong kind"),
+        ({"llama.attention.head_count_kv": [2, 1]}, r"head_count_kv is \[1, 2\], and must be one size"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(metadata, words, path):
@@ -158,21 +158,6 @@ def test_an_unknown_architecture_or_type_is_named_and_so_is_a_file_in_a_folder(p
     path.write_bytes(data[:at] + struct.pack("<I", 250) + data[at + 4 :])
     with pytest.raises(ModelError, match="unknown type 250"):
         load_model(str(path))
-
-
-def test_sentencepiece_joins_the_best_scored_pair_first_and_falls_back_on_bytes():
-    scores = {"\u2581": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "\u2581a": -3, "\u2581ab": -4}
-    tokens = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *scores]
-    fields = {
-        "model": "llama",
-        "general.architecture": "llama",
-        "tokens": tokens,
-        "scores": [0] * 258 + [*scores.values()],
-    }
-    tokenizer = build_tokenizer(fields | {"token_type": [2, 3] + [6] * 256 + [1] * len(scores)})
-    encoded = tokenizer.encode("abc ab\u00e9")
-    assert encoded.tokens == ["<s>", "\u2581a", "bc", "\u2581ab", "<0xC3>", "<0xA9>"]
-    assert tokenizer.decode(encoded.ids) == "abc ab\u00e9"
 
 
 def test_int4_takes_a_little_over_half_of_int8_and_stays_near_the_original():

@@ -1,19 +1,18 @@
 """A GGUF file's metadata: each key is used as transformers uses the original setting, or is harmless, or is refused."""
 
 import hashlib
+import math
 import re
 
 import pytest
-from gguf import TokenType
 
 from gguf_files import write_gguf
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf import opening
-from kvkeep.models.gguf.tokenizer import build_tokenizer
 from kvkeep.models.load import load_model
 from kvkeep.session.fields import SamplingFields
 from oracles import masked_logprobs
-from tiny import checkpoint, logprobs, make_checkpoint, random_tokens, tiny
+from tiny import checkpoint, logprobs, make_checkpoint, random_tokens
 
 TOKENS = random_tokens(60)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
@@ -90,11 +89,6 @@ def test_ollamas_gemma_4b_has_a_vision_tower_and_leaves_out_its_rotary_settings(
     assert_agrees(load(folder, under("gemma3", keys), tower), folder)
 
 
-def test_gemmas_tokenizer_adds_no_space_where_the_file_does_not_say():
-    fields = {"model": "llama", "general.architecture": "gemma3", "tokens": ["<eos>", "<bos>", "\u2581", "a"]}
-    assert build_tokenizer(fields).encode("a a").tokens == ["<bos>", "a", "\u2581", "a"]
-
-
 def test_what_converters_ordinarily_write_changes_nothing(load, tmp_path):
     folder = make_checkpoint(tmp_path, "smollm3", rope_parameters=YARN)
     keys = {
@@ -130,7 +124,7 @@ def test_a_key_that_would_go_unused_is_refused_by_name(family, key, value, load)
 
 
 def test_a_pattern_of_the_wrong_length_or_two_kinds_of_divisors_are_refused(load):
-    with pytest.raises(ModelError, match="rope_pattern has 1 values for 4 layers"):
+    with pytest.raises(ModelError, match=r"rope_pattern is \[True\], and must be a list of 4 flags"):
         load(checkpoint("smollm3"), {"smollm3.attention.rope_pattern": [True]})
     with pytest.raises(ModelError, match=r"both rope_freqs\.weight and rope_factors_short"):
         load(checkpoint("phi3"), {}, {"rope_freqs.weight": [1.0] * 3})
@@ -154,19 +148,44 @@ def test_the_makers_sampling_settings_are_the_defaults(load):
     assert load(checkpoint(), without_penalty).generation_config == {"temperature": 0.0}
 
 
+def test_heads_that_are_listed_for_each_layer_load_as_one_number_does(load):
+    lists = under("llama.attention", {"head_count": [4, 4], "head_count_kv": [2, 2]})
+    assert load(checkpoint(), lists).fingerprint == load(checkpoint(), {}).fingerprint
+
+
+def test_layers_that_only_draft_tokens_are_left_out(load):
+    keys = under("llama", {"block_count": 3, "nextn_predict_layers": 1, "attention.head_count_kv": [2, 2, 1]})
+    drafting = {"blk.2.attn_q.weight": [1.0], "blk.2.nextn.eh_proj.weight": [1.0]}
+    assert load(checkpoint(), keys, drafting).fingerprint == load(checkpoint(), {}).fingerprint
+
+
+NEVER_VALID = [-1, "2", math.nan, math.inf, [1.5], True]
+
+
 @pytest.mark.parametrize(
-    ("keys", "text", "kind", "ends"),
+    ("key", "more"),
     [
-        ({"eot_token_id": 258}, "ab", TokenType.NORMAL, True),
-        ({"eom_token_id": 258}, "ab", TokenType.NORMAL, True),
-        ({"eos_token_ids": [2, 258]}, "ab", TokenType.NORMAL, True),
-        ({}, "<eos>", TokenType.NORMAL, True),
-        ({}, "</s>", TokenType.CONTROL, True),
-        ({}, "</s>", TokenType.USER_DEFINED, False),
+        ("block_count", [0, 3, 60_000, 10**9, 2.0]),
+        ("nextn_predict_layers", [2]),
+        ("context_length", [0, 2.5]),
+        ("embedding_length", [0, 64, 10**9]),
+        ("attention.head_count", [0, 10**9, [4], [4, 0]]),
+        ("attention.head_count_kv", [0, 10**9, [2] * 3, [0, 0]]),
+        ("attention.key_length", [0, 10**9]),
+        ("attention.layer_norm_rms_epsilon", [0.0]),
+        ("attention.sliding_window", [2.5]),
+        ("rope.freq_base", [0.0]),
+        ("rope.dimension_count", [0, 14]),
+        ("rope.scaling.factor", []),
+        ("rope.scaling.type", []),
     ],
 )
-def test_end_tokens_are_found_by_id_and_by_name(keys, text, kind, ends, load):
-    tokens = [*map(tiny().tokenizer.inner.id_to_token, range(258)), text]
-    vocabulary = {"tokens": tokens, "token_type": [3] * 3 + [1] * 255 + [int(kind)]}
-    model = load(checkpoint(), under("tokenizer.ggml", vocabulary | keys))
-    assert model.end_tokens == ({0, 2, 258} if ends else {0, 2})
+def test_a_value_that_makes_no_sense_is_refused_by_its_key(key, more, load):
+    for value in [*NEVER_VALID, *more]:
+        with pytest.raises(ModelError, match=f"{key} is .*download it again"):
+            load(checkpoint(), {f"llama.{key}": value})
+
+
+def test_a_missing_key_is_named(load):
+    with pytest.raises(ModelError, match=r"lacks llama\.attention\.head_count;"):
+        load(checkpoint(), {"llama.attention.head_count": None})

@@ -9,8 +9,6 @@ import numpy as np
 
 from kvkeep.errors import ModelError
 
-SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf$")
-
 
 class Listed(NamedTuple):
     """A tensor's type, shape and place in the file."""
@@ -23,19 +21,37 @@ class Listed(NamedTuple):
 
 
 class _Reader(gguf.GGUFReader):
+    def _get_field_parts(self, start: int, raw_type: int) -> tuple[int, list[Any], list[int], list[Any]]:
+        """Read a list as one array. The package makes arrays for each item, which takes 1.3 GiB for Gemma 4's."""
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(start, raw_type)
+        kind, count, at = self._get(start, np.uint32)[0], int(self._get(start + 4, np.uint64)[0]), start + 12
+        if kind == gguf.GGUFValueType.STRING:
+            items, at = self._get_strings(at, count)
+        elif kind in self.gguf_scalar_to_np:
+            items = self._get(at, self.gguf_scalar_to_np[kind], count)
+            at += items.nbytes
+        else:
+            return super()._get_field_parts(start, raw_type)
+        return at - start, [items], [0], [gguf.GGUFValueType.ARRAY]
+
+    def _get_strings(self, at: int, count: int) -> tuple[Any, int]:
+        """Return `count` strings, and the offset after them."""
+        data, texts, order = self.data.base, [], "little" if self.endianess == gguf.GGUFEndian.LITTLE else "big"
+        for _ in range(count):
+            first = at + 8
+            at = first + int.from_bytes(data[at:first], order)  # type: ignore[arg-type]
+            if at > len(data):
+                raise EOFError
+            texts.append(data[first:at].decode())
+        return np.array(texts, object), at
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         """The package's own reads on past a file's end, and is several times slower with its numpy subclass."""
         kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
         if offset + kind.itemsize * int(count) > len(self.data):
             raise EOFError
         return np.frombuffer(self.data.base, kind, int(count), offset)
-
-
-def shards(path: Path) -> list[Path]:
-    """A large model may be split into numbered files. Any of them stands for all."""
-    if not (found := SHARD.search(path.name)):
-        return [path]
-    return [path.with_name(SHARD.sub(f"-{at:05}-of-{found[2]}.gguf", path.name)) for at in range(1, int(found[2]) + 1)]
 
 
 def read_header(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Listed]]:
@@ -56,6 +72,8 @@ def read_header(paths: list[Path]) -> tuple[dict[str, Any], dict[str, Listed]]:
         if reader.endianess != gguf.GGUFEndian.LITTLE:
             raise ModelError(f"{path.name} is for big-endian machines; choose the ordinary file")
         for each in reader.tensors:
+            if not each.n_bytes or not len(each.shape):
+                raise ModelError(f"its tensor {each.name!r} is empty; download it again")
             shape = tuple(reversed(each.shape.tolist()))
             tensors[each.name] = Listed(shard, each.data_offset, each.n_bytes, each.tensor_type.name, shape)
     return metadata, tensors

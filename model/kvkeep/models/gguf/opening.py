@@ -9,15 +9,23 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from kvkeep.errors import ModelError
-from kvkeep.models.gguf.config import as_config, family_of
-from kvkeep.models.gguf.header import Listed, read_header, shards
+from kvkeep.models.gguf.families import gemma3, gemma4, gpt_oss, lfm2, llama, qwen3_5
+from kvkeep.models.gguf.header import Listed, read_header
+from kvkeep.models.gguf.keys import Keys
+from kvkeep.models.gguf.listing import text_tensors
 from kvkeep.models.gguf.sampling import sampling_settings
+from kvkeep.models.gguf.shards import shards
 from kvkeep.models.gguf.tensors import GgufTensors
 from kvkeep.models.gguf.tokenizer import build_tokenizer, end_tokens, tokenizer_config, tokenizer_fields
 from kvkeep.models.tensors import read_json
 
-CACHE_FORMAT = 2  # it is part of the folder's name, so that a later release makes its own
+CACHE_FORMAT = 3  # it is part of the folder's name, so that a later release makes its own
 LISTING = "tensors.json"
+ARCHITECTURES = {
+    name: architecture
+    for family in (llama, qwen3_5, gemma3, gemma4, gpt_oss, lfm2)
+    for name, architecture in family.ARCHITECTURES.items()
+}
 
 
 def open_gguf(path: Path) -> tuple[Path, GgufTensors]:
@@ -31,8 +39,9 @@ def open_gguf(path: Path) -> tuple[Path, GgufTensors]:
     )
     if not (folder / LISTING).exists():
         _write_files(paths, folder)
-    listed = {name: Listed._make([*each[:-1], tuple(each[-1])]) for name, each in read_json(folder / LISTING).items()}
-    tensors = GgufTensors(paths, listed, read_json(folder / "config.json")["model_type"])
+    kept = read_json(folder / LISTING)
+    listing = {name: Listed._make([*each[:-1], tuple(each[-1])]) for name, each in kept["tensors"].items()}
+    tensors = GgufTensors(paths, listing, ARCHITECTURES[kept["architecture"]].naming)
     if tensors.converted:
         message = "%s has tensors of the types %s, which have no kernels of their own; they are converted to int8"
         logging.getLogger("kvkeep").warning(message, path.name, ", ".join(tensors.converted))
@@ -40,24 +49,27 @@ def open_gguf(path: Path) -> tuple[Path, GgufTensors]:
 
 
 def _write_files(paths: list[Path], folder: Path) -> None:
-    metadata, listed = read_header(paths)
-    tensors = GgufTensors(paths, listed, family_of(metadata))
+    metadata, listing = read_header(paths)
+    name = metadata.get("general.architecture")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise ModelError(f"its architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+    architecture, keys = ARCHITECTURES[name], Keys(metadata)
+    listing = text_tensors(listing, keys)
+    architecture.arrange(listing, keys)
+    tensors = GgufTensors(paths, listing, architecture.naming)
     tensors.check_types()
-    try:
-        vocabulary = tokenizer_fields(metadata)
-        files = {
-            "config.json": json.dumps(as_config(metadata, tensors) | {"eos_token_id": end_tokens(vocabulary)}),
-            "generation_config.json": json.dumps(sampling_settings(metadata)),
-            "tokenizer.json": build_tokenizer(vocabulary).to_str(),
-            "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary)),
-            LISTING: json.dumps(listed),  # last, since it marks the folder as whole
-        }
-    except KeyError as error:
-        raise ModelError(f"its metadata lacks {error}") from error
-    except (TypeError, IndexError, ZeroDivisionError) as error:
-        raise ModelError(f"its metadata has a value of the wrong kind ({error})") from error
+    config = {"model_type": architecture.model_type} | architecture.config(keys, tensors)
+    keys.refuse_unused()
+    vocabulary = tokenizer_fields(metadata)
+    files = {
+        "config.json": json.dumps(config | {"eos_token_id": end_tokens(vocabulary)}),
+        "generation_config.json": json.dumps(sampling_settings(metadata)),
+        "tokenizer.json": build_tokenizer(vocabulary).to_str(),
+        "tokenizer_config.json": json.dumps(tokenizer_config(vocabulary)),
+        LISTING: json.dumps({"architecture": name, "tensors": listing}),  # last, since it marks the folder as whole
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
+    for file, text in files.items():
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=folder, delete=False) as draft:
             draft.write(text)
-        Path(draft.name).replace(folder / name)
+        Path(draft.name).replace(folder / file)

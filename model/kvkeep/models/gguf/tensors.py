@@ -15,38 +15,16 @@ from kvkeep.backends.formats import FORMATS, INT8
 from kvkeep.backends.matrices import Bytes, Part, Quantised, RowNumbers, encode, in_pieces
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf.header import Listed
+from kvkeep.models.gguf.naming import Naming
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 NATIVE = {form.name: form for form in FORMATS}
-NAMES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "qkv")},
-    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in ("q", "k")},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-OWN_NAMES = {
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3_text": {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
-}
 
 
 class GgufTensors:
-    def __init__(self, paths: list[Path], listed: Mapping[str, Listed], family: str) -> None:
-        names = NAMES | OWN_NAMES.get(family, {})
-        self._paths, self._family = paths, family
-        self._names = {
-            ".".join(names.get(word, "layers" if word == "blk" else word) for word in stored.split(".")): stored
-            for stored in listed
-        }
+    def __init__(self, paths: list[Path], listed: Mapping[str, Listed], naming: Naming) -> None:
+        self._paths, self._naming = paths, naming
+        self._names = {naming.original_name(stored): stored for stored in listed}
         self._listed = {name: listed[stored] for name, stored in self._names.items()}
 
     @property
@@ -68,18 +46,16 @@ class GgufTensors:
 
     def __getitem__(self, name: str) -> Tensor:
         listed = self._find(name)
-        values = _decoded(self._read(listed), listed.kind).view(listed.shape)
-        # GGUF has added to Gemma's norms the 1 that its model adds when it runs.
-        return values - 1 if self._family == "gemma3_text" and name.endswith("norm.weight") else values
+        return self._naming.restore(name, _decoded(self._read(listed), listed.kind).view(listed.shape))
 
     def matrix(self, name: str) -> Part:
+        """Return a matrix. The matrices of several experts come one above the other, and a vector is one row."""
         listed = self._find(name)
-        if len(listed.shape) != 2:
-            raise ModelError(f"its tensor {name!r} is not a matrix")
+        shape = math.prod(listed.shape[:-1]), listed.shape[-1]
         if listed.kind in FLOATS:
-            return self[name]
+            return self[name].view(shape)
         read = self._read_rows if listed.kind in NATIVE else self._convert
-        return Quantised(NATIVE.get(listed.kind, INT8), (listed.shape[0], listed.shape[1]), partial(read, listed))
+        return Quantised(NATIVE.get(listed.kind, INT8), shape, partial(read, listed))
 
     def names(self) -> Mapping[str, str]:
         return self._names

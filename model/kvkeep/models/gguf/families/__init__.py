@@ -1,0 +1,1 @@
+"""For each family of models: the config and the tensor names that its GGUF files stand for."""
