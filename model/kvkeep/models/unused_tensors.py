@@ -17,7 +17,7 @@ Reader = Callable[[dict[str, Any], TensorSource], Weights]
 LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.")
 HARMLESS = re.compile(
     r"""
-    (vision_tower|vision_model|multi_modal_projector|v|mm)\..*  # for images; the last two are GGUF's names
+    (vision_tower|vision_model|multi_modal_projector)\..*  # for images
     | (visual|vision_embedder|embed_vision|audio_tower|embed_audio)\..*  # for images and sound
     | mtp\..*  # layers that predict more than the next token
     | v_head\..*  # the value head that reinforcement learning leaves behind

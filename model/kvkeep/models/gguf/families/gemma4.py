@@ -35,6 +35,8 @@ NAMES = {
 
 def _config(keys: Keys, tensors: GgufTensors) -> dict[str, Any]:
     slides = keys.flags("attention.sliding_window_pattern")
+    if slides[-1] or not any(slides):
+        raise keys.invalid("attention.sliding_window_pattern", slides, "true for some layers, and false for the last")
     full_layers = [layer for layer, is_sliding in enumerate(slides) if not is_sliding]
     kv_heads = keys.sizes(KV_HEADS)
     sliding_kv_heads = keys.only_size(KV_HEADS, [each for each, flag in zip(kv_heads, slides, strict=True) if flag])

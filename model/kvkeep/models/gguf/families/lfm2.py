@@ -3,7 +3,6 @@
 from typing import Any
 
 from gguf import ExpertGatingFuncType
-from torch import Tensor
 
 from kvkeep.models.gguf.architecture import Architecture
 from kvkeep.models.gguf.config import KV_HEADS, common_config, expert_counts
@@ -50,11 +49,7 @@ def _experts_config(keys: Keys, tensors: GgufTensors) -> dict[str, Any]:
     }
 
 
-def _restore(name: str, values: Tensor) -> Tensor:
-    return values.unsqueeze(1) if name.endswith("conv.conv.weight") else values
-
-
 ARCHITECTURES = {
-    "lfm2": Architecture("lfm2", _config, Naming(NAMES, _restore)),
-    "lfm2moe": Architecture("lfm2_moe", _experts_config, Naming(NAMES, _restore)),
+    "lfm2": Architecture("lfm2", _config, Naming(NAMES)),
+    "lfm2moe": Architecture("lfm2_moe", _experts_config, Naming(NAMES)),
 }

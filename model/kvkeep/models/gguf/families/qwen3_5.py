@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kvkeep.errors import ModelError
 from kvkeep.models.gguf.architecture import Architecture
 from kvkeep.models.gguf.config import KV_HEADS, common_config, expert_counts
 from kvkeep.models.gguf.keys import Keys
@@ -36,14 +37,16 @@ def _config(keys: Keys, tensors: GgufTensors) -> dict[str, Any]:
         is_recurrent = keys.flags("attention.recurrent_layers")
     kv_heads = [heads for heads, recurs in zip(keys.sizes(KV_HEADS), is_recurrent, strict=True) if not recurs]
     keys.ignore("rope.dimension_sections")  # they share the frequencies among an image's axes, which text has alike
-    value_heads = keys.size("ssm.time_step_rank")
+    value_heads, value_width = keys.size("ssm.time_step_rank"), keys.size("ssm.inner_size")
+    if value_width % value_heads:
+        raise keys.invalid("ssm.inner_size", value_width, f"a multiple of ssm.time_step_rank, which is {value_heads}")
     return common_config(keys, tensors, keys.only_size(KV_HEADS, kv_heads)) | {
         "layer_types": ["linear_attention" if each else FULL for each in is_recurrent],
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", least=2),
         "linear_num_key_heads": keys.size("ssm.group_count", most=value_heads),
         "linear_num_value_heads": value_heads,
         "linear_key_head_dim": keys.size("ssm.state_size"),
-        "linear_value_head_dim": keys.size("ssm.inner_size", least=value_heads) // value_heads,
+        "linear_value_head_dim": value_width // value_heads,
         "value_heads_are_tiled": True,
     }
 
@@ -55,11 +58,9 @@ def _experts_config(keys: Keys, tensors: GgufTensors) -> dict[str, Any]:
 
 def _restore(name: str, values: Tensor) -> Tensor:
     if name.endswith(".A_log"):
+        if not (values <= 0).all():  # the converter stores -exp(A_log)
+            raise ModelError(f"its blk.{name.split('.')[1]}.ssm_a is not negative; use another GGUF file of this model")
         return (-values.float()).log()
-    if name.endswith("conv1d.weight"):
-        return values.unsqueeze(1)
-    if name.endswith("shared_expert_gate.weight"):
-        return values.view(1, -1)
     # The converter adds the 1 that the model adds when it runs, in every norm but the delta net's.
     return values - 1 if name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight") else values
 
