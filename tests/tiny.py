@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from kvkeep.engine.engine import Engine
 from kvkeep.engine.log import Switch
@@ -123,6 +124,16 @@ def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_byte_tokenizer(folder)
     return str(folder)
+
+
+def edit_config(folder, change):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+
+
+def edit_tensors(folder, change):
+    path = Path(folder) / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path, {"format": "pt"})
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Which snapshot a log starts from. No model runs."""
 
 from array import array
+from dataclasses import replace
 
 import pytest
 
 from kvkeep.engine.log import Log, Recall, RoleStart, Skim, Switch
-from kvkeep.engine.snapshot import Snapshot, best_start
+from kvkeep.engine.snapshot import Loaded, Snapshot, best_start
 from tiny import POLICIES
 
 SINK, WIDER, H2O = (POLICIES.parse(each).resolve(512) for each in ("sink:window=46", "sink:window=47", "h2o:budget=50"))
@@ -23,6 +24,7 @@ def snapshot(position, *events, can_cut_back=False, **options):
 
 RECALL = Recall(60, ((1, 3),), (1, 2))
 WHOLE = snapshot(40, can_cut_back=True)
+JUST_CUT = replace(WHOLE, loaded=Loaded(None, None, hidden=None))
 CASES = {
     # name: the log to read, the limit, the snapshots; then the position, and which snapshot it is from
     "nothing to start from": (log(), 100, [None], 0, None),
@@ -44,6 +46,7 @@ CASES = {
     "cut to before the limit": (log(), 30, [WHOLE], 29, 0),
     "cut to a skim": (log(Skim(10, 70)), 100, [WHOLE], 10, 0),
     "cut, whatever the pins": (log(pins=((5, 9),)), 100, [WHOLE], 40, 0),
+    "a cut cache that has read nothing since cannot predict": (log(), 40, [JUST_CUT], 39, 0),
     "state that cannot be cut": (log(parts_at=25), 100, [snapshot(40)], 0, None),
 }
 

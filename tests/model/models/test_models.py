@@ -13,7 +13,19 @@ from kvkeep.models import load
 from kvkeep.models.load import load_model
 from oracles import masked_logprobs, visible
 from scripted import writing
-from tiny import BACKENDS, FAMILIES, VOCABULARY, checkpoint, logprobs, make_checkpoint, random_tokens, run, tiny
+from tiny import (
+    BACKENDS,
+    FAMILIES,
+    VOCABULARY,
+    checkpoint,
+    edit_config,
+    edit_tensors,
+    logprobs,
+    make_checkpoint,
+    random_tokens,
+    run,
+    tiny,
+)
 
 TOKENS = random_tokens(100)
 SCALINGS = [
@@ -33,16 +45,6 @@ SCALINGS = [
 
 def assert_close(found, expected, tolerance=1e-4):
     assert (found - expected).abs().max() < tolerance
-
-
-def edit_config(folder, change):
-    path = Path(folder) / "config.json"
-    path.write_text(json.dumps(change(json.loads(path.read_text()))))
-
-
-def edit_tensors(folder, change):
-    path = Path(folder) / "model.safetensors"
-    save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path, {"format": "pt"})
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
