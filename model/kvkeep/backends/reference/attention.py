@@ -1,8 +1,10 @@
 """Attention for a padded group of sessions, as a few batched operations."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvkeep.backends.layers import Attention
@@ -12,7 +14,8 @@ from kvkeep.backends.reference.pool import Pool
 from kvkeep.backends.shape import Rotary
 
 
-class Turning(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Turning:
     """A `Rotary` on a device."""
 
     frequencies: Tensor
@@ -22,6 +25,35 @@ class Turning(NamedTuple):
     def of(cls, rotary: Rotary, device: torch.device) -> Self:
         frequencies = torch.from_numpy(rotary.frequencies).to(device)
         return cls(frequencies, torch.as_tensor(1.0 if rotary.gains is None else rotary.gains).to(frequencies))
+
+
+class Columns:
+    """What a group's tokens attend to in one layer's heads. An axis h has the length 1 if all heads are alike.
+
+    In the shapes, h is the KV head, g its query head, s the session, t the token, c the column and d the channel.
+    """
+
+    def __init__(self, group: Group, heads: slice, turning: Turning, reach: int | None, dtype: torch.dtype) -> None:
+        inputs, width = group.inputs, group.inputs["order"].shape[1]
+        held = (inputs["held"] if len(inputs["held"]) == 1 else inputs["held"][heads])[..., None]
+        padded = torch.arange(width + inputs["row"].shape[1], device=held.device)
+        columns = torch.where(padded < width, padded, held + padded - width)  # [h, s, c]
+        is_real, self.is_held = (padded < held) | (padded >= width), padded[:width] < held
+        positions = (
+            inputs["positions"][heads] if "positions" in inputs else inputs["position_offset"][:, None] + columns
+        )
+        self.turns = _turns(positions, turning, dtype)
+
+        column, own, start = columns[:, :, None], columns[..., width:, None], inputs["window_start"][..., None]
+        pin_end = inputs["pin_end"][..., None] if "pin_end" in inputs else 0
+        self.ranks = (pin_end + own - start)[..., 0]  # [h, s, t] the entries that each token follows
+        start = start if reach is None else start.maximum(own + 1 - reach)
+        self.recent = ((start <= column) & (column <= own) & is_real[:, :, None])[:, None]  # [h, 1, s, t, c]
+        self.pinned = None
+        if "pin_end" in inputs:
+            first = 0 if reach is None else pin_end - reach + (own + 1 - start)
+            self.pinned = ((first <= column) & (column < pin_end) & is_real[:, :, None])[:, None]
+            self.pinned_turns = _turns(self.ranks, turning, dtype), _turns(columns, turning, dtype)
 
 
 def attend(
@@ -36,40 +68,48 @@ def attend(
     """Return [sessions * tokens, heads * head_dim].
 
     queries: [rows, kv_heads, query heads of each, head_dim], scaled; fresh: [kv_heads, rows, 2, row].
-    In the einsums, h is the KV head, g its query head, s the session, t the token, c the column and d the channel.
     """
     inputs, dtype = group.inputs, queries.dtype
-    heads = slice(layer.layer * len(fresh), (layer.layer + 1) * len(fresh))
-    width, tokens = inputs["order"].shape[1], inputs["row"].shape[1]
+    heads, (_, tokens) = slice(layer.layer * len(fresh), (layer.layer + 1) * len(fresh)), inputs["row"].shape
+    columns = group.columns.get((turning, layer.reach)) or Columns(group, heads, turning, layer.reach, dtype)
+    if len(inputs["held"]) == 1 and "positions" not in inputs:
+        group.columns[turning, layer.reach] = columns
 
-    held, padded = inputs["held"][heads, :, None], torch.arange(width + tokens, device=queries.device)
-    columns = torch.where(padded < width, padded, held + padded - width)  # [h, s, c]
-    real = (padded < held) | (padded >= width)
-    positions = inputs["positions"][heads] if "positions" in inputs else inputs["position_offset"][:, None] + columns
-
-    slots = (inputs["head_start"][heads, :, None] + inputs["order"]) * real[..., :width]
-    pages = inputs["pages"].expand(len(fresh), -1, -1).gather(2, slots // pool.page_slots)
-    stored = pool.rows[(pages * pool.page_slots + slots % pool.page_slots) * real[..., :width]]
-    entries = precision.decode(torch.cat([stored, fresh[:, inputs["row"]]], 2), dtype)
-    queries, keys, values = queries[inputs["row"]].permute(2, 3, 0, 1, 4), entries[..., 0, :], entries[..., 1, :]
-
-    def scores(query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        rotated = rotate(queries, query_positions[:, None], turning), rotate(keys, key_positions, turning)
-        return torch.einsum("hgstd,hscd->hgstc", *rotated)
-
-    own, window_start, pin_end = columns[..., width:], inputs["window_start"], inputs["pin_end"]
-    pinned, recent = _masks(columns, own, window_start, pin_end, layer.reach)
-    ranks = pin_end + own - window_start  # the entries that each token follows
+    slots = (inputs["head_start"][heads, :, None] + inputs["order"]) * columns.is_held
+    stored = pool.gather(inputs["pages"].expand(len(fresh), -1, -1), slots, columns.is_held)
+    keys, values = torch.cat([stored, fresh[:, inputs["row"]]], 2).unbind(-2)
+    keys, queries = precision.decode(keys, dtype), queries[inputs["row"]].permute(2, 3, 0, 1, 4)
     if layer.growth:
-        queries = queries * (1 + layer.growth * (ranks // layer.growth_period).to(dtype).log1p())[:, None, ..., None]
-    logits = scores(ranks, columns).where(pinned, -torch.inf)
-    logits = scores(positions[..., width:], positions).where(recent, logits)
+        gains = 1 + layer.growth * (columns.ranks // layer.growth_period).to(dtype).log1p()
+        queries = queries * gains[:, None, ..., None]
+    turned_queries, turned_keys = _turn(queries, columns.turns[:, None, :, -tokens:]), _turn(keys, columns.turns)
+
+    has_tallies = "tally_weights" in inputs and layer.has_kv
+    if tokens > 1 and not has_tallies and columns.pinned is None and layer.sinks is None and "biases" not in inputs:
+        narrow = torch.float16 if queries.is_cuda and precision.kv != torch.float32 else dtype
+        return _fused(turned_queries, turned_keys, precision.decode(values, narrow), columns.recent).to(dtype)
+    logits = torch.einsum("hgstd,hscd->hgstc", turned_queries, turned_keys).where(columns.recent, -torch.inf)
+    if columns.pinned is not None:
+        query_turns, key_turns = columns.pinned_turns
+        scores = torch.einsum("hgstd,hscd->hgstc", _turn(queries, query_turns[:, None]), _turn(keys, key_turns))
+        logits = scores.where(columns.pinned, logits)
     if "biases" in inputs:
         logits = logits + inputs["biases"][heads, None, :, None]
-    weights = softmax(logits.where(real[:, None, :, None], -torch.inf), layer.sinks)
-    if "tally_weights" in inputs and layer.has_kv:
+    weights = softmax(logits, layer.sinks)
+    if has_tallies:
         group.tallied.append(torch.einsum("hstc,stk->skhc", weights.mean(1), inputs["tally_weights"].to(dtype)))
-    return torch.einsum("hgstc,hscd->sthgd", weights, values).flatten(2).flatten(0, 1)
+    return torch.einsum("hgstc,hscd->sthgd", weights, precision.decode(values, dtype)).flatten(2).flatten(0, 1)
+
+
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """Attend with torch's own kernel, at the values' width. It never holds the weights, which are large in a prompt."""
+    group = queries.shape[1]
+    queries = queries.to(values.dtype).permute(2, 0, 1, 3, 4).flatten(2, 3)  # [s, h, g * t, d]
+    mask = visible.expand(-1, group, -1, -1, -1).permute(2, 0, 1, 3, 4).flatten(2, 3)
+    outputs = F.scaled_dot_product_attention(
+        queries, keys.to(values.dtype).transpose(0, 1), values.transpose(0, 1), mask, scale=1
+    )
+    return outputs.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2).flatten(0, 1)
 
 
 def softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
@@ -81,16 +121,14 @@ def softmax(logits: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, turning: Turning) -> Tensor:
+    return _turn(x, _turns(positions, turning, x.dtype))
+
+
+def _turns(positions: Tensor, turning: Turning, dtype: torch.dtype) -> Tensor:
+    """The complex factors [..., head_dim / 2] that rotate to these positions."""
     angles, gains = positions[..., None] * turning.frequencies, turning.gains
-    turns = torch.complex((angles.cos() * gains).to(x.dtype), (angles.sin() * gains).to(x.dtype))
+    return torch.complex((angles.cos() * gains).to(dtype), (angles.sin() * gains).to(dtype))
+
+
+def _turn(x: Tensor, turns: Tensor) -> Tensor:
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous()) * turns).flatten(-2)
-
-
-def _masks(columns: Tensor, own: Tensor, start: Tensor, pin_end: Tensor, reach: int | None) -> tuple[Tensor, Tensor]:
-    """The columns that each token attends to as pinned, and those in its window. Both are [h, 1, s, t, c]."""
-    column, own, start, pin_end = columns[:, :, None], own[..., None], start[..., None], pin_end[..., None]
-    pinned = column < pin_end
-    if reach is not None:
-        start = start.maximum(own + 1 - reach)
-        pinned = pinned & (column >= pin_end - reach + (own + 1 - start))
-    return pinned[:, None], ((start <= column) & (column <= own))[:, None]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,6 +53,7 @@ class ReferenceBackend(Backend):
         self._rounds_inputs, self._has_narrow_products = not cuda, cuda
         # The growing layers' K/V, and the sliding layers'.
         self._pools = [Pool(precision, shape.attention_sizes(each).head_dim, device) for each in (False, True)]
+        self._turning = cache(partial(Turning.of, device=device))
         if cuda:
             self.step_tokens = (1024, 256)
         if threads:
@@ -119,7 +121,7 @@ class ReferenceBackend(Backend):
         query_norm, key_norm, value_norm = map(
             self._norm, (attention.query_norm, attention.key_norm, attention.value_norm)
         )
-        layer, turning = self._on_device(attention), Turning.of(shape.rotaries[attention.layer], self.device)
+        layer, turning = self._on_device(attention), self._turning(shape.rotaries[attention.layer])
 
         def apply(qkv: Tensor, batch: Batch) -> Tensor:
             heads, view = qkv.unflatten(1, (-1, shape.head_dim)), batch.views[layer.is_sliding]

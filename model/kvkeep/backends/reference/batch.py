@@ -22,8 +22,9 @@ class Group:
 
     | input | shape |
     |---|---|
-    | row, window_start, pin_end | [sessions, tokens] |
-    | head_start, held | [cache_heads, sessions] |
+    | row, window_start, pin_end (if any chunk has pins) | [sessions, tokens] |
+    | head_start | [cache_heads, sessions] |
+    | held | [cache_heads, sessions], or [1, sessions] if all heads hold as many entries |
     | position_offset | [sessions] |
     | order, pages | [sessions, width], [sessions, the most pages] |
     | positions, biases (if any chunk has them) | [cache_heads, sessions, width + tokens] |
@@ -36,6 +37,7 @@ class Group:
     inputs: dict[str, Tensor]
     tallied: list[Tensor] = field(default_factory=list)  # each layer adds [sessions, tallies, kv_heads, columns]
     states: list[Tensor] = field(default_factory=list)  # each recurrent layer adds [sessions, kept, its floats]
+    columns: dict[object, Any] = field(default_factory=dict)  # what attention has worked out that other layers can use
 
     @classmethod
     def pad(cls, members: list[tuple[int, Chunk]], in_buckets: bool, device: torch.device) -> Self:
@@ -50,13 +52,16 @@ class Group:
         inputs = {
             "row": _stack([first + np.arange(len(chunk.tokens)) for first, chunk in members], sessions, tokens),
             "window_start": _stack([chunk.window_starts for chunk in chunks], sessions, tokens),
-            "pin_end": _stack([chunk.pin_ends for chunk in chunks], sessions, tokens),
             "head_start": _stack([chunk.head_starts for chunk in chunks], sessions, heads).T,
             "held": _stack([chunk.held for chunk in chunks], sessions, heads).T,
             "position_offset": _stack([np.array(chunk.position_offset) for chunk in chunks], sessions),
             "order": _stack([chunk.order for chunk in chunks], sessions, width),
             "pages": _stack([slab.pages for slab in slabs], sessions, pages),
         }
+        if any(chunk.pin_ends.any() for chunk in chunks):
+            inputs["pin_end"] = _stack([chunk.pin_ends for chunk in chunks], sessions, tokens)
+        if (inputs["held"] == inputs["held"][0]).all():
+            inputs["held"] = inputs["held"][:1]
         size = sessions, heads, width + tokens
         if any(chunk.positions is not None for chunk in chunks):
             inputs["positions"] = _stack([_positions(chunk, width) for chunk in chunks], *size).swapaxes(0, 1)
@@ -127,11 +132,11 @@ class Batch:
         for view in self.views:
             view.fresh, view.queries = [], []
             for group in view.groups:
-                group.tallied, group.states = [], []
+                group.tallied, group.states, group.columns = [], [], {}
 
     def unpadded(self, parts: list[Tensor]) -> Tensor:
         """Turn the groups' results, each [sessions * tokens, width], into the step's rows."""
-        return torch.cat(parts)[self.tokens[2]]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0])[self.tokens[2]]
 
     def hand_back(self, chunks: Sequence[Chunk]) -> None:
         """After the forward pass, give each chunk its results."""

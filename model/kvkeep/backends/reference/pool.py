@@ -24,6 +24,11 @@ class Pool:
         self.lock = threading.Lock()  # growing replaces `rows`, and a write meanwhile would be lost
         self.free: deque[int] = deque()
 
+    def gather(self, pages: Tensor, slots: Tensor, is_held: Tensor) -> Tensor:
+        """Copy out the rows of `slots` [..., columns], of slabs that have the `pages` [..., the most pages]."""
+        rows = pages.gather(-1, slots // self.page_slots) * self.page_slots + slots % self.page_slots
+        return self.rows.index_select(0, (rows * is_held).flatten()).unflatten(0, slots.shape)
+
     def take(self, count: int) -> list[int]:
         """Return `count` free pages. The caller holds the lock."""
         if (lacking := count - len(self.free)) > 0:
