@@ -1,25 +1,33 @@
 """The integer kernels, against the gguf package's decoding and plain arithmetic. It needs no torch."""
 
 import ctypes
-import functools
 import re
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import gguf
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 import pytest
 from llvmlite import ir
 
-from gguf_blocks import random_blocks
+from gguf_blocks import float_scales_at, random_blocks
+from kvkeep.backends.cpu import integer_tiles, target
 from kvkeep.backends.cpu.dots import DOTS, Dots, best_dots
-from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, ROUNDED_BYTES, SHUFFLE, emit_product
-from kvkeep.backends.cpu.memory import I64
+from kvkeep.backends.cpu.integer_tiles import Product
+from kvkeep.backends.cpu.products import INSTRUCTIONS, SHUFFLE, compile_product
+from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, round_row
+from kvkeep.backends.cpu.shuffles import SHUFFLES, best_shuffle
 from kvkeep.backends.cpu.target import FEATURES, TRIPLE
 from kvkeep.backends.cpu.unpacking import WORD_ORDERS
 from kvkeep.backends.cpu.vectors import emit_shuffle
-from kvkeep.backends.formats import FORMATS, Q4_K, Q8_0
+from kvkeep.backends.formats import FORMATS, IQ4_NL, MXFP4, Q6_K
 
-ROWS, DEPTH = 3, 512
+ROWS, DEPTH = 19, 512
+Compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
 
 
 class EmulatedVnni(Dots):
@@ -33,83 +41,139 @@ class EmulatedVnni(Dots):
         return total
 
 
-RUNNABLE = {
-    name: dots for name, dots in DOTS.items() if f"+{name}" in FEATURES.split(",") or name in ("plain", INSTRUCTIONS)
-}
-RUNNABLE["emulated vnni"] = EmulatedVnni("", 16, raises_weights=True)
+def runnable(kinds, own):
+    return {name: each for name, each in kinds.items() if f"+{name}" in FEATURES.split(",") or name in ("plain", own)}
 
 
-def compiled(dots, form, triple, features):
+OTHER_DOTS = {name: dots for name, dots in runnable(DOTS, INSTRUCTIONS).items() if name != INSTRUCTIONS}
+OTHER_DOTS["emulated vnni"] = EmulatedVnni("", 16, raises_weights=True)
+
+
+def compiled(product, triple, features):
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 6), "product")
-    builder = ir.IRBuilder(function.append_basic_block())
-    emit_product(builder, dots, SHUFFLE, form, ROWS, *function.args)
-    builder.ret_void()
-    return llvm.parse_assembly(str(module)), llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=1
-    )
+    # Smaller tiles take the same paths, and compile several times as fast.
+    with patch.object(integer_tiles, "INTEGER_ROWS", 2 if product.form.weights == 32 else 1):
+        product.define(module)
+    machine = llvm.Target.from_triple(triple).create_target_machine(features=features, opt=1)
+    return llvm.parse_assembly(str(module)), machine
 
 
-@functools.cache
-def case(form):
-    """64 columns of weights, and rounded inputs. The first row of each is as extreme as can be."""
-    blocks, random = random_blocks(form.name, 64, DEPTH), np.random.default_rng(0)
-    if form is Q8_0:
-        blocks.reshape(64, -1, 34)[0, :, 2:] = 128
-    elif form.scale_at is not None or form is Q4_K:
-        blocks.reshape(64, -1, form.size)[0, :, 4 : form.scale_at or None] = 255
-    values, scales = random.integers(-127, 128, (ROWS, DEPTH // 32, 32)), random.random((ROWS, DEPTH // 32), np.float32)
-    values[0], values[1] = 127, -127
-    rounded = np.zeros(scales.shape, [("values", "i1", 32), ("floats", "f4", 2), ("sums", "i4", 2)])
-    rounded["values"], rounded["floats"] = values, np.stack([scales, scales * values.sum(-1)], -1)
-    rounded["sums"] = np.stack([values.sum(-1), values[..., :16].sum(-1)], -1)
-    assert rounded.itemsize == ROUNDED_BYTES
-    return blocks, rounded, (values * scales[..., None].astype(float)).reshape(ROWS, -1)
+@numba.njit
+def round_rows(target, source, depth):
+    round_row(target, source, depth)
 
 
-def product(dots, form):
-    blocks, rounded, _ = case(form)
+class Case:
+    """64 columns of weights, and inputs that rounding leaves as they are. The first few of each are extreme."""
+
+    def __init__(self, form):
+        self.form, random = form, np.random.default_rng(0)
+        blocks = random_blocks(form.name, 64, DEPTH).reshape(64, -1, form.size)
+        scales = [at + byte for at in float_scales_at(form.name) for byte in (0, 1)] + [0] * (form is MXFP4)
+        for column, byte in enumerate((0, 0x77, 0x80, 0xFF)):
+            blocks[column][:, np.delete(np.arange(form.size), scales)] = byte
+        if form is Q6_K:  # the lowest weights, times the lowest multipliers
+            blocks[4, :, :192], blocks[4, :, 192:208] = 0, 0x80
+        self.weights = gguf.dequantize(blocks.reshape(64, -1), gguf.GGMLQuantizationType[form.name]).astype(float)
+        self.strips = as_strips(blocks, form)
+        values = random.integers(-127, 128, (ROWS, DEPTH // 32, 32))
+        values[..., 5], values[0], values[1], values[2] = 127, 127, -127, [127, 127, -127, -127] * 8
+        self.inputs = (values * 2.0 ** random.integers(-3, 3, (ROWS, DEPTH // 32, 1))).reshape(ROWS, -1).astype("f4")
+        self.rounded = np.zeros((ROWS, DEPTH // 32 * ROUNDED_BYTES), np.uint8)
+        round_rows(self.rounded.ctypes.data, self.inputs.ctypes.data, self.inputs.size)
+
+    def run(self, address, batch=ROWS):
+        out = np.zeros((ROWS, 64), np.float32)
+        for first in range(0, ROWS, batch):
+            rows = out[first].ctypes.data, self.rounded[first].ctypes.data, self.rounded[0].nbytes
+            Compiled(address)(min(batch, ROWS - first), *rows, self.strips.ctypes.data, self.strips[0].nbytes, DEPTH)
+        return out
+
+    def run_with(self, dots, shuffle):
+        engine = llvm.create_mcjit_compiler(*compiled(Product(self.form, dots, shuffle), TRIPLE, FEATURES))
+        engine.finalize_object()
+        return self.run(engine.get_function_address(f"kvkeep_times_{self.form.name}"))
+
+
+def as_strips(blocks, form):
     by_strip = blocks.reshape(4, 16, -1, form.size).transpose(0, 2, 1, 3)
-    at = form.size if form.scale_at is None else form.scale_at
-    words = (
-        np.delete(by_strip, np.s_[at : at + form.scale_bytes], -1).reshape(*by_strip.shape[:3], -1, 4).swapaxes(2, 3)
-    )
+    scale = slice(form.scale_at or 0, (form.scale_at or 0) + form.scale_bytes)
+    words = np.delete(by_strip, scale, -1).reshape(*by_strip.shape[:3], -1, 4).swapaxes(2, 3)
     words = words[:, :, WORD_ORDERS.get(form, slice(None))]
-    parts = [each.reshape(4, by_strip.shape[1], -1) for each in (by_strip[..., at : at + form.scale_bytes], words)]
-    strips, out = np.ascontiguousarray(np.concatenate(parts, -1)), np.zeros((ROWS, 64), np.float32)
-    engine = llvm.create_mcjit_compiler(*compiled(dots, form, TRIPLE, FEATURES))
-    engine.finalize_object()
-    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(engine.get_function_address("product"))
-    run(out.ctypes.data, rounded.ctypes.data, rounded[0].nbytes, strips.ctypes.data, strips[0].nbytes, DEPTH)
-    return out
+    parts = [each.reshape(4, by_strip.shape[1], -1) for each in (by_strip[..., scale], words)]
+    return np.ascontiguousarray(np.concatenate(parts, -1))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS[1:], ids=lambda form: form.name)
-def test_every_cpus_instructions_give_the_same_bits_and_the_right_product(form):
-    blocks, _, inputs = case(form)
-    weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[form.name]).astype(float)
-    first, *others = (product(dots, form) for dots in RUNNABLE.values())
-    assert (np.abs(first - inputs @ weights.T) < 1e-6 * (np.abs(inputs) @ np.abs(weights).T)).all()
-    assert all(np.array_equal(first, other) for other in others)
+def test_each_format_gives_the_right_product_and_the_same_bits_in_any_batch(form):
+    case, address = Case(form), compile_product(form).address
+    found = case.run(address)
+    assert (np.abs(found - case.inputs @ case.weights.T) <= 1e-6 * (np.abs(case.inputs) @ np.abs(case.weights).T)).all()
+    assert all(case.run(address, batch).tobytes() == found.tobytes() for batch in (1, 2, 3, 4, 7, 12, 13))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMATS[1:], ids=lambda form: form.name)
+def test_every_cpus_instructions_give_the_same_bits(form):
+    case = Case(form)
+    expected = case.run(compile_product(form).address)
+    for name, dots in OTHER_DOTS.items():
+        assert case.run_with(dots, SHUFFLES[SHUFFLE]).tobytes() == expected.tobytes(), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", runnable(SHUFFLES, SHUFFLE))
+def test_every_cpus_look_ups_give_the_same_bits(name):
+    case = Case(IQ4_NL)
+    expected = case.run(compile_product(IQ4_NL).address)
+    assert case.run_with(DOTS[INSTRUCTIONS], SHUFFLES[name]).tobytes() == expected.tobytes()
+
+
+AVX2 = "+ssse3,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
 
 
 @pytest.mark.parametrize(
-    ("triple", "features", "name", "instruction"),
+    ("triple", "features", "name", "instructions"),
     [
-        ("x86_64-linux", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni", "avx512vnni", r"vpdpbusd.*zmm"),
-        ("x86_64-linux", "+avx2,+fma,+f16c,+avxvnni,-avx512vnni", "avxvnni", r"vex}\s+vpdpbusd.*ymm"),
-        ("x86_64-linux", "+avx2,+fma,+f16c,-avxvnni", "avx2", "vpmaddubsw"),
-        ("aarch64-linux", "+neon,+dotprod", "dotprod", "sdot"),
-        ("aarch64-linux", "+neon,-dotprod", "plain", "mul"),
+        ("x86_64-linux", f"{AVX512},+avx512vnni", "avx512vnni", "vpdpbusd.*zmm vpshufb.*zmm"),
+        ("x86_64-linux", f"{AVX2},+avxvnni,-avx512vnni", "avxvnni", r"vex}\s+vpdpbusd.*ymm vpshufb.*ymm"),
+        ("x86_64-linux", f"{AVX2},-avxvnni", "avx2", "vpmaddubsw vpshufb.*ymm"),
+        ("aarch64-linux", "+neon,+dotprod", "dotprod", "sdot tbl"),
+        ("aarch64-linux", "+neon,-dotprod", "plain", "mul tbl"),
     ],
 )
-def test_each_cpu_gets_its_own_instructions(triple, features, name, instruction):
+def test_each_cpu_gets_its_own_instructions(triple, features, name, instructions):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    product = Product(MXFP4, DOTS[best_dots(triple, features)], SHUFFLES[best_shuffle(triple, features)])
     try:
-        module, machine = compiled(DOTS[best_dots(triple, features)], Q8_0, triple, features)
+        module, machine = compiled(product, triple, features.replace(",+dotprod", ""))  # as Numba would have them
     except RuntimeError:
         pytest.skip(f"this build of llvmlite cannot compile for {triple}")
     module.verify()
-    assert best_dots(triple, features) == name and re.search(instruction, machine.emit_assembly(module))
+    assembly = machine.emit_assembly(module)
+    assert best_dots(triple, features) == name and all(re.search(each, assembly) for each in instructions.split())
+
+
+@pytest.mark.parametrize(
+    ("triple", "capabilities", "chosen", "name"),
+    [
+        ("aarch64-unknown-linux-gnu", 0x119FFF, None, "dotprod"),
+        ("aarch64-unknown-linux-gnu", 0x8FF, None, "plain"),
+        ("aarch64-unknown-linux-gnu", 0x119FFF, "+neon", "plain"),
+        ("x86_64-unknown-linux-gnu", 0x119FFF, None, "plain"),
+    ],
+)
+def test_linux_says_whether_an_arm_cpu_has_the_dot_product(triple, capabilities, chosen, name, monkeypatch):
+    libc = SimpleNamespace(getauxval=lambda key: {16: capabilities}[key])
+    monkeypatch.setattr(target.ctypes, "CDLL", lambda name: libc)
+    monkeypatch.setattr(target.config, "CPU_FEATURES", chosen)
+    assert best_dots(triple, target.with_unlisted_features(triple, "+neon")) == name
+
+
+def test_a_compiled_product_is_reused_by_the_next_start():
+    compile_product(FORMATS[-1])
+    script = "from kvkeep.backends.cpu.products import *; print(compile_product(FORMATS[-1]).cache_hits)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1\n"

@@ -15,10 +15,11 @@ from kvkeep.backends.cpu import records, vectors
 from kvkeep.backends.cpu.attention_tables import AttentionTables
 from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.packing import Packed, in_panel_order, pack
+from kvkeep.backends.cpu.products import compile_product
 from kvkeep.backends.cpu.program import Program, Rows
 from kvkeep.backends.cpu.recurrent import CHANNELS, COLUMNS
 from kvkeep.backends.cpu.threads import Team
-from kvkeep.backends.formats import FORMATS, Format
+from kvkeep.backends.formats import Format
 from kvkeep.backends.host import HostSlab, allocate
 from kvkeep.backends.layers import Attention, Convolution, DeltaRule, Gate, Linear, Norm, Routing
 from kvkeep.backends.matrices import Part, Quantised, Stack, parts_of
@@ -121,7 +122,7 @@ class CpuBackend(Backend):
             "code": records.LINEAR,
             "matrices": self.arena.add(torch.tensor(matrices)),
             "is_quantised": isinstance(packed.kind, Format),
-            "kind": FORMATS.index(packed.kind) if isinstance(packed.kind, Format) else KINDS[packed.kind],
+            "kind": compile_product(packed.kind).address if isinstance(packed.kind, Format) else KINDS[packed.kind],
             "panels": packed.strips.shape[1],
             "strip_stride": packed.strips.strides[0],
             "panel_stride": packed.strips.strides[1],

@@ -3,21 +3,30 @@
 A *quad* is a vector of 16 words. Each word has four weights of one output column, for four inputs in a row.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call
+from kvkeep.backends.cpu.rounding import FIRST_HALF, SECOND_HALF, WHOLE, Inputs
 from kvkeep.backends.cpu.target import is_arm
-from kvkeep.backends.cpu.vectors import LANES, emit_shuffle, emit_splat, like
+from kvkeep.backends.cpu.vectors import FLOATS, LANES, constant, emit_fma, emit_shuffle, emit_splat, like
 
-WORDS = ir.VectorType(I32, LANES)
-Quad = Callable[[], Any]  # emits the code that unpacks it, so that it takes up registers only once it is needed
-Inputs = Callable[[int], Any]  # loads one token's four int8 inputs for the quad of this number, as a word
+WORDS, SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 16)
+Lazy = Callable[[], Any]  # emits the code that unpacks a vector, so that it takes up registers only once it is needed
+
+
+class Integers(NamedTuple):
+    """32 weights of each of 16 columns, before they are scaled. Each stands for `multiplier * (stored - zero)`."""
+
+    quads: Sequence[Lazy]
+    bits: int  # weights of 8 bits are signed, and narrower ones are not
+    zero: int = 0
+    multipliers: Sequence[Lazy] = ()  # none, or words within int8's range for the first and for the last 16 weights
 
 
 @dataclass(frozen=True)
@@ -30,38 +39,61 @@ class Dots:
     # small and not negative, and so suit both kinds.
     raises_weights: bool = False
 
-    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
-        """Emit 16 int32 sums for each token."""
+    def sums(self, b: Any, weights: Integers, tokens: Sequence[Inputs]) -> list[Any]:
+        """Emit 16 sums for each token, as floats. No sum reaches 2**24, so they are exact."""
+        if weights.bits == 8 and self.raises_weights:
+            raised = [lambda quad=quad: b.xor(quad(), WORDS([0x80808080] * LANES)) for quad in weights.quads]
+            weights = weights._replace(quads=raised, zero=128)
+
+        def centred(span: range) -> list[Any]:
+            totals = [b.sitofp(total, FLOATS) for total in self.stored_sums(b, weights.quads, span, tokens)]
+            if not weights.zero:
+                return totals
+            return [
+                emit_fma(b, emit_splat(b, inputs.sum(span)), constant(-weights.zero), total)
+                for inputs, total in zip(tokens, totals, strict=True)
+            ]
+
+        if not weights.multipliers:
+            return centred(WHOLE)
+        first, second = (b.sitofp(multiplier(), FLOATS) for multiplier in weights.multipliers)
+        totals = [b.fmul(half, first) for half in centred(FIRST_HALF)]
+        return [emit_fma(b, half, second, total) for half, total in zip(centred(SECOND_HALF), totals, strict=True)]
+
+    def stored_sums(self, b: Any, quads: Sequence[Lazy], span: range, tokens: Sequence[Inputs]) -> list[Any]:
+        """Emit 16 int32 sums for each token, over the weights of `span` as they are stored."""
         totals = [[ir.VectorType(I32, self.lanes)(None)] * (LANES // self.lanes) for _ in tokens]
-        for index, quad in enumerate(quads):
-            words = quad()
-            words = b.xor(words, like(words, 0x80808080)) if self.raises(bits, len(tokens)) else words
-            parts = split(b, words, self.lanes)
+        for at in span:
+            parts = split(b, quads[at](), self.lanes)
             for total, inputs in zip(totals, tokens, strict=True):
-                four = as_bytes(b, emit_splat(b, inputs(index), self.lanes))
+                four = as_bytes(b, emit_splat(b, inputs.four(at), self.lanes))
                 total[:] = [self.add_products(b, each, part, four) for each, part in zip(total, parts, strict=True)]
         return [joined(b, total) for total in totals]
-
-    def raises(self, bits: int, tokens: int) -> bool:
-        """Whether `sums` takes each weight as 128 more than it is."""
-        return bits == 8 and self.raises_weights
 
     def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
         return call(b, self.instruction, total.type, total, weights, inputs)
 
 
+class ArmDots(Dots):
+    """ARM's dot product. Numba may not know that the CPU has it, so each function that uses it tells LLVM."""
+
+    def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        set.add(b.function.attributes, '"target-features"="+neon,+dotprod"')  # llvmlite's own `add` refuses this one
+        return super().add_products(b, total, weights, inputs)
+
+
 class PlainDots(Dots):
     """Emits int8 dot products for any CPU. They take many instructions, so every format calls one function."""
 
-    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
-        weights, inputs = (cgutils.alloca_once(b, kind, len(quads)) for kind in (WORDS, I32))
-        for index, quad in enumerate(quads):
-            b.store(quad(), b.gep(weights, [I64(index)]))
+    def stored_sums(self, b: Any, quads: Sequence[Lazy], span: range, tokens: Sequence[Inputs]) -> list[Any]:
+        weights, fours = (cgutils.alloca_once(b, kind, len(span)) for kind in (WORDS, I32))
+        for index, at in enumerate(span):
+            b.store(quads[at](), b.gep(weights, [I64(index)]))
         totals, total = [], cgutils.alloca_once(b, WORDS)
-        for own in tokens:
-            for index in range(len(quads)):
-                b.store(own(index), b.gep(inputs, [I64(index)]))
-            b.call(_plain_function(b.module), [total, weights, inputs, I64(len(quads))])
+        for inputs in tokens:
+            for index, at in enumerate(span):
+                b.store(inputs.four(at), b.gep(fours, [I64(index)]))
+            b.call(_plain_function(b.module), [total, weights, fours, I64(len(span))])
             totals.append(b.load(total))
         return totals
 
@@ -97,59 +129,47 @@ def _plain_function(module: Any) -> Any:
 class Avx2Dots(Dots):
     """AVX2 adds pairs of products in 16 bits, and needs a second instruction to widen them.
 
-    With narrow weights several quads can be added up before that, since their sums cannot overflow. 8-bit weights could
-    overflow at once, so they are taken as two nibbles.
+    With narrow weights, four or eight quads are added up before that. Their sum starts from the zero's share, so that
+    it ends within 16 bits even if it wraps around on the way.
     """
 
-    def sums(self, b: Any, quads: Sequence[Quad], tokens: Sequence[Inputs], bits: int) -> list[Any]:
-        if bits == 8 and len(tokens) == 1:
-            return [self._signed_sums(b, quads, tokens[0])]
-        run = 32767 // (2 * (2**bits - 1) * 127)
-        passes = [(quads[first : first + run], first, 1) for first in range(0, len(quads), run)] if run else []
-        for shift in () if run else (0, 4):
-            passes.append(([partial(_raised_nibbles, b, quad, shift) for quad in quads], 0, 1 << shift))
-        words = ir.VectorType(I32, 8)
-        totals = [[words(None)] * 2 for _ in tokens]
-        for some, first, factor in passes:
-            for total, short in zip(totals, self._short_sums(b, some, first, tokens), strict=True):
-                total[:] = [b.add(own, _widened(b, each, factor)) for own, each in zip(total, short, strict=True)]
-        return [joined(b, total) for total in totals]
+    def sums(self, b: Any, weights: Integers, tokens: Sequence[Inputs]) -> list[Any]:
+        if weights.bits == 8:
+            return [b.sitofp(total, FLOATS) for total in self.stored_sums(b, weights.quads, WHOLE, tokens)]
+        largest = max(weights.zero, 2**weights.bits - 1 - weights.zero)
+        is_whole = largest * 127 * 2 * len(WHOLE) < 2**15 and not weights.multipliers
+        widened: list[list[Any]] = [[] for _ in tokens]
+        for index, span in enumerate([WHOLE] if is_whole else [FIRST_HALF, SECOND_HALF]):
+            pairs = self._pair_sums(b, weights, span, tokens)
+            words = weights.multipliers[index]() if weights.multipliers else WORDS([1] * LANES)
+            twice = b.or_(b.and_(words, like(words, 0xFFFF)), b.shl(words, like(words, 16)))
+            factors = [b.bitcast(half, SHORTS) for half in split(b, twice, 8)]
+            for own, halves in zip(widened, pairs, strict=True):
+                own.append(joined(b, [_widened(b, *each) for each in zip(halves, factors, strict=True)]))
+        return [b.sitofp(functools.reduce(b.add, own), FLOATS) for own in widened]
 
-    def raises(self, bits: int, tokens: int) -> bool:
-        return bits == 8 and tokens > 1
+    def add_products(self, b: Any, total: Any, weights: Any, inputs: Any) -> Any:
+        """For signed weights. The instruction takes unsigned ones, so each weight's sign moves to its input."""
+        sizes = call(b, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
+        signed = call(b, "llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
+        pairs = call(b, self.instruction, SHORTS, sizes, signed)
+        return _settled(b, b.add(total, _widened(b, pairs, like(pairs, 1))))
 
-    def _signed_sums(self, b: Any, quads: Sequence[Quad], inputs: Inputs) -> Any:
-        """For one token it takes fewer instructions to move each weight's sign to its input than to split nibbles."""
-        totals = [ir.VectorType(I32, 8)(None)] * 2
-        for index, quad in enumerate(quads):
-            four = as_bytes(b, emit_splat(b, inputs(index), 8))
-            for half, weights in enumerate(split(b, quad(), 8)):
-                sizes = call(b, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
-                signed = call(b, "llvm.x86.avx2.psign.b", four.type, four, weights)
-                pairs = call(b, self.instruction, ir.VectorType(I16, 16), sizes, signed)
-                totals[half] = b.add(totals[half], _widened(b, pairs, 1))
-        return joined(b, totals)
-
-    def _short_sums(self, b: Any, quads: Sequence[Quad], first: int, tokens: Sequence[Inputs]) -> list[list[Any]]:
-        pairs = ir.VectorType(I16, 16)
-        sums = [[pairs(None)] * 2 for _ in tokens]
-        for index, quad in enumerate(quads, first):
-            parts = split(b, quad(), 8)
+    def _pair_sums(self, b: Any, weights: Integers, span: range, tokens: Sequence[Inputs]) -> list[list[Any]]:
+        """For each token and each 8 columns, two int16 sums for a column."""
+        starts = (b.bitcast(emit_splat(b, inputs.pair_sums(span), 8), SHORTS) for inputs in tokens)
+        sums = [[b.mul(start, like(start, -weights.zero))] * 2 for start in starts]
+        for at in span:
+            halves = split(b, weights.quads[at](), 8)
             for own, inputs in zip(sums, tokens, strict=True):
-                four = as_bytes(b, emit_splat(b, inputs(index), 8))
-                for half, weights in enumerate(parts):
-                    own[half] = _settled(b, b.add(own[half], call(b, self.instruction, pairs, weights, four)))
+                four = as_bytes(b, emit_splat(b, inputs.four(at), 8))
+                for index, half in enumerate(halves):
+                    own[index] = _settled(b, b.add(own[index], call(b, self.instruction, SHORTS, half, four)))
         return sums
 
 
-def _widened(b: Any, pairs: Any, factor: int) -> Any:
-    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, like(pairs, factor))
-
-
-def _raised_nibbles(b: Any, quad: Quad, shift: int) -> Any:
-    words = quad()
-    raised = b.xor(words, like(words, 0x80808080))
-    return b.and_(b.lshr(raised, like(words, shift)), like(words, 0x0F0F0F0F))
+def _widened(b: Any, pairs: Any, factors: Any) -> Any:
+    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, factors)
 
 
 def _settled(b: Any, vector: Any) -> Any:
@@ -179,7 +199,7 @@ DOTS = {
     "avx512vnni": Dots("llvm.x86.avx512.vpdpbusd.512", 16, raises_weights=True),
     "avxvnni": Dots("llvm.x86.avx512.vpdpbusd.256", 8, raises_weights=True),
     "avx2": Avx2Dots("llvm.x86.avx2.pmadd.ub.sw", 8),
-    "dotprod": Dots("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),
+    "dotprod": ArmDots("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),
     "plain": PlainDots("", 4),
 }
 

@@ -7,16 +7,16 @@ the same expert, and meets that expert's matrix.
 from typing import Any
 
 from kvkeep.backends.cpu.elementwise import activate, normalise
-from kvkeep.backends.cpu.integer_tiles import INTEGER_ROWS, ROUNDED_BYTES, round_row, times_blocks
 from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, zero_bytes
+from kvkeep.backends.cpu.products import times_blocks
 from kvkeep.backends.cpu.records import SWIGLU, band_at, matrix_at
+from kvkeep.backends.cpu.rounding import round_row, rounded_stride
 from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, LANES, load, store, store_before
-from kvkeep.backends.formats import INPUT_GROUP
 
 BAND = 8 * TILE_ROWS  # rows per task: enough to amortise loading a panel, few enough to stay in the L2 cache
 SUMS_STRIDE = 4 * PANEL
-SUMS_BYTES = TILE_ROWS * SUMS_STRIDE
+SUMS_BYTES = BAND * SUMS_STRIDE
 
 
 @kernel
@@ -65,14 +65,9 @@ def prepare_band(op: Any, step: Any, first: int, rows: int, scratch: int) -> Non
             normalise(normalised, values, op.inputs, op.norm, op.norm_bias, op.eps)
             values = normalised
         if op.is_quantised:
-            round_row(scratch + stride + row * rounded_stride(op), values, op.depth)
+            round_row(scratch + stride + row * rounded_stride(op.depth), values, op.depth)
         elif not op.norm:
             copy_bytes(scratch + row * stride, values, stride)
-
-
-@kernel
-def rounded_stride(op: Any) -> int:
-    return op.depth // INPUT_GROUP * ROUNDED_BYTES
 
 
 @kernel
@@ -90,8 +85,8 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
         if band != prepared_band:
             prepare_band(op, step, first_row, rows, scratch + SUMS_BYTES)
         source = scratch + SUMS_BYTES
-    if op.is_quantised:
-        source, stride, tile_rows = source + stride, rounded_stride(op), INTEGER_ROWS
+    if op.is_quantised:  # an integer product takes the whole band, and cuts it into tiles itself
+        source, stride, tile_rows = source + stride, rounded_stride(op.depth), BAND
     weights, strip_stride = matrix.weights + panel * op.panel_stride, op.strip_stride
     for first in range(0, rows, tile_rows):
         count, left = min(tile_rows, rows - first), source + first * stride

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from kvkeep.backends.base import Floats
 from kvkeep.backends.cpu.buffers import Arena
-from kvkeep.backends.cpu.integer_tiles import compile_product
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, WORD_ORDERS
 from kvkeep.backends.formats import Format
@@ -65,8 +64,6 @@ class Packed:
 
 def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     kind, (outputs, inputs) = part.dtype if isinstance(part, Tensor) else part.format, part.shape
-    if isinstance(kind, Format):
-        compile_product(kind)
     depth = inputs + -inputs % (kind.weights if isinstance(kind, Format) else PANEL)
     read_rows = part.contiguous().view(torch.uint8).numpy().__getitem__ if isinstance(part, Tensor) else part.read_rows
     row_bytes = depth // kind.weights * kind.size if isinstance(kind, Format) else depth * kind.itemsize

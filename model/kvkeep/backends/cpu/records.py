@@ -20,7 +20,8 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
 OP = record(
     "code source source_stride other other_stride target target_stride inputs outputs choices "
     "norm norm_bias activation accumulate "
-    # A product. `matrices` lists a MATRIX for each expert, or just one. If `is_quantised`, `kind` indexes `FORMATS`.
+    # A product. `matrices` lists a MATRIX for each expert, or just one.
+    # If `is_quantised`, `kind` is the address of the format's compiled product.
     "matrices is_quantised kind panels strip_stride panel_stride depth "
     # Experts. `source_choices` is a token's rows in the source, and `band_count` is where SORT leaves that number.
     "source_choices band_count is_sigmoid is_normalised gains "

@@ -7,5 +7,6 @@ function's closure. A function that captures this hash is therefore compiled aga
 import hashlib
 from pathlib import Path
 
-FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parent.parent / "formats.py"]
+FOLDER = Path(__file__).parent
+FILES = [*sorted(FOLDER.glob("*.py")), FOLDER.parent / "formats.py", FOLDER.parent / "layers.py"]
 SOURCES_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in FILES)).hexdigest()

@@ -4,10 +4,8 @@ Each operation is split into tasks. A thread does its own share first, and then 
 if the OS preempts a thread, say to run the HTTP server, the step waits for one of its tasks at most.
 """
 
-import hashlib
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -22,6 +20,7 @@ from kvkeep.backends.cpu.linear import BAND, band_count, linear_task
 from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
 from kvkeep.backends.cpu.records import LINEAR, matrix_at, op_at, step_at, tables_at
 from kvkeep.backends.cpu.recurrent import convolution_tasks, convolve_task, delta_rule_task
+from kvkeep.backends.cpu.sources import SOURCES_HASH
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
 
 LINE = 64  # each counter has a cache line to itself
@@ -135,11 +134,7 @@ def work(step: Any, thread: int) -> None:
 
 
 def compile_entry(sources: str) -> Any:
-    """Compile the threads' entry point. `sources` is a hash of the kernels' source files.
-
-    Numba's disk cache only notices changes to this file, but its key includes the values in a closure. Capturing the
-    hash therefore makes a change to any kernel invalidate the cache.
-    """
+    """Compile the threads' entry point. It captures `sources`, so that a change to any kernel compiles it again."""
 
     @numba.njit("void(int64, int64, int64)", nogil=True, cache=True)
     def take_part(board: int, thread: int, address: int) -> None:
@@ -171,11 +166,7 @@ def compile_entry(sources: str) -> Any:
     return take_part
 
 
-SOURCES = [
-    *sorted(Path(__file__).parent.glob("*.py")),
-    *(Path(__file__).parents[1] / name for name in ("formats.py", "layers.py")),
-]
-take_part = compile_entry(hashlib.sha256(b"".join(path.read_bytes() for path in SOURCES)).hexdigest())
+take_part = compile_entry(SOURCES_HASH)
 
 
 class Team:

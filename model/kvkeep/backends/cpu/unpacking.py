@@ -4,7 +4,6 @@ A strip's block has the 16 scales first, if they are shorter than a word. Then c
 with those of all 16 columns side by side. So the weights stay at their own width, bit for bit.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from kvkeep.backends import formats
-from kvkeep.backends.cpu.dots import WORDS, Quad
-from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call, emit_prefetch, pointer
+from kvkeep.backends.cpu.dots import WORDS, Integers, Lazy
+from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call, pointer
 from kvkeep.backends.cpu.shuffles import Shuffle
 from kvkeep.backends.cpu.target import HAS_AVX512
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, FLOATS, LANES, emit_from_float16, emit_load, emit_splat, like
@@ -34,49 +33,33 @@ WORD_ORDERS = {
 
 
 class Group(NamedTuple):
-    """16 or 32 weights of each column, which stand for `scale * (integer - zero) - minimum`.
+    """32 weights of each column, which stand for `scale * integer - minimum`."""
 
-    Integers of 8 bits are signed. Narrower ones are not.
-    """
-
-    quads: Sequence[Quad]
-    bits: int
-    scale: Callable[[], Any]
-    zero: int = 0
-    minimum: Callable[[], Any] | None = None
+    integers: Integers
+    scale: Lazy
+    minimum: Lazy | None = None
 
 
 class Block:
     """Indexes and shifts are Python integers, or LLVM values that are known only when the kernel runs."""
 
-    def __init__(
-        self, b: Any, shuffle: Shuffle, form: Format, address: Any, step_address: Any, step_bytes: int
-    ) -> None:
+    def __init__(self, b: Any, shuffle: Shuffle, form: Format, address: Any) -> None:
         self.b, self._shuffle, self._address = b, shuffle, address
         self._first_word = form.scale_bytes * LANES
-        self._step_address, self._to_prefetch = step_address, iter(range(0, step_bytes, 64))
 
     def word(self, index: int, more: Any = None) -> Any:
         b, offset = self.b, I64(self._first_word + 4 * LANES * index)
         offset = offset if more is None else b.add(offset, b.mul(more, I64(4 * LANES)))
-        self._prefetch()
         return b.load(pointer(b, self._address, WORDS, offset), align=1)
 
     def scale(self, kind: int = FLOAT16) -> Any:
-        self._prefetch()
         return emit_load(self.b, kind, self._address)
 
     def scale_byte(self) -> Any:
-        self._prefetch()
         return self.b.load(pointer(self.b, self._address, ir.VectorType(I8, LANES)), align=1)
 
     def float16(self, words: Any, shift: int) -> Any:
         return emit_from_float16(self.b, self.b.trunc(self.bits(words, shift, 0xFFFF), ir.VectorType(I16, LANES)))
-
-    def _prefetch(self) -> None:
-        """Ask for one later cache line with each load. All at once would stall the CPU, and then leave memory idle."""
-        for offset in itertools.islice(self._to_prefetch, 1):
-            emit_prefetch(self.b, self._step_address, AHEAD_BYTES + offset, into_l1=READS_ONE_STREAM)
 
     def bits(self, words: Any, shift: Any, mask: int) -> Any:
         count = like(words, shift) if isinstance(shift, int) else emit_splat(self.b, self.b.trunc(shift, I32))
@@ -96,18 +79,17 @@ class Block:
         """As `nibble_quad`, with each nibble replaced by its entry in `table`."""
         return self._shuffle.look_up(self.b, table, self.nibble_quad(first_word, at, more))
 
-    def centred_scale(self, low: Any, high: Any, common: Any) -> Any:
-        """A group's scale, from the low 4 and the high 2 bits of an integer that is stored as 32 more than it is."""
-        integer = self.b.sub(self.with_high_bits(low, high), like(low, 32))
-        return self.b.fmul(self.b.sitofp(integer, FLOATS), common)
+    def six_bit_scale(self, low: Any, high: Any) -> Any:
+        """An integer from its low 4 and its high 2 bits. It is stored as 32 more than it is."""
+        return self.b.sub(self.with_high_bits(low, high), like(low, 32))
 
 
 def _eight_bits(scale_kind: int, block: Block, step: Any) -> Iterator[Group]:
-    yield Group([partial(block.word, at) for at in range(8)], 8, partial(block.scale, scale_kind))
+    yield Group(Integers([partial(block.word, at) for at in range(8)], 8), partial(block.scale, scale_kind))
 
 
 def _q4_0(block: Block, step: Any) -> Iterator[Group]:
-    yield Group([partial(block.nibble_quad, 0, at) for at in range(8)], 4, block.scale, zero=8)
+    yield Group(Integers([partial(block.nibble_quad, 0, at) for at in range(8)], 4, zero=8), block.scale)
 
 
 def _five_bit_quad(block: Block, first_word: int, at: int) -> Any:
@@ -119,47 +101,43 @@ def _five_bit_quad(block: Block, first_word: int, at: int) -> Any:
 
 
 def _q5_0(block: Block, step: Any) -> Iterator[Group]:
-    yield Group([partial(_five_bit_quad, block, 0, at) for at in range(8)], 5, block.scale, zero=16)
+    yield Group(Integers([partial(_five_bit_quad, block, 0, at) for at in range(8)], 5, zero=16), block.scale)
 
 
 def _q5_1(block: Block, step: Any) -> Iterator[Group]:
     """Word 0 has a float16 scale, and a float16 that is added to each weight."""
     both, quads = block.word(0), [partial(_five_bit_quad, block, 1, at) for at in range(8)]
-    yield Group(quads, 5, partial(block.float16, both, 0), minimum=lambda: block.b.fneg(block.float16(both, 16)))
+    yield Group(Integers(quads, 5), partial(block.float16, both, 0), lambda: block.b.fneg(block.float16(both, 16)))
 
 
 def _q4_k_or_q5_k(bits: int, block: Block, step: Any) -> Iterator[Group]:
     """Word 0 has two float16 factors. Words 1 to 3 have a 6-bit scale and minimum for each of 8 groups.
 
-    Q5_K then has 8 words in which bit g of each byte is a fifth bit of group g. Last come the nibbles: each step has 8
-    words, with one group in the low nibbles and the next in the high ones.
+    Q5_K then has 8 words in which bit g of each byte is a fifth bit of group g. Last come the nibbles: every 8 words
+    have one group in the low nibbles and the next in the high ones.
     """
-    b = block.b
-    both, factor_words = block.word(0), [block.word(index) for index in (1, 2, 3)]
-    common = [block.float16(both, shift) for shift in (0, 16)]
+    b, both = block.b, block.word(0)
 
-    def factor(which: int, group: Any) -> Any:
-        """`which` is 0 for the scale and 1 for the minimum."""
-        own, extra, shift = factor_words[which], factor_words[2], b.mul(b.and_(group, I64(3)), I64(8))
-        with b.if_else(b.icmp_unsigned("<", step, I64(2))) as (early, late):
-            with early:
-                first_four, first_from = block.bits(own, shift, 0x3F), b.block
-            with late:  # 4 bits in word 3, and 2 above those of the first four groups
-                low = block.bits(extra, b.add(shift, I64(4 * which)), 0x0F)
-                last_four, last_from = b.or_(low, block.bits(own, b.add(shift, I64(2)), 0x30)), b.block
-        integer = b.phi(own.type)
-        integer.add_incoming(first_four, first_from)
-        integer.add_incoming(last_four, last_from)
-        return b.fmul(b.sitofp(integer, FLOATS), common[which])
+    def factors(which: int) -> list[Lazy]:
+        """Those of the step's four groups. `which` is 0 for the scales and 1 for the minimums."""
+        common, own = block.float16(both, 16 * which), block.word(1 + which)
+        # The last four groups have 4 bits in word 3, and 2 above those of the first four groups.
+        last_four = b.or_(block.nibbles(3, 4 * which), block.bits(own, 2, 0x30 * EACH_BYTE))
+        four = b.select(b.icmp_unsigned("==", step, I64(0)), own, last_four)
+        return [partial(factor, four, common, group) for group in range(4)]
 
-    def quad(at: int, parity: int, group: Any) -> Any:
-        low = block.nibbles((4 if bits == 4 else 12) + at, 4 * parity, b.mul(step, I64(8)))
-        return low if bits == 4 else block.with_high_bits(low, block.bits(block.word(4 + at), group, EACH_BYTE))
+    def factor(four: Any, common: Any, group: int) -> Any:
+        return b.fmul(b.sitofp(block.bits(four, 8 * group, 0x3F), FLOATS), common)
 
-    for parity in (0, 1):
-        group = b.add(b.mul(step, I64(2)), I64(parity))
-        quads = [partial(quad, at, parity, group) for at in range(8)]
-        yield Group(quads, bits, partial(factor, 0, group), minimum=partial(factor, 1, group))
+    def quad(group: int, at: int) -> Any:
+        low = block.nibbles((4 if bits == 4 else 12) + group // 2 * 8 + at, group % 2 * 4, b.mul(step, I64(16)))
+        if bits == 4:
+            return low
+        fifth = block.bits(block.word(4 + at), b.add(b.mul(step, I64(4)), I64(group)), EACH_BYTE)
+        return block.with_high_bits(low, fifth)
+
+    for group, (scale, minimum) in enumerate(zip(factors(0), factors(1), strict=True)):
+        yield Group(Integers([partial(quad, group, at) for at in range(8)], bits), scale, minimum)
 
 
 def _q6_k(block: Block, step: Any) -> Iterator[Group]:
@@ -173,13 +151,14 @@ def _q6_k(block: Block, step: Any) -> Iterator[Group]:
         high = block.bits(block.word(Q6_K_STEP.index(32 + at % 8), skipped), at // 8 * 2, 3 * EACH_BYTE)
         return block.with_high_bits(block.nibbles(Q6_K_STEP.index(at % 16), at // 16 * 4, skipped), high)
 
-    def scale(index: int) -> Any:
+    def multiplier(index: int) -> Any:
         four = block.word(Q6_K_STEP.index(48 + index // 4), skipped)
-        own = b.ashr(b.shl(four, like(four, 24 - 8 * (index % 4))), like(four, 24))
-        return b.fmul(b.sitofp(own, FLOATS), common)
+        return b.ashr(b.shl(four, like(four, 24 - 8 * (index % 4))), like(four, 24))
 
-    for index in range(8):
-        yield Group([partial(quad, 4 * index + at) for at in range(4)], 6, partial(scale, index), zero=32)
+    for group in range(4):
+        quads = [partial(quad, 8 * group + at) for at in range(8)]
+        multipliers = [partial(multiplier, 2 * group + half) for half in (0, 1)]
+        yield Group(Integers(quads, 6, 32, multipliers), lambda: common)
 
 
 def _q3_k(block: Block, step: Any) -> Iterator[Group]:
@@ -194,18 +173,20 @@ def _q3_k(block: Block, step: Any) -> Iterator[Group]:
         third = block.bits(block.word(at % 8), b.add(first_bit, I64(at // 8)), EACH_BYTE)
         return block.with_high_bits(low, third, low_bits=2)
 
-    def scale(index: int) -> Any:
+    def multiplier(index: int) -> Any:
         word, byte = divmod(index, 4)
         low = block.bits(block.word(24 + word), b.add(first_bit, I64(8 * byte)), 0xF)
         high = block.bits(block.word(26), b.add(first_bit, I64(8 * byte + 2 * word)), 3)
-        return block.centred_scale(low, high, common)
+        return block.six_bit_scale(low, high)
 
-    for index in range(8):
-        yield Group([partial(quad, 4 * index + at) for at in range(4)], 3, partial(scale, index), zero=4)
+    for group in range(4):
+        quads = [partial(quad, 8 * group + at) for at in range(8)]
+        multipliers = [partial(multiplier, 2 * group + half) for half in (0, 1)]
+        yield Group(Integers(quads, 3, 4, multipliers), lambda: common)
 
 
 def _iq4_nl(block: Block, step: Any) -> Iterator[Group]:
-    yield Group([partial(block.looked_up, IQ4_VALUES, 0, at) for at in range(8)], 8, block.scale)
+    yield Group(Integers([partial(block.looked_up, IQ4_VALUES, 0, at) for at in range(8)], 8), block.scale)
 
 
 def _iq4_xs(block: Block, step: Any) -> Iterator[Group]:
@@ -219,17 +200,17 @@ def _iq4_xs(block: Block, step: Any) -> Iterator[Group]:
     def scale(group: Any) -> Any:
         low = block.bits(block.word(1), b.mul(group, I64(4)), 0xF)
         high = block.bits(first_word, b.add(b.mul(group, I64(2)), I64(16)), 3)
-        return block.centred_scale(low, high, common)
+        return b.fmul(b.sitofp(block.six_bit_scale(low, high), FLOATS), common)
 
     for parity in (0, 1):
         group = b.add(b.mul(step, I64(2)), I64(parity))
         quads = [partial(block.looked_up, IQ4_VALUES, 2, at, b.mul(group, I64(4))) for at in range(8)]
-        yield Group(quads, 8, partial(scale, group))
+        yield Group(Integers(quads, 8), partial(scale, group))
 
 
 def _mxfp4(block: Block, step: Any) -> Iterator[Group]:
     """The scale is 2 ** (its byte - 128). The two smallest are subnormal, and so slow, and are taken as 0."""
-    b, zero = block.b, -min(MXFP4_VALUES)
+    b, zero = block.b, 16  # added to the table's values, which makes them those of a 5-bit format
 
     def scale() -> Any:
         stored = block.scale_byte()
@@ -237,7 +218,7 @@ def _mxfp4(block: Block, step: Any) -> Iterator[Group]:
         return b.bitcast(b.shl(exponent, like(exponent, 23)), FLOATS)
 
     table = [value + zero for value in MXFP4_VALUES]
-    yield Group([partial(block.looked_up, table, 0, at) for at in range(8)], 5, scale, zero)
+    yield Group(Integers([partial(block.looked_up, table, 0, at) for at in range(8)], 5, zero), scale)
 
 
 # Each yields the groups of one step, which is a whole block or else so many of its weights.
@@ -255,4 +236,4 @@ UNPACKERS: dict[Format, Callable[[Block, Any], Iterator[Group]]] = {
     formats.IQ4_XS: _iq4_xs,
     formats.MXFP4: _mxfp4,
 }
-STEP_WEIGHTS = {formats.Q6_K: 128, formats.Q5_K: 64, formats.Q4_K: 64, formats.Q3_K: 128, formats.IQ4_XS: 64}
+STEP_WEIGHTS = {formats.Q6_K: 128, formats.Q5_K: 128, formats.Q4_K: 128, formats.Q3_K: 128, formats.IQ4_XS: 64}

@@ -11,9 +11,11 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from kvkeep.backends.cpu.dots import DOTS
-from kvkeep.backends.cpu.integer_tiles import INSTRUCTIONS, INTEGER_ROWS
+from kvkeep.backends.cpu.dots import DOTS, Integers
+from kvkeep.backends.cpu.integer_tiles import INTEGER_ROWS
 from kvkeep.backends.cpu.memory import F32, FLOAT, I32, INT, VOID, pointer, prefetch, primitive
+from kvkeep.backends.cpu.products import INSTRUCTIONS
+from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, Inputs
 from kvkeep.backends.cpu.tiles import SQUARE
 from kvkeep.backends.cpu.unpacking import AHEAD_BYTES
 from kvkeep.backends.cpu.vectors import emit_fma, emit_splat, lane_sum, load, splat
@@ -49,11 +51,9 @@ def _dots(b: Any, rounds: Any, address: Any) -> None:
     words = ir.VectorType(I32, 16)
     with cgutils.for_range(b, rounds):
         quads = [lambda at=at: b.load(pointer(b, address, words, 64 * at), align=1) for at in range(8)]
-        tokens = [
-            lambda at, row=row: b.load(pointer(b, address, I32, 32 * row + 4 * at)) for row in range(INTEGER_ROWS)
-        ]
-        for row, total in enumerate(DOTS[INSTRUCTIONS].sums(b, quads, tokens, 4)):
-            b.store(total, pointer(b, address, words, 512 + 64 * row), align=1)
+        tokens = [Inputs(b, address, ROUNDED_BYTES * row) for row in range(INTEGER_ROWS)]
+        for row, total in enumerate(DOTS[INSTRUCTIONS].sums(b, Integers(quads, 4), tokens)):
+            b.store(total, pointer(b, address, total.type, 512 + 64 * row), align=1)
         b.fence("seq_cst", "singlethread")  # or the compiler would see that every round is the same
 
 
