@@ -40,6 +40,7 @@ class Generate:
     score_prompt: bool = False  # give the prompt's tokens logprobs too
     choices: int = 1  # the number of replies. The session keeps the first.
     expect_position: int | None = None
+    warnings: Sequence[str] = ()  # what a route has left out of the request, for the reply's `cache.warnings`
 
     @property
     def is_history(self) -> bool:

@@ -1,4 +1,4 @@
-"""Tells the user where a turn's policy could not do all that they probably wanted."""
+"""Tells the user where a turn could not do all that they probably wanted."""
 
 from kvkeep.policies.auto import Auto
 from kvkeep.session.reply_plan import ReplyPlan
@@ -8,7 +8,8 @@ from kvkeep.spans import Span, clipped, total, without
 
 def warnings_for(plan: ReplyPlan, after: State) -> list[str]:
     about_recall = plan.found.warnings if plan.found else []
-    return [*_about_first_loss(plan, after), *_about_shares(plan), *_about_switch(plan.before, after), *about_recall]
+    about_policy = *_about_first_loss(plan, after), *_about_shares(plan), *_about_switch(plan.before, after)
+    return [*plan.request.warnings, *about_policy, *about_recall]
 
 
 def _about_first_loss(plan: ReplyPlan, after: State) -> list[str]:
