@@ -8,6 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from kvkeep.models.load import Model
+from kvkeep_server.api.anthropic import routes as anthropic
 from kvkeep_server.api.native import generate, pins, score, search, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
 from kvkeep_server.api.openai import chat, completions, models
@@ -33,7 +34,7 @@ def create_app(settings: Settings, model: Model | None = None, processes: int = 
     )
     app.state.service = service
     native = generate, pins, score, search, sessions, transcripts, tokenize
-    for module in (*native, chat, completions, responses, models, status):
+    for module in (*native, chat, completions, responses, anthropic, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

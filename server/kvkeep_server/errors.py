@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -50,6 +50,9 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
+    """The shape that both OpenAI's and Anthropic's clients read."""
+
+    type: Literal["error"]
     error: ErrorDetail
 
 
@@ -61,7 +64,8 @@ class ApiError(HTTPException):
 
     def body(self) -> dict[str, Any]:
         kind = TYPES.get(self.status_code, "server_error" if self.status_code >= 500 else "invalid_request_error")
-        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+        detail = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        return {"type": "error", "error": detail}
 
     def response(self) -> Response:
         # Escaped to ASCII, since a message may quote a lone surrogate.

@@ -16,7 +16,7 @@ from kvkeep_server.hosts import takes_host
 from kvkeep_server.service import Service
 
 OPEN_PATHS = re.compile(r"/|/health|/metrics|/docs|/openapi\.json|/playground/.*")
-TURN_PATHS = re.compile(r"/generate|/score|/v1/((chat/)?completions|responses)")
+TURN_PATHS = re.compile(r"/generate|/score|/v1/((chat/)?completions|responses|messages)")
 QUIET_PATHS = ("/health", "/metrics")  # probes and scrapers call these by any name, and they show no session
 request_id = contextvars.ContextVar[str | None]("request_id", default=None)
 logger = logging.getLogger("kvkeep")
@@ -63,7 +63,7 @@ class Gate:
                 remedy = "use localhost, or start it with --api-key, --allow-host or --public"
                 await ApiError(403, "foreign_host", f"{problem}; {remedy}").response()(scope, receive, send_with_id)
             elif state["owner"] is None and not OPEN_PATHS.fullmatch(path):
-                problem = "the API key is missing or wrong; send it as the header `Authorization: Bearer KEY`"
+                problem = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
                 await ApiError(401, "invalid_api_key", problem).response()(scope, receive, send_with_id)
             else:
                 await self._app(scope, receive, send_with_id)
@@ -82,9 +82,9 @@ class Gate:
         if not self._keys:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = _digest(key.strip().encode("latin-1"))
-        known = any(hmac.compare_digest(digest, each) for each in self._keys)
-        return digest if known and scheme.lower() == "bearer" else None
+        given = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]  # Anthropic's clients send that
+        digests = [_digest(each.strip().encode("latin-1")) for each in given]
+        return next((digest for digest in digests for each in self._keys if hmac.compare_digest(digest, each)), None)
 
 
 def _digest(key: bytes) -> str:

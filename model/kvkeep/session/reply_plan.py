@@ -140,6 +140,13 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     return ReplyPlan(turn, after, change, toolkit, state, request, splice, form, skims, lacks_shares, recall)
 
 
+def count_prompt(toolkit: Toolkit, request: Generate) -> int:
+    """Return the number of tokens that a request's history has, with its tools and the reply's header."""
+    assert isinstance(request.input, History)
+    state = State()
+    return HistorySplicer(toolkit, state, request, _setup(toolkit, state, request), ()).splice(request.input).end
+
+
 def _setup(toolkit: Toolkit, state: State, request: Generate) -> Setup:
     """A history brings its own setup. Any other request keeps the session's, unless it gives tools."""
     tools = state.setup.tools if request.form.tools is None else definitions(request.form.tools)

@@ -34,6 +34,7 @@ class EventStream(StreamingResponse):
     """Sends each of `events` and then [DONE]. If they raise, it sends an error event instead."""
 
     ENDING = "data: [DONE]\n\n"
+    KEEP_ALIVE = ": keep-alive\n\n"
 
     def __init__(self, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> None:
         self._job, self._state = job, request.state
@@ -62,7 +63,7 @@ class EventStream(StreamingResponse):
             # A proxy or a client gives up on a silent connection, and a prompt can take minutes to read.
             silent_since = self._job.arrived_at
             while not await wait_for(self._job.has_output, silent_since + KEEP_ALIVE_SECONDS - time.perf_counter()):
-                yield ": keep-alive\n\n"
+                yield self.KEEP_ALIVE
                 silent_since = time.perf_counter()
             async for event in events:
                 yield self._event(event)

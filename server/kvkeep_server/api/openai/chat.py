@@ -1,12 +1,11 @@
 """POST /v1/chat/completions."""
 
 import asyncio
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, cast
+from typing import Any, Literal, cast
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field, SkipValidation
 
 from kvkeep.chat.history import History
@@ -19,6 +18,7 @@ from kvkeep.session.requests import DEFAULT_REPLY_TOKENS
 from kvkeep.session.results import CacheReply, ToolCall, tool_calls, unless_absent
 from kvkeep_server.api.caller import Caller, PolicyCaller
 from kvkeep_server.api.delivery import STREAMS, EventStream, whole
+from kvkeep_server.api.names import ChatName
 from kvkeep_server.api.openai import replies
 from kvkeep_server.api.openai.chat_fields import ChatFields, Effort
 from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, OpenAIRoute
@@ -85,18 +85,12 @@ class ChatReply(replies.Heading):
 
 
 @router.post("/chat/completions", response_model=ChatReply, responses=STREAMS)
-async def chat(
-    body: ChatBody,
-    caller: PolicyCaller,
-    named: Annotated[
-        str | None, Header(alias="X-Session-ID", description="Any name that is this chat's alone.")
-    ] = None,
-) -> Response:
+async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response:
     """Reply to a chat. A history that continues one that the server holds goes on from its cache."""
     body.refuse_unsupported()
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
-    service, name = caller.service, hashlib.sha256(named.encode()).hexdigest()[:32] if named else None
+    service = caller.service
     request = body.chat_request(
         caller,
         History.of(read_messages(body.messages), is_named=bool(name)),

@@ -13,7 +13,7 @@ from kvkeep.errors import InputError, check_limit
 from kvkeep.session.fields import SamplingFields, SkimField, SpecField
 from kvkeep.session.requests import DEFAULT_REPLY_TOKENS, Generate
 from kvkeep_server.api.caller import Caller, JsonRoute
-from kvkeep_server.api.openai.models import spec_in_name
+from kvkeep_server.api.names import served_name, spec_in_name
 from kvkeep_server.errors import ApiError, OverflowApiError, as_api_error
 
 MOST_RIVALS = 20
@@ -145,7 +145,7 @@ class CompletionFields(SamplingFields):
         return Generate(generation=replace(generation, sampling=sampling), policies=policies, skim=self.skim, **more)
 
     def served_name(self, caller: Caller) -> str:
-        return "@".join(filter(None, [caller.service.model.name, spec_in_name(caller.service, self.model)]))
+        return served_name(caller.service, self.model)
 
     def _biases(self, size: int) -> dict[int, float]:
         for key in self.logit_bias:

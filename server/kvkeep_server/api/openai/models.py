@@ -1,6 +1,5 @@
 """GET /v1/models. A model's name can carry a policy, so that a chat app's model picker switches policies."""
 
-import re
 import time
 from typing import Literal
 
@@ -13,7 +12,6 @@ from kvkeep_server.errors import ApiError
 from kvkeep_server.service import Service
 
 router = APIRouter(prefix="/v1")
-VERSION = re.compile(r"v?\d[\w.-]*|latest|default|main")
 STARTED = int(time.time())
 LISTED_POLICIES = (
     "sink:window=256",
@@ -34,16 +32,6 @@ class ModelCard(BaseModel):
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[ModelCard]
-
-
-def spec_in_name(service: Service, model: str) -> str | None:
-    """The SPEC of NAME@SPEC. Other services put a version after an @, or begin a name with one. Those are no specs."""
-    if model.startswith(own := f"{service.model.name}@"):
-        return model.removeprefix(own)
-    name, _, spec = model.rpartition("@")
-    is_known = spec.partition(":")[0] in service.policies.classes
-    is_version = not name or VERSION.fullmatch(spec)
-    return spec if "@" in model and model != service.model.name and (is_known or not is_version) else None
 
 
 @router.get("/models")

@@ -1,0 +1,46 @@
+"""The one rule, on every protocol, for the fields of a request that kvkeep does not use.
+
+A field that would change the answer is refused. Any other is left out and named in `cache.warnings`, unless it has no
+effect on any server's answer.
+"""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvkeep.errors import InputError, check_limit
+from kvkeep_server.errors import ApiError
+
+EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+
+
+@dataclass(frozen=True)
+class Fates:
+    """What becomes of a protocol's unused fields. A field that is in none of these is treated as a hint."""
+
+    inert: Collection[str]  # such as a user's id, which only a bill would show
+    # Each of these two maps a field to the values at which it asks for nothing.
+    hints: Mapping[str, tuple[Any, ...]]
+    refused: Mapping[str, tuple[Any, ...]]
+    remedies: Mapping[str, str] = field(default_factory=dict)  # for the refused, if there is more to say
+
+
+def check_fields(extras: Mapping[str, Any], known: Collection[str], fates: Fates) -> list[str]:
+    """Refuse a body's extra fields, or return the warnings for them. One that resembles a `known` field is a typo."""
+    check_limit("body", len(extras), 64, "unknown fields", "leave them out")
+    warnings = []
+    for name, value in extras.items():
+        if name in fates.inert or value is None or value in fates.hints.get(name, fates.refused.get(name, ())):
+            continue
+        if name in fates.refused:
+            remedy = fates.remedies.get(name, "leave it out")
+            raise ApiError(400, "unsupported_parameter", f"this route cannot honour {name}; {remedy}", name)
+        if name not in fates.hints and (meant := difflib.get_close_matches(name[:80], known, 1, 0.85)):
+            raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
+        warnings.append(left_out(f"the field {name!r:.80}"))
+    return warnings
+
+
+def left_out(what: str, reason: str = "kvkeep does not use it") -> str:
+    return f"{what} was left out, since {reason}"
