@@ -142,3 +142,9 @@ def test_a_key_that_does_not_fit_the_family_is_refused_by_name(family, key, valu
 def test_a_tensor_that_does_not_fit_the_family_is_refused_by_name(family, name, values, write):
     with pytest.raises(ModelError, match=re.escape(name)):
         load_model(write(family, tensors={name: values})[1], device="cpu")
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3_5", "ssm_conv1d"), ("lfm2", "shortconv.conv")])
+def test_a_convolution_of_the_wrong_shape_is_refused(family, name, write):
+    with pytest.raises(ModelError, match="convolution has shape"):
+        load_model(write(family, tensors={f"blk.0.{name}.weight": [1.0]})[1], device="cpu")

@@ -34,7 +34,7 @@ def read_lfm2(config: dict[str, Any], tensors: TensorSource) -> Weights:
         if kinds[layer] == FULL:
             return parts.attention(layer, norm, names=("q_layernorm", "k_layernorm", "out_proj")), feed_forward
         convolution = Convolution(
-            tensors[f"{at}.conv.conv.weight"].flatten(1), optional(tensors, f"{at}.conv.conv.bias")
+            torch.atleast_2d(tensors[f"{at}.conv.conv.weight"]).flatten(1), optional(tensors, f"{at}.conv.conv.bias")
         )
         projection, out = parts.linear(f"{at}.conv.in_proj", norm), parts.linear(f"{at}.conv.out_proj")
         return GatedConvolution(projection, convolution, out), feed_forward

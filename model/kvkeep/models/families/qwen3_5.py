@@ -61,7 +61,7 @@ def _delta_net(parts: Parts, at: str, norm: Norm) -> DeltaNet:
         is_tiled=config.get("value_heads_are_tiled", False),
     )
     projection = joined([parts.projection(f"{at}.in_proj_{name}") for name in ("qkv", "z", "b", "a")], norm)
-    convolution = Convolution(tensors[f"{at}.conv1d.weight"].flatten(1), has_silu=True)
+    convolution = Convolution(torch.atleast_2d(tensors[f"{at}.conv1d.weight"]).flatten(1), has_silu=True)
     head_norm = Norm(tensors[f"{at}.norm.weight"], parts.eps)  # the one norm whose weights are stored as they are
     return DeltaNet(projection, convolution, rule, head_norm, parts.linear(f"{at}.out_proj"))
 

@@ -22,6 +22,10 @@ def common_config(keys: Keys, tensors: GgufTensors, kv_heads: int | None = None)
     if width != stored_width:
         raise keys.invalid("embedding_length", width, f"{stored_width}, as in its tensors")
     head_dim = keys.size("attention.key_length", width // heads or None)
+    if (rotated := keys.size("rope.dimension_count", head_dim, most=head_dim)) % 2:
+        raise keys.invalid("rope.dimension_count", rotated, "even")
+    if (base := keys.number("rope.freq_base", 10000.0)) <= 1:
+        raise keys.invalid("rope.freq_base", base, "above 1")
     return {
         "num_hidden_layers": keys.layers,
         "hidden_size": width,
@@ -32,8 +36,8 @@ def common_config(keys: Keys, tensors: GgufTensors, kv_heads: int | None = None)
         "max_position_embeddings": context,
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "lm_head.weight" not in tensors,
-        "rope_theta": keys.number("rope.freq_base", 10000.0),
-        "partial_rotary_factor": keys.size("rope.dimension_count", head_dim, least=2, most=head_dim) / head_dim,
+        "rope_theta": base,
+        "partial_rotary_factor": rotated / head_dim,
         "rope_scaling": _rotary_scaling(keys, tensors, context),
     }
 

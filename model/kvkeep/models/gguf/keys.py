@@ -8,7 +8,7 @@ from typing import Any
 from kvkeep.errors import ModelError
 
 LARGEST_SIZE = 1 << 16  # of a width, or of a number of layers, heads or experts
-LONGEST_TEXT = 1 << 31  # in tokens
+LONGEST_TEXT = 1 << 24  # in tokens
 
 # Ollama's names, and an early one of llama.cpp's, with llama.cpp's present names.
 ALIASES = {
