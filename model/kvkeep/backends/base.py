@@ -71,6 +71,7 @@ class Chunk:
     biases: Floats | None = None  # added to the attention logits
     tallies: Tallies | None = None
     wants_queries: bool = False
+    wants_all_hidden: bool = True  # if not, only the last token's hidden state need be right
 
     # `FixedState.stage` sets these, if the model has such layers.
     sliding: "Chunk | None" = None  # the same tokens, as the sliding layers see them

@@ -159,6 +159,7 @@ class Turn:
             drafts = self._drafter.draft(self.log.tokens, min(most_drafts, *room))
         restarts, chunk = reader.restarts, reader.take(count, drafts)
         self.has_drafts = bool(drafts) and not reader.inserted
+        chunk.wants_all_hidden = bool(self.observer or drafts)
         is_replaying = reader.backlog > 1 if self.tokens else reader.position < self.plan.prompt_start - 1
         if not is_replaying or (self.plan.is_rebuild and not self.tokens):
             self.restarts += reader.restarts - restarts

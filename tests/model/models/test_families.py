@@ -97,6 +97,18 @@ def test_a_policy_governs_only_the_global_layers(family, backend, monkeypatch):
     assert_close(logprobs(tiny(family, backend), TOKENS, "window:window=4"), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gemma4", {}), ("gemma4_moe", {"num_kv_shared_layers": 2}), ("qwen3_5_moe", {})]
+)
+def test_a_prompt_that_skips_the_last_layers_predicts_what_a_scored_one_does(family, changes):
+    model, lengths = tiny(family, **changes), (1, 30, 110)
+    turns = [new_turn(model, None, TOKENS[:length], "full", max_tokens=1) for length in lengths]
+    Engine(model).run(turns)
+    expected = masked_logprobs(checkpoint(family, **changes), TOKENS)[[length - 1 for length in lengths]].max(-1)
+    assert [turn.tokens[0].id for turn in turns] == expected.indices.tolist()
+    assert [turn.tokens[0].logprob for turn in turns] == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
 def test_only_the_growing_layers_with_their_own_kv_take_room_for_each_entry():
     """Of six layers, two are global with heads of 32, two have windows of 9 with heads of 16, and two share."""
     backend, key_and_value = tiny("gemma4").backend, 2 * 4

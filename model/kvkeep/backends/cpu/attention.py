@@ -220,8 +220,13 @@ def attend_rows(op: Any, tables: Any, head: int, begin: int, end: int, scratch: 
 
 
 @kernel
+def span_count(op: Any, tables: Any) -> int:
+    return tables.final_span_count if op.is_final else tables.span_count
+
+
+@kernel
 def attend_task(op: Any, tables: Any, task: int, scratch: int) -> None:
-    head, index = divmod(task, tables.span_count)
-    span = span_at(tables.spans, index)
+    head, index = divmod(task, span_count(op, tables))
+    span = span_at(tables.final_spans if op.is_final else tables.spans, index)
     for begin in range(span.begin, span.end, tables.span_rows):
         attend_rows(op, tables, head, begin, min(begin + tables.span_rows, span.end), scratch)

@@ -47,6 +47,7 @@ class AttentionTables:
             size = shape.layers, shape.heads, count, shape.head_dim
             plain_queries = torch.from_numpy(self._array(self._plain_queries, np.dtype(np.float32), *size))
         rows, spans, records, first, most_columns, most_positions = array("q"), array("q"), bytearray(), 0, 0, 0
+        final_spans = array("q")
         for index, chunk in enumerate(chunks):
             length, end = len(chunk.tokens), first + len(chunk.tokens)
             tally_counts = chunk.tallies.counts.tolist() if chunk.tallies else [0] * length
@@ -57,6 +58,8 @@ class AttentionTables:
             task_rows = count if chunk.tallies else span_rows
             for begin in range(first, end, task_rows):
                 spans.extend((begin, min(begin + task_rows, end)))
+            for begin in range(first if chunk.wants_all_hidden else end - 1, end, span_rows):
+                final_spans.extend((begin, min(begin + span_rows, end)))
             chunk.fresh = fresh[:, first:end]
             if plain_queries is not None:
                 chunk.queries = plain_queries[:, :, first:end]
@@ -64,13 +67,14 @@ class AttentionTables:
             twice = max(0, chunk.pin_ends.item(length - 1) - chunk.window_starts.item(0))
             most_columns = max(most_columns, len(chunk.order) + length + twice)
             first, most_positions = end, max(most_positions, _rotations_needed(chunk))
-        self._tables = tables = rows, array("q", records), spans
+        self._tables = tables = rows, array("q", records), spans, final_spans
         columns = most_columns + 4 * PANEL
         score_stride = 4 * (columns - columns % PANEL) + 64  # the odd 64 bytes keep lines from sharing cache sets
         query_bytes = 4 * count * shape.heads * shape.head_dim
         queries = self._queries.fit(2 * query_bytes)
         self.fields.set(rows=rows.buffer_info()[0], chunks=tables[1].buffer_info()[0], spans=spans.buffer_info()[0])
         self.fields.set(span_count=len(spans) // 2, span_rows=span_rows, score_stride=score_stride)
+        self.fields.set(final_spans=final_spans.buffer_info()[0], final_span_count=len(final_spans) // 2)
         self.rotations.fit(most_positions)
         self.fields.set(rotations=self.rotations.address, rotary_bytes=self.rotations.table_bytes)
         self.fields.set(queries=queries, pin_queries=queries + query_bytes)

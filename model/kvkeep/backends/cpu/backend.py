@@ -258,6 +258,7 @@ class CpuBackend(Backend):
         def read(chunks: Sequence[Chunk]) -> Floats:
             count = sum(len(chunk.tokens) for chunk in chunks)
             program.fit(count)
+            program.list_wanted(chunks)
             for rows, fill in self._inputs:
                 fill(rows.values(count), chunks)
             program.fit_scratch(self._growing.describe(chunks, count))

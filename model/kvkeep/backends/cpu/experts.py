@@ -8,7 +8,7 @@ from typing import Any
 
 from kvkeep.backends.cpu.linear import BAND
 from kvkeep.backends.cpu.memory import get_float, get_int, kernel, set_float, set_int, zero_bytes
-from kvkeep.backends.cpu.records import band_at, choice_at
+from kvkeep.backends.cpu.records import band_at, choice_at, choice_row, token_count
 from kvkeep.backends.cpu.vectors import LANES, load, multiply_add, splat, store_before
 
 
@@ -52,10 +52,10 @@ def choose_task(op: Any, step: Any, token: int, scratch: int) -> None:
 @kernel
 def sort_task(op: Any, step: Any, scratch: int) -> None:
     """Sort all choices by expert, with a counting sort, and cut each expert's into bands."""
-    choices, places, first, bands = step.row_count * op.choices, scratch, 0, 0
+    choices, places, first, bands = token_count(op, step) * op.choices, scratch, 0, 0
     zero_bytes(places, 8 * op.inputs)
     for index in range(choices):
-        expert = choice_at(step.choices, index).expert
+        expert = choice_at(step.choices, choice_row(op, step, index)).expert
         set_int(places, expert, get_int(places, expert) + 1)
     for expert in range(op.inputs):
         end = first + get_int(places, expert)
@@ -66,8 +66,9 @@ def sort_task(op: Any, step: Any, scratch: int) -> None:
             bands += 1
         first = end
     for index in range(choices):
-        expert = choice_at(step.choices, index).expert
-        set_int(step.sorted_choices, get_int(places, expert), index)
+        row = choice_row(op, step, index)
+        expert = choice_at(step.choices, row).expert
+        set_int(step.sorted_choices, get_int(places, expert), row)
         set_int(places, expert, get_int(places, expert) + 1)
     set_int(op.band_count, 0, bands)
 

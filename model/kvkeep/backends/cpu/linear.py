@@ -9,7 +9,7 @@ from typing import Any
 from kvkeep.backends.cpu.elementwise import activate, normalise
 from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, zero_bytes
 from kvkeep.backends.cpu.products import times_blocks
-from kvkeep.backends.cpu.records import SWIGLU, band_at, matrix_at
+from kvkeep.backends.cpu.records import SWIGLU, band_at, matrix_at, token_at, token_count
 from kvkeep.backends.cpu.rounding import round_row, rounded_stride
 from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, LANES, load, store, store_before
@@ -21,7 +21,7 @@ SUMS_BYTES = BAND * SUMS_STRIDE
 
 @kernel
 def band_count(op: Any, step: Any) -> int:
-    return get_int(op.band_count, 0) if op.band_count else -(-step.row_count // BAND)
+    return get_int(op.band_count, 0) if op.band_count else -(-token_count(op, step) // BAND)
 
 
 @kernel
@@ -30,12 +30,12 @@ def band_rows(op: Any, step: Any, band: int) -> tuple[int, int, int]:
     if op.band_count:
         listed = band_at(step.bands, band)
         return listed.matrix, listed.first, listed.rows
-    return 0, band * BAND, min(BAND, step.row_count - band * BAND)
+    return 0, band * BAND, min(BAND, token_count(op, step) - band * BAND)
 
 
 @kernel
 def target_row(op: Any, step: Any, index: int) -> int:
-    return get_int(step.sorted_choices, index) if op.band_count else index
+    return get_int(step.sorted_choices, index) if op.band_count else token_at(op, step, index)
 
 
 @kernel
@@ -81,7 +81,7 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
     index, first_row, rows = band_rows(op, step, band)
     matrix = matrix_at(op.matrices, index)
     source, stride, tile_rows = op.source + first_row * op.source_stride, op.source_stride, TILE_ROWS
-    if op.norm or op.is_quantised or op.band_count:
+    if op.norm or op.is_quantised or op.band_count or op.is_final:
         if band != prepared_band:
             prepare_band(op, step, first_row, rows, scratch + SUMS_BYTES)
         source = scratch + SUMS_BYTES

@@ -12,7 +12,7 @@ import torch
 from kvkeep.backends.base import Chunk, Floats
 from kvkeep.backends.cpu.buffers import Buffer
 from kvkeep.backends.cpu.linear import BAND, SUMS_BYTES
-from kvkeep.backends.cpu.records import CHOICE, OP, ROW_BAND, STEP, Fields
+from kvkeep.backends.cpu.records import CHOICE, CONVOLVE, DELTA_RULE, OP, ROW_BAND, STEP, Fields
 from kvkeep.backends.cpu.threads import LINE, Team
 from kvkeep.backends.cpu.tiles import PANEL
 from kvkeep.backends.host import allocate
@@ -81,6 +81,8 @@ class Program:
                 op[name], op[f"{name}_stride"] = rows.whole.values.ctypes.data + 4 * rows.first, rows.whole.stride
             for name, value in fields.items():
                 op[name] = value
+        if len(remembering := np.flatnonzero(self._ops["has_kv"] | np.isin(self._ops["code"], (CONVOLVE, DELTA_RULE)))):
+            self._ops["is_final"][remembering[-1] + 1 :] = True
         counters = self._counters.fit(len(self._ops) * (self._team.size + 1) * LINE)
         self._step.set(program=self._ops.ctypes.data, ops=len(self._ops), counters=counters)
         most_choices = self._capacity * int(self._ops["choices"].max())
@@ -107,6 +109,14 @@ class Program:
                     result.values = memory.view(np.float32).reshape(-1, result.stride // 4)
             for result in {rows.whole for rows in operands.values() if last_uses[rows.whole] == at}:
                 free[result.width, result.choices].append(result.values)
+
+    def list_wanted(self, chunks: Sequence[Chunk]) -> None:
+        """List the tokens whose hidden state is wanted. Where late layers share K/V, the others skip all of those."""
+        self._wanted, end = array("q"), 0
+        for chunk in chunks:
+            first, end = end, end + len(chunk.tokens)
+            self._wanted.extend(range(first if chunk.wants_all_hidden else end - 1, end))
+        self._step.set(wanted=self._wanted.buffer_info()[0], wanted_count=len(self._wanted))
 
     def describe_states(self, chunks: Sequence[Chunk], floats: int) -> None:
         """Tell the recurrent kernels where each token's state is. Drafts leave a state for each token, in a buffer."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kvkeep.backends.cpu.memory import record_reader
+from kvkeep.backends.cpu.memory import get_int, kernel, record_reader
 
 LINEAR, NORMALISE, GATE, PREPARE, ATTEND, CONVOLVE, DELTA_RULE, CHOOSE, SORT, COMBINE = range(10)
 PLAIN, GELU, SOFTCAP, SWIGLU, GEGLU, GLU, BILINEAR, CLAMPED_SWIGLU = range(8)  # those from SWIGLU on are gates
@@ -17,8 +17,9 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
 
 # One operation of a program. It reads rows of `inputs` columns at `source`, and perhaps rows at `other`, and writes
 # rows of `outputs` columns at `target`. A token has one row there, or one for each of its `choices` of an expert.
+# An operation `is_final` if no K/V or state depends on it. It then runs only for the step's `wanted` tokens.
 OP = record(
-    "code source source_stride other other_stride target target_stride inputs outputs choices "
+    "code source source_stride other other_stride target target_stride inputs outputs choices is_final "
     "norm norm_bias activation accumulate "
     # A product. `matrices` lists a MATRIX for each expert, or just one.
     # If `is_quantised`, `kind` is the address of the format's compiled product.
@@ -34,7 +35,7 @@ OP = record(
 MATRIX = record("weights bias")
 # One run of a program. `chunk_rows` has a SPAN for each session, and `states` a STATES for each token.
 STEP = record(
-    "program ops threads counters scratch scratch_bytes row_count "
+    "program ops threads counters scratch scratch_bytes row_count wanted wanted_count "
     "chunk_rows chunk_count states choices sorted_choices bands"
 )
 # The addresses of a session's recurrent state before and after a token, which are the same unless it has drafts.
@@ -45,7 +46,7 @@ CHOICE = record("expert", "share")
 ROW_BAND = record("matrix first rows")
 # What the growing layers, or the sliding ones, attend to in a step.
 TABLES = record(
-    "row_count rotations rotary_bytes rows chunks spans span_count span_rows score_stride "
+    "row_count rotations rotary_bytes rows chunks spans span_count final_spans final_span_count span_rows score_stride "
     "queries pin_queries plain_queries fresh heads kv_heads head_dim kv_kind row_bytes"
 )
 # One session's part of a step, and one token of it: see `Chunk`. An array that is absent has the address 0.
@@ -59,6 +60,24 @@ SPAN = record("begin end")
 op_at, matrix_at, step_at, states_at = map(record_reader, (OP, MATRIX, STEP, STATES))
 choice_at, band_at = map(record_reader, (CHOICE, ROW_BAND))
 tables_at, chunk_at, row_at, span_at = map(record_reader, (TABLES, CHUNK, ROW, SPAN))
+
+
+@kernel
+def token_count(op: Any, step: Any) -> int:
+    """The number of tokens that an operation runs for."""
+    return step.wanted_count if op.is_final else step.row_count
+
+
+@kernel
+def token_at(op: Any, step: Any, index: int) -> int:
+    """The row in the step of one of those tokens."""
+    return get_int(step.wanted, index) if op.is_final else index
+
+
+@kernel
+def choice_row(op: Any, step: Any, index: int) -> int:
+    """The same, where each token has `op.choices` rows."""
+    return token_at(op, step, index // op.choices) * op.choices + index % op.choices
 
 
 class Fields:

@@ -12,13 +12,13 @@ import numba
 import numpy as np
 
 from kvkeep.backends.cpu import records
-from kvkeep.backends.cpu.attention import attend_task
+from kvkeep.backends.cpu.attention import attend_task, span_count
 from kvkeep.backends.cpu.elementwise import gate_task, normalise_task
 from kvkeep.backends.cpu.entries import prepare_task
 from kvkeep.backends.cpu.experts import choose_task, combine_task, sort_task
 from kvkeep.backends.cpu.linear import BAND, band_count, linear_task
 from kvkeep.backends.cpu.memory import atomic_add, atomic_get, get_int, kernel, prefetch, set_int, yield_cpu, zero_bytes
-from kvkeep.backends.cpu.records import LINEAR, matrix_at, op_at, step_at, tables_at
+from kvkeep.backends.cpu.records import LINEAR, choice_row, matrix_at, op_at, step_at, tables_at, token_at, token_count
 from kvkeep.backends.cpu.recurrent import convolution_tasks, convolve_task, delta_rule_task
 from kvkeep.backends.cpu.sources import SOURCES_HASH
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
@@ -37,37 +37,37 @@ def task_count(op: Any, step: Any) -> int:
     if op.code == LINEAR:
         return op.panels * band_count(op, step)
     if op.code == records.ATTEND:
-        return tables_at(op.tables, 0).span_count * tables_at(op.tables, 0).kv_heads
+        return span_count(op, tables_at(op.tables, 0)) * tables_at(op.tables, 0).kv_heads
     if op.code == records.CONVOLVE:
         return step.chunk_count * convolution_tasks(op)
     if op.code == records.DELTA_RULE:
         return step.chunk_count * op.heads
     if op.code == records.GATE:
-        return step.row_count * op.choices
-    return 1 if op.code == records.SORT else step.row_count
+        return token_count(op, step) * op.choices
+    return 1 if op.code == records.SORT else token_count(op, step)
 
 
 @kernel
 def run_task(op: Any, step: Any, task: int, scratch: int) -> None:
     """Run one task of any operation but a product."""
     if op.code == records.PREPARE:
-        prepare_task(op, tables_at(op.tables, 0), task)
+        prepare_task(op, tables_at(op.tables, 0), token_at(op, step, task))
     elif op.code == records.ATTEND:
         attend_task(op, tables_at(op.tables, 0), task, scratch)
     elif op.code == records.NORMALISE:
-        normalise_task(op, task, scratch)
+        normalise_task(op, token_at(op, step, task), scratch)
     elif op.code == records.GATE:
-        gate_task(op, task)
+        gate_task(op, choice_row(op, step, task))
     elif op.code == records.CONVOLVE:
         convolve_task(op, step, task)
     elif op.code == records.DELTA_RULE:
         delta_rule_task(op, step, task, scratch)
     elif op.code == records.CHOOSE:
-        choose_task(op, step, task, scratch)
+        choose_task(op, step, token_at(op, step, task), scratch)
     elif op.code == records.SORT:
         sort_task(op, step, scratch)
     else:
-        combine_task(op, step, task)
+        combine_task(op, step, token_at(op, step, task))
 
 
 @kernel
