@@ -61,13 +61,13 @@ def main() -> None:
             full = predictions(model, passage, registry.parse("full"), 0)
             for policy in policies:
                 whole, budget = predictions(model, passage, policy, 0), policy.limit - total(policy.pinned)
-                for skim in sorted({default_skim(policy, ()), *(each * budget for each in flags.budgets)}):
+                for skim in sorted({default_skim(model.shape, policy, ()), *(each * budget for each in flags.budgets)}):
                     skimmed = predictions(model, passage, policy, skim)
                     found[policy, skim].append((kl(whole, skimmed), kl(full, skimmed) - kl(full, whole)))
     print("KL from the same policy reading all: mean, worst passage. Then the mean rise in KL from the full cache.")
     for (policy, skim), rows in found.items():
         moved, rise = torch.tensor(rows).T
-        name = f"{policy}, skim {skim}{' (default)' * (skim == default_skim(policy, ()))}"
+        name = f"{policy}, skim {skim}{' (default)' * (skim == default_skim(model.shape, policy, ()))}"
         print(f"{name}: {moved.mean():.4f}, {moved.max():.4f}; {rise.mean():+.4f} over {len(rows)} passages")
 
 

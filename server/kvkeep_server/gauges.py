@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvkeep.cache.sizing import occupied_bytes
 from kvkeep_server.resources import Resources
 from kvkeep_server.sessions.directory import Directory
 
@@ -26,10 +27,10 @@ class Gauges(Collector):
             if holder := (running and running.reader) or (snapshot and snapshot.loaded):
                 cache = holder.cache
                 entries[cache.policy.name] += cache.entries
-                sizes[cache.policy.name] += cache.entries * cache.backend.entry_bytes
+                sizes[cache.policy.name] += occupied_bytes(cache.backend, cache.entries, cache.tokens_read)
                 sessions[cache.policy.name] += resident.key is not None
         for name, meaning, values in (
-            ("cache_bytes", "Bytes that the entries in memory occupy.", sizes),
+            ("cache_bytes", "Bytes that the entries and the fixed state in memory occupy.", sizes),
             ("cache_entries", "Entries in memory, counted for one layer and K/V head.", entries),
             ("sessions", "Sessions in memory.", sessions),
         ):
@@ -38,10 +39,12 @@ class Gauges(Collector):
                 family.add_metric([policy], values[policy])
             yield family
         indexes = sum(resident.session.index.nbytes for resident in list(memory.residents))
+        checkpoints = sum(resident.session.state_checkpoint_bytes for resident in list(memory.residents))
         for name, meaning, value in (
             ("cache_allocated_bytes", "Bytes allocated to caches, or reserved for running turns.", memory.allocated),
             ("cache_prefix_bytes", "Those of the allocated bytes that hold prefixes.", memory.prefixes.nbytes),
             ("cache_index_bytes", "Those of them that hold recall's indexes.", indexes),
+            ("cache_checkpoint_bytes", "Those of them that hold idle sessions' state checkpoints.", checkpoints),
             ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
             ("num_requests_running", "Turns that are running.", len(admission.running)),
             ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),

@@ -1,4 +1,4 @@
-"""How much memory a cache takes."""
+"""How much memory a cache and a fixed state take."""
 
 import numpy as np
 
@@ -24,9 +24,22 @@ def allocated_bytes(backend: Backend, policy: Policy, entries: int) -> int:
     return scored_capacity(policy, entries) * (backend.entry_bytes + shape.cache_heads * each_slot) + queries
 
 
+def fixed_state_bytes(backend: Backend, tokens_read: int) -> int:
+    """The size of the fixed state after so many tokens. A sliding layer takes only the part of its window in use."""
+    if not (sliding := backend.shape.sliding):
+        return backend.state_bytes
+    unused_slots = sliding.cache_heads * max(0, sliding.longest_distance - tokens_read)
+    return backend.state_bytes - unused_slots * backend.precision.slot_bytes(sliding.head_dim)
+
+
+def occupied_bytes(backend: Backend, entries: int, tokens_read: int) -> int:
+    """The size that replies and metrics give: the entries' K/V and the fixed state."""
+    return entries * backend.entry_bytes + (fixed_state_bytes(backend, tokens_read) if tokens_read else 0)
+
+
 def allowance_within(backend: Backend, cache_memory: int) -> int:
     """The most entries that `auto` may keep: half of the memory, since a checkpoint takes as much again."""
     context = backend.shape.context
     entry = allocated_bytes(backend, Auto().resolve(context), context) / context
-    entries = int(cache_memory / 2 / entry)
+    entries = int((cache_memory / 2 - backend.state_bytes) / entry)
     return min(context, max(entries - entries % ENTRIES_A_STEP, FEWEST_ALLOWED))

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from kvkeep.cache.sizing import occupied_bytes
 from kvkeep.engine.log import Log
 from kvkeep.engine.snapshot import Loaded
 from kvkeep.policies.base import SavedPolicy
@@ -34,7 +35,7 @@ class CacheState:
             position=position,
             entries=cache.entries,
             evicted=cache.tokens_read - cache.entries,
-            bytes=cache.entries * cache.backend.entry_bytes,
+            bytes=occupied_bytes(cache.backend, cache.entries, cache.tokens_read),
             kept=loaded.order.spans(cache.held()),
             context_used=(cache.table_row if cache.backend.shape.learned_positions else cache.entries) + unread,
             pins=clipped(switch.all_pins if switch.lists_question else switch.pins, position),

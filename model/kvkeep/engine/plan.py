@@ -53,6 +53,7 @@ class TurnPlan:
     is_rebuild: bool = False
     recall: Recall | None = None  # the log's last event, if this turn has added one
     checkpoint_at: int | None = None  # the position that a later turn may want to go back to
+    is_continued: bool = True  # if not, no later turn will go on from this one, and it takes no state checkpoints
     observe_from: int | None = None  # the first position whose logits the turn's observer gets
 
     @property

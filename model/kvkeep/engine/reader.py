@@ -3,7 +3,8 @@
 A new turn, a replay and a rebuild all work this way: the reader catches up with the log.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,13 +17,14 @@ from kvkeep.cache.scored import ScoredCache
 from kvkeep.engine.log import Log, Recall, Switch
 from kvkeep.engine.read_order import RECALLED, ReadOrder
 from kvkeep.engine.snapshot import Loaded, Snapshot, Start, best_start
+from kvkeep.engine.state_checkpoints import CheckpointRule, Choice, StateCheckpoint
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import Policy
 from kvkeep.policies.entries import Entries
 
 
 class Reader:
-    """A cursor in a session's log, with the cache built from everything before it.
+    """A cursor in a session's log, with the cache and the fixed state built from everything before it.
 
     Each engine step calls `prepare`, `take` and `accept`, in that order.
     """
@@ -49,16 +51,15 @@ class Reader:
         policy = self._switch.policy
         self.cache = self._cache_from(loaded.cache, start, takes_cache) if loaded else new_cache(backend, policy, False)
         self._set_pins(self.cache)
-        self.state = self._state_from(loaded.state if loaded else None, takes_cache)
-        self._is_state_ahead = False  # true from staging a chunk until accepting it, since a step changes the state
 
-    def _state_from(self, source: FixedState | None, takes_cache: bool) -> FixedState | None:
-        if source and takes_cache:
-            return source
-        state = FixedState(self.backend) if self.backend.state_bytes else None
-        if state and source:
-            state.restore(source.save())
-        return state
+        states = start.snapshot.states if start.snapshot else {}
+        self._state: FixedState | None = None  # made from `_saved` for the first chunk, if the model has fixed state
+        self._saved = states.get(start.position)  # a copy of the fixed state as it is now, if there is one
+        self._is_state_ahead = False  # true from staging a chunk until accepting it, since a step changes the state
+        self.hidden = self._saved.hidden if self._saved else self.hidden
+        self._checkpoints = {at: each for at, each in states.items() if each and at <= start.position}
+        self._choose_checkpoints: Callable[[int, Collection[int]], Choice] | None = None
+        self._checkpoint_due: int | None = None
 
     def _cache_from(self, source: Cache, start: Start, takes_cache: bool) -> Cache:
         policy = self._switch.policy
@@ -97,13 +98,34 @@ class Reader:
     def evicted(self) -> int:
         return self.cache.tokens_read - self.cache.entries - len(self._to_reread)
 
+    @property
+    def can_cut_back(self) -> bool:
+        cache = self.cache
+        return self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
+
     def snapshot(self) -> Snapshot:
         """The reader's state, with its own K/V. The snapshot is valid only until the reader next moves."""
         assert self.at_rest
-        cache = self.cache
-        can_cut_back = not self.state and self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
-        loaded = Loaded(cache, self.order, self.hidden, self.state)
-        return Snapshot(self.log, self.position, self.applied, cache.entries, can_cut_back, loaded)
+        own = {self.position: self._save_state()} if self.backend.state_bytes and self.hidden is not None else {}
+        states = own | self._checkpoints if self.can_cut_back else own
+        loaded = Loaded(self.cache, self.order, self.hidden)
+        return Snapshot(self.log, self.position, self.applied, self.cache.entries, self.can_cut_back, loaded, states)
+
+    def keep_checkpoints(self, rule: CheckpointRule, most: int) -> None:
+        """From now on, take and drop state checkpoints as the rule says."""
+        self._choose_checkpoints = partial(rule.choose, most=most)
+        self._thin_checkpoints()
+
+    def _thin_checkpoints(self) -> None:
+        choose = self._choose_checkpoints if self.can_cut_back else None
+        kept, self._checkpoint_due = choose(self.position, self._checkpoints) if choose else Choice([], None)
+        self._checkpoints = {at: self._checkpoints[at] for at in kept}
+
+    def _save_state(self) -> StateCheckpoint:
+        if not self._saved:
+            assert self._state and self.hidden is not None
+            self._saved = StateCheckpoint(self._state.save(), self.hidden)
+        return self._saved
 
     def prepare(self, stop: int | None = None, before_events: bool = False) -> int:
         """Apply the events that are due, and return the most tokens that the next chunk can have.
@@ -122,18 +144,29 @@ class Reader:
         wanted = len(self._to_reread) or len(self._recalled) or end - self.position
         if wanted and not self.cache.room(wanted):  # `auto` begins to sum attention, in the same slab
             self._move_to(new_cache(self.backend, self.cache.policy, is_scoring=True, slab=self.cache.slab))
-        return self.cache.room(self.state.room(wanted) if self.state else wanted)
+        return self.cache.room(self._state_room(wanted))
+
+    def _state_room(self, wanted: int) -> int:
+        """How many of `wanted` tokens the fixed state can take in one chunk, which ends at the next checkpoint."""
+        if not wanted or not self.backend.state_bytes:
+            return wanted
+        if not self._state:
+            self._state = FixedState(self.backend)
+            if self._saved:
+                self._state.restore(self._saved.state)
+        if not self.can_cut_back:
+            self._thin_checkpoints()
+        return self._state.room(min(wanted, self._checkpoint_due - self.position) if self._checkpoint_due else wanted)
 
     def take(self, count: int, drafts: Sequence[int] = ()) -> Chunk:
         """Stage the next chunk, of `count` tokens or fewer. `count` is at most what `prepare` returned.
 
         `drafts` are guesses at the tokens after the log's last. As many as there is room for join the chunk.
         """
-        count += len(drafts)
-        chunk = self._stage(self.state.room(count) if self.state else count, drafts)
-        if self.state:
-            self.state.stage(chunk, has_drafts=bool(drafts))
-            self._is_state_ahead = True
+        chunk = self._stage(self._state_room(count + len(drafts)), drafts)
+        if self._state:
+            self._state.stage(chunk, has_drafts=bool(drafts))
+            self._saved, self._is_state_ahead = None, True
         return chunk
 
     def _stage(self, count: int, drafts: Sequence[int]) -> Chunk:
@@ -155,8 +188,8 @@ class Reader:
     def accept(self, chunk: Chunk, hidden: Floats) -> None:
         """Move past the chunk that the model has just read. `hidden` has a row for each token that is kept."""
         self.cache.accept(chunk, len(hidden))
-        if self.state:
-            self.state.accept(chunk, len(hidden))
+        if self._state:
+            self._state.accept(chunk, len(hidden))
             self._is_state_ahead = False
         count, self.hidden = len(hidden), hidden[-1].copy()
         if len(self._to_reread):
@@ -165,6 +198,9 @@ class Reader:
             self._recalled = self._recalled[count:]
         else:
             self.position, self._has_just_skimmed = self.position + count, False
+            if self.position == self._checkpoint_due:
+                self._checkpoints[self.position] = self._save_state()
+                self._thin_checkpoints()
 
     @property
     def shares(self) -> Shares | None:
@@ -225,7 +261,7 @@ class Reader:
 
 
 def copy_of(snapshot: Snapshot) -> Snapshot:
-    """Copy a snapshot together with its K/V."""
+    """Copy a snapshot together with its K/V. Its fixed state never changes, and so is shared."""
     assert snapshot.loaded
     start = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
     return Reader(snapshot.loaded.cache.backend, snapshot.log, start).snapshot()

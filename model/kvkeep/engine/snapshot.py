@@ -5,16 +5,17 @@ requests may share, the cache in the store, and the one that the choices of an `
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 from kvkeep.backends.base import Floats
-from kvkeep.backends.state import FixedState
 from kvkeep.cache.base import Cache
 from kvkeep.cache.sizing import allocated_bytes
 from kvkeep.engine.log import Event, Log, Switch
 from kvkeep.engine.read_order import ReadOrder
+from kvkeep.engine.state_checkpoints import StateCheckpoint
 from kvkeep.spans import common_start
 
 
@@ -24,7 +25,6 @@ class Loaded(NamedTuple):
     cache: Cache
     order: ReadOrder
     hidden: Floats | None  # the last token's final state, which predicts the next token
-    state: FixedState | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +35,39 @@ class Snapshot:
     position: int
     applied: int
     entries: int
-    # True if it is just the K/V of the stream's tokens, and so can be cut back to any earlier position. A cache that
-    # has evicted cannot be, and neither could a model's recurrent state.
+    # True if it has just the K/V of the stream's tokens, and so can be cut back. A cache that has evicted cannot be.
     can_cut_back: bool
     loaded: Loaded | None = None  # None while it is only in the store
+    # If the model has fixed state: that at `position`, and then the earlier checkpoints from the most useful on. Such a
+    # snapshot can be cut back only to these positions. The values are None while it is only in the store.
+    states: Mapping[int, StateCheckpoint | None] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
-        cache = self.loaded.cache if self.loaded else None
-        return allocated_bytes(cache.backend, cache.policy, cache.most_entries) if cache else 0
+        return bytes_of([self])
+
+    def within(self, size: int) -> "Snapshot":
+        """Drop as many of its state checkpoints as it takes to fit in `size` bytes, or else all of them."""
+        snapshot = self
+        while len(snapshot.states) > 1 and snapshot.nbytes > size:
+            snapshot = replace(snapshot, states=dict(islice(snapshot.states.items(), len(snapshot.states) - 1)))
+        return snapshot
+
+    def last_cut(self, same_tokens: int, limit: int) -> int:
+        """The last position to which it can be cut back, if `same_tokens` are unchanged. See `best_start`."""
+        if not self.states:
+            return min(same_tokens, limit - 1)  # one token is read again, to get the state that predicts the next
+        return max((at for at in self.states if at <= min(same_tokens, limit)), default=0)
+
+
+def bytes_of(snapshots: Iterable[Snapshot]) -> int:
+    """The memory that snapshots take together. A state checkpoint that several of them share counts once."""
+    size, states = 0, dict[int, int]()
+    for snapshot in snapshots:
+        if cache := snapshot.loaded.cache if snapshot.loaded else None:
+            size += allocated_bytes(cache.backend, cache.policy, cache.most_entries)
+        states |= {id(each): each.state.nbytes for each in snapshot.states.values() if each}
+    return size + sum(states.values())
 
 
 class Start(NamedTuple):
@@ -53,7 +77,7 @@ class Start(NamedTuple):
     applied: int
     entries: int = 0
     snapshot: Snapshot | None = None  # None: from an empty cache
-    is_cut: bool = False  # only the snapshot's first `position` entries are used
+    is_cut: bool = False  # only the snapshot's first `position` entries are used, with its state at that position
 
 
 def best_start(log: Log, limit: int, snapshots: Iterable[Snapshot | None]) -> Start:
@@ -71,7 +95,7 @@ def best_start(log: Log, limit: int, snapshots: Iterable[Snapshot | None]) -> St
         if same_tokens == snapshot.position <= furthest and _has_same_events(snapshot, log):
             best = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
         elif snapshot.can_cut_back and _has_same_size(snapshot, log):
-            position = min(same_tokens, limit - 1, log.plain_end())
+            position = snapshot.last_cut(min(same_tokens, log.plain_end()), limit)
             if position > best.position:
                 origin = (log.last_rebuild() or 0) + 1
                 applied = bisect_left(log.events, position, origin, key=lambda event: event.at)

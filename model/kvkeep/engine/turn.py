@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from kvkeep.backends.base import Chunk, Floats
-from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.cache.sizing import allocated_bytes, fixed_state_bytes
 from kvkeep.engine.cache_state import CacheState
 from kvkeep.engine.drafts import Drafter
 from kvkeep.engine.log import Log, Skim, Switch, TurnEnd
@@ -17,9 +17,10 @@ from kvkeep.engine.reader import Reader, copy_of
 from kvkeep.engine.scheduler import Demand
 from kvkeep.engine.scorer import Scorer
 from kvkeep.engine.snapshot import Loaded, Snapshot, Start, best_start
+from kvkeep.engine.state_checkpoints import CheckpointRule
 from kvkeep.engine.writer import Token, Writer
 from kvkeep.models.load import Model
-from kvkeep.policies.base import Policy
+from kvkeep.policies.base import LARGEST, Policy
 
 OBSERVED_ROWS = 48  # logits are large, so a prompt's are made this many at a time
 Outcome = Literal["stop", "length", "aborted", "failed"]
@@ -50,6 +51,7 @@ class Turn:
         # A cache that can be cut back is its own checkpoint, so a copy is needed only from where that ends.
         self.checkpoint_at = max(plan.checkpoint_at, self.log.plain_end()) if plan.checkpoint_at else None
         self.checkpoint: Snapshot | None = None  # an earlier turn's, until this turn takes a new one
+        self.room_for_states = 0  # the bytes that its state checkpoints may take. See `wanted_for_states`.
         self.copies_at: set[int] = set()  # positions at which `on_copy` gets a copy of the cache
         self.on_copy: Callable[[Snapshot], None] | None = None
         self.on_token: Callable[[Token], None] | None = None
@@ -67,6 +69,7 @@ class Turn:
         self.has_drafts = False  # in the chunk that it has staged
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
         self._observed = plan.observe_from or 0
+        self._rule = CheckpointRule(self.log, plan.checkpoint_at) if model.backend.state_bytes else None
 
     @property
     def text(self) -> str:
@@ -90,15 +93,16 @@ class Turn:
     def peak_bytes(self, reply_tokens: int | None = None) -> int:
         """The most that the turn allocates, checkpoint included, until its reply has so many tokens.
 
-        The default is the tokens that it has been granted.
+        The default is the tokens that it has been granted. State checkpoints are left out, since it can do without.
         """
         backend, reader, context = self.model.backend, self.reader, self.model.shape.context
         end = len(self.plan.log.tokens) + (self.granted_tokens if reply_tokens is None else reply_tokens)
         start = Start(reader.position, reader.applied, reader.cache.entries) if reader else self.start
         position, applied, entries = start[:3]
         policy = self.log.switch_before(applied).policy
-        taken = self.start.snapshot.nbytes if self.takes_cache and self.start.snapshot else 0
-        peak = allocated_bytes(backend, policy, reader.cache.most_entries) if reader else taken
+        taken = self.start.snapshot.loaded if self.takes_cache and self.start.snapshot else None
+        own = reader or taken
+        peak = allocated_bytes(backend, own.cache.policy, own.cache.most_entries) if own else 0
         for event in (*self.log.events[applied:], Switch(end, policy)):
             position, entries = event.at, entries + event.at - position
             if isinstance(event, Switch):
@@ -107,8 +111,21 @@ class Turn:
                 entries, policy = min(entries, policy.limit or entries), event.policy
             else:
                 entries += event.at - event.end if isinstance(event, Skim) else len(event.tokens)
+        peak += self._state_bytes(end)
         takes_checkpoint = self.checkpoint_at is not None and self.checkpoint_at < end
         return peak + max(self.checkpoint.nbytes if self.checkpoint else 0, peak * takes_checkpoint)
+
+    def wanted_for_states(self) -> int:
+        """The most bytes that its state checkpoints would take, until its reply has the tokens that it was granted."""
+        has_lost_text = not self.reader.can_cut_back if self.reader else self.start.entries != self.start.position
+        if not self._rule or not self.plan.is_continued or has_lost_text:
+            return 0
+        end = len(self.plan.log.tokens) + self.granted_tokens
+        return self._rule.most_wanted(end) * self._state_bytes(end)
+
+    def _state_bytes(self, end: int) -> int:
+        may_have_recalled = not self._rule or end > self._rule.plain_end
+        return fixed_state_bytes(self.model.backend, LARGEST if may_have_recalled else end)
 
     # ---- The engine calls these. ----
 
@@ -120,6 +137,9 @@ class Turn:
                 self.start, self.takes_cache = other, False
             self.reader = Reader(self.model.backend, self.log, self.start, self.takes_cache)
             self.start, self.relative = self.start._replace(snapshot=None), None  # so that their K/V can be freed
+        if self._rule:
+            each = self._state_bytes(len(self.plan.log.tokens) + self.granted_tokens)
+            self.reader.keep_checkpoints(self._rule, self.room_for_states // each)
         if self.tokens:
             return
         plan, reader, self.began_at = self.plan, self.reader, time.perf_counter()

@@ -9,6 +9,7 @@ from typing import Self
 from kvkeep.engine.thread import EngineThread
 from kvkeep.engine.turn import Turn
 from kvkeep.errors import KvkeepError
+from kvkeep.models.memory import default_cache_memory
 from kvkeep.session.events import Event, Generated, Whole
 from kvkeep.session.live import LiveSession
 from kvkeep.session.reply import ReplyStream
@@ -41,6 +42,8 @@ class RunningTurn:
         turn.on_leave = on_leave
         session.lend_to(turn)
         session.hand_over()
+        if wanted := turn.wanted_for_states():
+            turn.room_for_states = min(wanted, default_cache_memory(turn.model) // 2)
         try:
             engine.submit(turn)
         except KvkeepError:

@@ -68,7 +68,8 @@ class HistorySplicer(Splicer):
         start = best_start(log, position, self.snapshots) if log.events else None
         if is_edit and not (start and start.snapshot and not state.log.skims(start.applied if skim else None)):
             return False
-        if history.trimmed and not has_let_go(state, history, start if start and start.snapshot else None, is_edit):
+        usable = start if start and start.snapshot else None
+        if history.trimmed and not has_let_go(self.toolkit.model.shape, state, history, usable, is_edit):
             return False
         if earlier_new is None or not skim:
             return True

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kvkeep.engine.snapshot import Snapshot, best_start
+from kvkeep.engine.snapshot import Snapshot, best_start, bytes_of
 from kvkeep.engine.turn import Turn
 from kvkeep.recall.index import Index
 from kvkeep.session.state import State
@@ -31,7 +31,13 @@ class LiveSession:
     @property
     def nbytes(self) -> int:
         """The memory of its snapshots and its index."""
-        return sum(each.nbytes for each in self.snapshots if each) + self.index.nbytes
+        return bytes_of(filter(None, self.snapshots)) + self.index.nbytes
+
+    @property
+    def state_checkpoint_bytes(self) -> int:
+        """The part of `nbytes` that its state checkpoints take."""
+        snapshots = [each for each in self.snapshots if each]
+        return bytes_of(snapshots) - bytes_of(each.within(0) for each in snapshots)
 
     def unload(self) -> None:
         """Free all that can be made again from the log. A turn that is running must be out of the engine."""

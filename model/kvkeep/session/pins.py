@@ -47,7 +47,7 @@ def plan_pin(shape: Shape, state: State, start: int, end: int | None, skim: int 
         switch = replace(switch, question=())  # the lasting pin takes its place
     if not without([span], state.held()):
         return _plan_switch(shape, state, switch)
-    size = default_skim(policy, switch.pins) if skim is None else skim
+    size = default_skim(shape, policy, switch.pins) if skim is None else skim
     skimmed = (0, max(0, state.position - state.log.unread_at(state.position) - size))
     skims = unpinned([skimmed], policy, switch.all_pins) if size else []
     return _plan_switch(shape, state, replace(switch, kind="rebuild", shares=state.log.shares), skims)

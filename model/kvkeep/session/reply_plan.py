@@ -60,7 +60,7 @@ class ReplyPlan(Plan):
         """Plan another reply to the same prompt, as for `n` > 1. It takes no checkpoint, since no session keeps it."""
         sampling = self.turn.generation.sampling
         generation = replace(self.turn.generation, sampling=replace(sampling, seed=sampling.seed + number))
-        return replace(self, turn=replace(self.turn, generation=generation, checkpoint_at=None))
+        return replace(self, turn=replace(self.turn, generation=generation, checkpoint_at=None, is_continued=False))
 
     def sent_spans(self, start: int, end: int) -> list[Span]:
         return without([(0 if self.request.is_history else start, end)], [self.splice.trimmed_span])
@@ -170,7 +170,9 @@ def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> 
     if not erases:
         return log, replace(cache, position=position, context_used=cache.context_used - removed), change
     start = best_start(log, position, snapshots) if position else None
-    loaded = start.snapshot.loaded if start and start.snapshot and start.position == position else None
+    loaded = (
+        start.snapshot.loaded if start and start.snapshot and not start.is_cut and start.position == position else None
+    )
     return log, CacheState.of(loaded, log, 0) if loaded else None, change
 
 

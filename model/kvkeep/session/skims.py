@@ -1,14 +1,16 @@
 """Skimming: of the text that a turn would have to read, it reads only what is pinned and the newest tokens.
 
 Under a policy that evicts, text from long before the window has almost no effect on what the model does next.
+That does not hold for a delta net, whose state remembers text of any age. So such a model skims only when asked to.
 """
 
 from collections.abc import Sequence
 
+from kvkeep.backends.shape import Shape
 from kvkeep.engine.plan import pinned_beside
 from kvkeep.errors import InputError
 from kvkeep.policies.auto import Auto
-from kvkeep.policies.base import Policy, ScoredPolicy
+from kvkeep.policies.base import LARGEST, Policy, ScoredPolicy
 from kvkeep.session.requests import Generate
 from kvkeep.session.splice import Splice
 from kvkeep.session.toolkit import Toolkit
@@ -19,14 +21,18 @@ from kvkeep.spans import Span, common, total, without
 POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 4
 
 
-def default_skim(policy: Policy, pins: Sequence[Span]) -> int:
+def default_skim(shape: Shape, policy: Policy, pins: Sequence[Span]) -> int:
     """How many of the newest tokens a chat reads by default. Pinned ones are read anyway, and so do not count."""
     if policy.limit is None:
         return 0
+    if shape.has_delta_layers:
+        return LARGEST
+    # The oldest entry that the policy keeps must have been read with the sliding layers' windows full.
+    lead = shape.sliding.longest_distance if shape.sliding else 0
     budget = max(1, policy.limit - total(policy.pinned) - pinned_beside(policy, pins))
     if isinstance(policy, Auto):
-        return budget  # its budget is so large that each one more would take minutes to read
-    return budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
+        return lead + budget  # its budget is so large that each one more would take minutes to read
+    return lead + budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
 
 
 def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequence[Span]) -> int:
@@ -39,7 +45,7 @@ def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequenc
         return 0
     if toolkit.skim is not None:
         return toolkit.skim
-    return default_skim(policy, pins) if request.is_history else 0
+    return default_skim(toolkit.model.shape, policy, pins) if request.is_history else 0
 
 
 def skims_for(toolkit: Toolkit, request: Generate, splice: Splice, policy: Policy, pins: Sequence[Span]) -> list[Span]:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 import numpy as np
 
 from kvkeep.backends.base import Integers
+from kvkeep.backends.shape import Shape
 from kvkeep.chat.history import History
 from kvkeep.chat.messages import opening_length
 from kvkeep.engine.log import Recall
@@ -48,8 +49,8 @@ def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
     return max(((at, common_start(within[at:], wanted)) for at in places), key=lambda run: run[1], default=(0, 0))
 
 
-def has_let_go(state: State, history: History, start: Start | None, is_edit: bool) -> bool:
-    """Whether no head holds any of the history's trimmed text, if the turn goes on from `start`."""
+def has_let_go(shape: Shape, state: State, history: History, start: Start | None, is_edit: bool) -> bool:
+    """Whether no head and no fixed state holds any of the history's trimmed text, if the turn goes on from `start`."""
     places, log, cache = state.transcript.places, state.log, state.cache
     assert cache
     loaded = start.snapshot.loaded if start and start.snapshot and not start.is_cut else None
@@ -63,9 +64,17 @@ def has_let_go(state: State, history: History, start: Start | None, is_edit: boo
         position, applied, order = state.read_position, len(log.events), ReadOrder.of(log, len(log.events))
         end = order.read_index(position)
         held, spans = np.arange(max(0, end - cache.entries), end), cache.kept
-    spans = [*spans, (position, max(position, state.position))]
+    in_state = _in_fixed_state(shape, order.read_index(position))
+    held = np.union1d(held, in_state)
+    spans = [*spans, *order.spans(in_state), (position, max(position, state.position))]
     trimmed = [(places[history.trimmed[0]].content_start, places[history.trimmed[-1]].end)]
     if history.is_named:  # its first positions stay, as they must for the model to work, and it may recall
         return not common(without(spans, cache.policy.pinned), trimmed)
     to_come = (span for event in log.events[applied:] if isinstance(event, Recall) for span in event.spans)
     return not common([*spans, *order.recalled_spans(held), *to_come], trimmed)
+
+
+def _in_fixed_state(shape: Shape, tokens_read: int) -> Integers:
+    """The read indices of the tokens that the fixed state holds. A convolution's few are never trimmed ones."""
+    reach = tokens_read if shape.has_delta_layers else shape.sliding.longest_distance if shape.sliding else 0
+    return np.arange(max(0, tokens_read - reach), tokens_read)

@@ -33,6 +33,7 @@ class Ticket:
     tokens_to_read: int
     copy_bytes: int = 0  # for K/V that is in memory twice for a moment, as when its policy changes
     prefix_bytes: int = 0  # for the prefixes that it will leave behind. It goes without them rather than wait.
+    state_bytes: int = 0  # for its state checkpoints. It keeps fewer rather than wait.
     admitted: asyncio.Future[bool] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
 
@@ -135,7 +136,7 @@ class Admission:
             memory.shed_excess()
 
     def _size(self, ticket: Ticket) -> int:
-        """What the turn needs, without its prefixes. If its cache alone fits, it is never more than there is."""
+        """What the turn needs, without prefixes and state checkpoints. If its cache alone fits, so does this."""
         peak = ticket.turn.peak_bytes()
         return max(peak, min(self._memory.capacity, peak + ticket.copy_bytes + ticket.resident.session.index.nbytes))
 
@@ -186,6 +187,9 @@ class Admission:
         memory, size = self._memory, self._size(ticket)
         if size > memory.capacity:
             raise _too_large(size, memory.capacity)
+        spare = max(0, memory.room_for(ticket.resident) - size)
+        ticket.state_bytes = min(ticket.turn.wanted_for_states(), spare // 2)  # the other half is for later turns
+        size += ticket.state_bytes
         for_prefixes = sum(each.prefix_bytes for each in (ticket, *self.running))
         fits = memory.could_make_room(size + ticket.prefix_bytes, ticket.resident)
         if for_prefixes > memory.prefixes.capacity or not fits:
@@ -195,7 +199,8 @@ class Admission:
     def _admit(self, ticket: Ticket) -> None:
         memory, size = self._memory, self._size(ticket)
         ticket.copy_bytes = min(ticket.copy_bytes, size - ticket.turn.peak_bytes())
-        size += ticket.prefix_bytes
+        size += ticket.prefix_bytes + ticket.state_bytes
+        ticket.turn.room_for_states = ticket.state_bytes
         if ticket in self._paused:
             self._paused.remove(ticket)
         elif ticket in self._long:

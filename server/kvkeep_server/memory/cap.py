@@ -62,13 +62,16 @@ class Memory:
         return counted and self.allocated - (resident.charged if resident else 0) + size <= self.capacity
 
     def keep_as_prefix(self, owner: str, snapshot: Snapshot) -> bool:
-        """Keep a cache that its session is giving up, if there is room for it as it is."""
+        """Keep a cache that its session is giving up, if there is room for it without freeing any other."""
+        snapshot = snapshot.within(self.capacity - self.allocated - snapshot.log.nbytes)
         return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(owner, snapshot)
 
+    def room_for(self, resident: Resident | None) -> int:
+        """The bytes that `resident` could have if all K/V that is not in use were dropped."""
+        return self.capacity - sum(each.charged for each in self.residents if each.in_use and each is not resident)
+
     def could_make_room(self, size: int, resident: Resident | None = None) -> bool:
-        """Whether `resident` could have `size` bytes if all K/V that is not in use were dropped."""
-        in_use = sum(each.charged for each in self.residents if each.in_use and each is not resident)
-        return size + in_use <= self.capacity
+        return size <= self.room_for(resident)
 
     def make_room(self, resident: Resident | None, size: int, is_short: bool = False) -> bool:
         """Free memory until `resident` can have `size` bytes, and say whether it can have them now.

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
-from kvkeep.cache.sizing import allocated_bytes
+from kvkeep.cache.sizing import allocated_bytes, fixed_state_bytes
 from kvkeep.engine.log import Log
 from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.engine.turn import Turn
@@ -57,10 +57,16 @@ class Prefixes:
             is_served = skips_plain and position <= log.plain_end()
             if position - last >= FEWEST_SAVED and not follows_checkpoint and not is_served:
                 positions.add(last := position)
-        return positions, sum(allocated_bytes(turn.model.backend, policy, at) + log.nbytes for at in positions)
+        backend = turn.model.backend
+        size = sum(
+            allocated_bytes(backend, policy, at) + fixed_state_bytes(backend, at) + log.nbytes for at in positions
+        )
+        # Each copy also has the turn's state checkpoints, as far as the prefixes' memory goes.
+        return positions, max(size, min(size + len(positions) * turn.wanted_for_states(), self.capacity))
 
     def add(self, owner: str, prefix: Snapshot) -> bool:
         """Keep a prefix in place of any that it makes needless. If that returns True, its K/V must never change."""
+        prefix = prefix.within(self.capacity - prefix.log.nbytes)
         if (size := prefix.nbytes + prefix.log.nbytes) > self.capacity or prefix.position < FEWEST_SAVED:
             return False
         for kept in self.like(owner, prefix.log):

@@ -112,7 +112,8 @@ class Archive:
         assert resident.key
         earlier = resident.version
         life, revision = (earlier.life, earlier.revision + 1) if earlier and change else (uuid.uuid4().hex, 1)
-        version = Version(life, revision, encode_summary(self._toolkit, state), resident.chat_key, resident.created)
+        summary = encode_summary(self._toolkit, state)
+        version = Version(life, revision, summary, resident.chat_key(state), resident.created)
         data = encode_record(state, change or Change())
         self.store.append(resident.key, Commit(version, data, None if change else earlier, rows, drops_exchanges))
         self.quota.count_record(len(data) + sum(len(row.data) for row in rows))

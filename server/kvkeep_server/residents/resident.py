@@ -2,11 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvkeep.chat.history import reply_digest
+from kvkeep.chat.messages import Message, opening_length
 from kvkeep.engine.snapshot import Snapshot
 from kvkeep.session.live import LiveSession
+from kvkeep.session.state import State
 from kvkeep_server.errors import ApiError
 from kvkeep_server.residents.exchanges import Tree
 from kvkeep_server.store.base import Key, Version
@@ -19,6 +23,11 @@ class Holder(Protocol):
     cancelled: bool
 
     def cancel(self, reason: ApiError | None = None) -> None: ...
+
+
+def opening_key(messages: Sequence[Message]) -> str:
+    """The start of the `chat_key` of every chat without a name that opens with these messages."""
+    return f"={reply_digest(messages[: opening_length(messages) + 1])}="
 
 
 @dataclass(eq=False)
@@ -52,11 +61,18 @@ class Resident:
     def __post_init__(self) -> None:
         self.free.set()
 
-    @property
-    def chat_key(self) -> str | None:
-        """What the store finds a chat by: the digest of its name, or else the id of its newest exchange."""
+    def chat_key(self, state: State) -> str | None:
+        """What the store finds a chat by, once it has this state: the digest of its name, or else its opening."""
+        if not self.is_chat:
+            return None
         newest = self.tree.newest
-        return None if not self.is_chat else f"={newest.session_id}" if newest else f"{self.name}:"
+        return opening_key(state.transcript.messages) + newest.session_id if newest else f"{self.name}:"
+
+    def as_stored(self) -> "Resident | None":
+        """A stand-in through which another session can load this one's snapshot. None while a turn runs on it."""
+        if not self.version or self.session.running:
+            return None
+        return Resident(LiveSession(self.session.state), self.key, version=self.version)
 
     @property
     def snapshots(self) -> list[Snapshot | None]:

@@ -1,10 +1,10 @@
 """Saves sessions' caches to the store and loads them again. A failure loses nothing: the log can be replayed."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+from kvkeep.backends.matrices import Bytes
 from kvkeep.cache.scored import ScoredCache
 from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.models.load import Model
@@ -12,7 +12,7 @@ from kvkeep_server.residents.resident import Resident
 from kvkeep_server.store import snapshot_format
 from kvkeep_server.store.base import Key, Store, StoreError, Version
 from kvkeep_server.store.quota import Quota
-from kvkeep_server.store.snapshot_format import MANIFEST, Manifest, Shard, Stored
+from kvkeep_server.store.snapshot_format import MANIFEST, Manifest, Shard, Stored, StoredState
 from kvkeep_server.threads import Threads
 
 T = TypeVar("T")
@@ -36,7 +36,9 @@ class Snapshots:
         if not snapshot or not snapshot.loaded:
             return 0
         new = snapshot.loaded.cache.tokens_read - _unchanged_tokens(resident.stored, snapshot)
-        return max(1, min(new, snapshot.entries)) * self._model.backend.entry_bytes
+        states = snapshot_format.plan_states(snapshot, _unchanged_states(resident.stored, snapshot))
+        state_bytes = sum(state.size for state, data in states if data is not None)
+        return max(1, min(new, snapshot.entries)) * self._model.backend.entry_bytes + state_bytes
 
     async def save_if_due(self, resident: Resident) -> None:
         """Save a snapshot after a turn, if one is due.
@@ -62,12 +64,11 @@ class Snapshots:
         if not key or not version or not snapshot:
             return
         resident.snapshot_tried_at = resident.session.state.position
-        if not self._quota.could_hold(snapshot.nbytes):
+        snapshot = snapshot.within(self._quota.room)
+        if snapshot.nbytes > self._quota.room:
             return
-        unchanged = _unchanged_tokens(resident.stored, snapshot)
-        reusable = [shard for shard in resident.stored.shards if shard.stop <= unchanged] if resident.stored else []
         try:
-            await self._write(resident, key, version, snapshot, reusable)
+            await self._write(resident, key, version, snapshot, resident.stored)
         except Exception as error:
             resident.stored = None
             logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
@@ -77,7 +78,11 @@ class Snapshots:
         if _unsaved(fork, origin.session.cache):
             return await self.save(fork, origin)
         manifest, cache = await self._manifest(origin), origin.session.state.cache
-        if not manifest or not cache or not self._quota.could_hold(cache.bytes):
+        if (
+            not manifest
+            or not cache
+            or cache.bytes + sum(each.size for each in manifest.stored.states[1:]) > self._quota.room
+        ):
             return
 
         def copy_part(name: str) -> None:
@@ -88,38 +93,48 @@ class Snapshots:
             self._quota.save_part(fork.key, fork.version.life, name, data)
 
         try:
-            for name in (*(shard.name for shard in manifest.stored.shards), MANIFEST):
+            for name in manifest.stored.part_names:
                 await self._call(origin, copy_part, name)
         except (ValueError, StoreError) as reason:
             _unusable(reason)
 
     async def _write(
-        self, resident: Resident, key: Key, version: Version, snapshot: Snapshot, reusable: Sequence[Shard]
+        self, resident: Resident, key: Key, version: Version, snapshot: Snapshot, earlier: Stored | None
     ) -> None:
+        """Write the parts that the `earlier` snapshot lacks, then the manifest, and then delete all other parts."""
         assert snapshot.loaded
+        unchanged = _unchanged_tokens(earlier, snapshot)
+        reusable = [shard for shard in earlier.shards if shard.stop <= unchanged] if earlier else []
         contents = await self._call(resident, snapshot.loaded.cache.contents)
         keys = await self._call(resident, snapshot_format.entry_keys, contents)
         planning = snapshot_format.plan_shards(contents, reusable, self._model.backend.slot_bytes)
-        planned = await self._call(resident, lambda: list(planning))
-        shards = [shard for shard, _ in planned]
+        shards = await self._call(resident, lambda: list(planning))
+        states = list(snapshot_format.plan_states(snapshot, _unchanged_states(earlier, snapshot)))
+        stored = Stored.of(snapshot, contents.tokens_read, [each for each, _ in shards], [each for each, _ in states])
 
         def write_shard(shard: Shard, indexes: Any) -> None:
             self._quota.save_part(key, version.life, shard.name, snapshot_format.encode_shard(contents, keys, indexes))
 
-        def write_manifest() -> bool:
-            manifest = snapshot_format.encode_manifest(snapshot, contents, shards, self._identity(version))
-            self._quota.save_part(key, version.life, MANIFEST, manifest)
-            return self._store.keep_parts(key, version.life, MANIFEST, [MANIFEST, *(shard.name for shard in shards)])
+        def write_piece(name: str, state: Bytes, piece: slice) -> None:
+            self._quota.save_part(key, version.life, name, snapshot_format.encode_piece(state, piece))
 
-        for shard, indexes in planned:
+        def write_manifest() -> bool:
+            manifest = snapshot_format.encode_manifest(snapshot, contents, stored, self._identity(version))
+            self._quota.save_part(key, version.life, MANIFEST, manifest)
+            return self._store.keep_parts(key, version.life, MANIFEST, stored.part_names)
+
+        for shard, indexes in shards:
             if indexes is not None:
                 await self._call(resident, write_shard, shard, indexes)
+        for state, data in states:
+            for name, piece in state.pieces.items() if data is not None else ():
+                await self._call(resident, write_piece, name, data, piece)
         resident.stored = None
         if not await self._call(resident, write_manifest):
-            if reusable:  # some of the earlier shards are gone
-                await self._write(resident, key, version, snapshot, ())
+            if unchanged:  # some of the earlier parts are gone
+                await self._write(resident, key, version, snapshot, None)
         elif resident.version == version:  # or else another server has moved it on
-            resident.stored = Stored(replace(snapshot, loaded=None), contents.tokens_read, shards)
+            resident.stored = stored
 
     async def look_up(self, resident: Resident) -> None:
         """Find out how far the stored snapshot has read, for a session that has no K/V in memory."""
@@ -129,23 +144,31 @@ class Snapshots:
         if manifest := await self._manifest(resident):
             resident.stored, resident.snapshot_tried_at = manifest.stored, manifest.stored.snapshot.position + 1
 
-    async def load(self, resident: Resident) -> None:
-        """Make the stored snapshot the session's cache, if it can be used."""
+    async def load(self, resident: Resident, start: int, room_for_states: int) -> Snapshot | None:
+        """Load the stored snapshot for a turn that goes on from position `start`. None if it cannot be used."""
         key, version, manifest = resident.key, resident.version, await self._manifest(resident)
         resident.stored = None
         if not key or not version or not manifest:
-            return
+            return None
 
         def load_shard(shard: Shard) -> None:
             manifest.add_shard(shard, self._store.load_part(key, version.life, shard.name))
 
+        def load_piece(state: StoredState, name: str, piece: slice) -> None:
+            manifest.add_piece(state, piece, self._store.load_part(key, version.life, name))
+
+        states = manifest.states_for(start, room_for_states)
         try:
-            snapshot = await self._call(resident, manifest.start_loading, self._model.backend)
+            snapshot = await self._call(resident, manifest.start_loading, self._model.backend, states)
             for shard in manifest.stored.shards:
                 await self._call(resident, load_shard, shard)
+            for state in states:
+                for name, piece in state.pieces.items():
+                    await self._call(resident, load_piece, state, name, piece)
         except (ValueError, StoreError) as reason:
             return _unusable(reason)
-        resident.session.cache, resident.stored = snapshot, manifest.stored
+        resident.stored = manifest.stored
+        return snapshot
 
     async def _manifest(self, resident: Resident) -> Manifest | None:
         if not resident.key or not resident.version:
@@ -183,6 +206,14 @@ def _unchanged_tokens(stored: Stored | None, snapshot: Snapshot) -> int:
     start = best_start(snapshot.log, snapshot.position + 1, [stored.snapshot if stored else None])
     tokens = stored.tokens_read if stored and start.snapshot and not start.is_cut else start.position
     return tokens if snapshot.loaded and snapshot.loaded.cache.rewritten_at < tokens else 0
+
+
+def _unchanged_states(stored: Stored | None, snapshot: Snapshot) -> list[StoredState]:
+    """The stored states that the new snapshot would have too, if it had any at their positions."""
+    if not stored or not stored.states or not snapshot.can_cut_back:
+        return []
+    unchanged = _unchanged_tokens(stored, snapshot)
+    return [state for state in stored.states if state.position <= unchanged]
 
 
 def _unusable(reason: Exception) -> Any:

@@ -18,7 +18,7 @@ from kvkeep.session.trimmed import put_back_trimmed
 from kvkeep.spans import common_start
 from kvkeep_server.errors import ApiError
 from kvkeep_server.residents.exchanges import Exchange, Receipt
-from kvkeep_server.residents.resident import Holder, Resident
+from kvkeep_server.residents.resident import Holder, Resident, opening_key
 from kvkeep_server.residents.snapshots import SLOW_TOKENS
 from kvkeep_server.sessions import chat_ids
 from kvkeep_server.sessions.chats import Chats
@@ -51,6 +51,7 @@ class ChatTurn(NamedTuple):
     is_proved: bool
     is_continuation: bool
     lender: LiveSession | None = None  # for a new chat: the session that it began as a copy of
+    stored_lender: Resident | None = None  # see `Runner`
 
 
 class ChatsByHistory:
@@ -83,8 +84,9 @@ class ChatsByHistory:
                 resident.session = lender.session.branch()
                 resident.may_store &= lender.may_store or not count_recent_in(lender, history)
             is_continuation = any(each.role == "assistant" for each in history.messages[-3:]) and lender is not None
-            ids, lent = (chat_ids.new_exchange(key), key.session_id), lender.session if lender else None
-            yield ChatTurn(target, resident, request, *ids, None, bool(relative), is_continuation, lent)
+            ids = chat_ids.new_exchange(key), key.session_id
+            lent = (lender.session, lender.as_stored()) if lender else (None, None)
+            yield ChatTurn(target, resident, request, *ids, None, bool(relative), is_continuation, *lent)
 
     async def _link(self, target: ChatTarget, kind: str, request: Generate, history: History) -> Link | None:
         if target.previous:
@@ -101,6 +103,8 @@ class ChatsByHistory:
         wanted = [f"{target.name}:"] if target.name else digests
         if digests and not is_settled and await self._chats.load(target.owner, wanted):
             link = find()
+        if not link and not target.name and sum(len(each.content) for each in history.messages) >= SLOW_TOKENS:
+            await self._chats.load(target.owner, [opening_key(history.messages)])  # one of them may be a lender
         if not link or link.is_proved or not link.parent:
             return link
         # The chat may be another user's, so the request must not drop its cache, nor take it off the disk.

@@ -75,12 +75,13 @@ class Listing:
         return SessionReply(session_id=key.session_id, cache=cache, kept=kept, last_turn=summary.last_turn, busy=busy)
 
     def _listed(self, key: Key, source: Version | Resident) -> ListedSession:
-        if source.chat_key and source.chat_key.startswith("="):
-            key = key._replace(session_id=source.chat_key[1:])
+        chat_key = source.chat_key if isinstance(source, Version) else source.chat_key(source.session.state)
+        if chat_key and chat_key.startswith("="):
+            key = key._replace(session_id=chat_key.rpartition("=")[2])
         return ListedSession(
             **dict(self._reply(key, source)),
             created=round(source.created, 3),
             updated=round(source.updated, 3),
-            chat=source.chat_key is not None,
+            chat=chat_key is not None,
             stored=isinstance(source, Version),
         )

@@ -57,7 +57,10 @@ def find_link(chats: Sequence[Resident], history: History, digests: Sequence[str
         links = [Link(chat, chat.tree.exchanges[chat.tree.by_digest[digest]], True) for chat in having]
         if proved := next((link for link in links if _is_proved(link, history, digests)), None):
             return proved
-        free = (link for link in links if link.parent is link.chat.tree.newest and not link.chat.busy)
+        # If another chat has more of the history, a new chat that borrows from that one has less to read.
+        shared = [common_start(_messages_of(chat), history.fingerprints) for chat in having]
+        nearest = (link for link, count in zip(links, shared, strict=True) if count == max(shared))
+        free = (link for link in nearest if link.parent is link.chat.tree.newest and not link.chat.busy)
         return next((link._replace(is_proved=False) for link in free if _may_go_on(link, history)), None)
     return None
 

@@ -1,6 +1,7 @@
 """Keeps a store within `--store-size`, by dropping the parts of its oldest sessions. Logs are never dropped."""
 
 import math
+import sys
 import threading
 import time
 
@@ -42,9 +43,10 @@ class Quota:
                 self._trim(0)
             return bool(self.limit) and self._measured_logs >= HIGH * self.limit
 
-    def could_hold(self, size: int) -> bool:
-        """Whether parts of this size would fit if all others went."""
-        return not self.limit or self._measured_logs + size <= LOW * self.limit
+    @property
+    def room(self) -> int:
+        """The bytes of parts that would fit if all others went."""
+        return int(LOW * self.limit) - self._measured_logs if self.limit else sys.maxsize
 
     def count_record(self, size: int) -> None:
         self._appended += (size + RECORD_OVERHEAD) * bool(self.limit)
@@ -63,7 +65,7 @@ class Quota:
             return self._store.save_part(key, life, name, data)
         size = len(data) + PART_OVERHEAD
         with self._lock:
-            if self.could_hold(size) and self.logs + self.parts + size > HIGH * self.limit:
+            if size <= self.room and self.logs + self.parts + size > HIGH * self.limit:
                 self._trim(size, sparing=life)
             if self.logs + self.parts + size > HIGH * self.limit:
                 raise StoreError("--store-size leaves no room for it")

@@ -1,29 +1,33 @@
-"""A snapshot as parts of a stored session: one manifest, and the K/V in shards. docs/store-format.md has the layout.
+"""A snapshot as parts of a stored session: a manifest, the K/V in shards, and any fixed state.
 
 A shard holds the entries of a range of read indices. It never changes, so the next snapshot writes only the entries
-that are new, and those of shards that have become mostly empty.
+that are new, and those of shards that have become mostly empty. A state checkpoint is written once too.
+docs/store-format.md has the layout.
 """
 
 import secrets
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
 import torch
 
 from kvkeep.backends.base import Backend, Integers
+from kvkeep.backends.matrices import Bytes
 from kvkeep.cache.contents import Contents
 from kvkeep.cache.kinds import new_cache
 from kvkeep.checksum import is_intact, sealed
 from kvkeep.engine.log import Log
 from kvkeep.engine.read_order import ReadOrder
 from kvkeep.engine.snapshot import Loaded, Snapshot
+from kvkeep.engine.state_checkpoints import StateCheckpoint
 
 MANIFEST, SHARD_PREFIX = "snapshot", "snapshot-"
 SHARD_BYTES = 4 << 20
+STATE_PIECE_BYTES = 4 << 20  # unlike the size of a shard, this is part of the format
 EXTRA, CARRIED = "extra.", "carried."
 
 
@@ -38,12 +42,38 @@ class Shard(NamedTuple):
         return f"{SHARD_PREFIX}{self.id:x}"
 
 
+class StoredState(NamedTuple):
+    """The fixed state at one position. It is stored in pieces, since it can be too large for one part."""
+
+    id: int
+    position: int
+    size: int  # in bytes
+
+    @property
+    def pieces(self) -> dict[str, slice]:
+        """The name of each part, and the bytes of the state that it has."""
+        starts = enumerate(range(0, self.size, STATE_PIECE_BYTES))
+        return {f"{SHARD_PREFIX}{self.id:x}-{number}": slice(at, at + STATE_PIECE_BYTES) for number, at in starts}
+
+
 class Stored(NamedTuple):
     """What the server remembers of the snapshot that is in the store."""
 
     snapshot: Snapshot  # it is not loaded
     tokens_read: int
     shards: Sequence[Shard]
+    states: Sequence[StoredState]  # in the order of `Snapshot.states`
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, tokens_read: int, shards: Sequence[Shard], states: Sequence[StoredState]) -> Self:
+        unloaded = replace(snapshot, loaded=None, states={each.position: None for each in states})
+        return cls(unloaded, tokens_read, shards, states)
+
+    @property
+    def part_names(self) -> list[str]:
+        """The manifest is last."""
+        pieces = (name for state in self.states for name in state.pieces)
+        return [*(shard.name for shard in self.shards), *pieces, MANIFEST]
 
 
 def plan_shards(
@@ -71,6 +101,16 @@ def plan_shards(
     yield from new_shards(len(rising))
 
 
+def plan_states(snapshot: Snapshot, earlier: Sequence[StoredState]) -> Iterator[tuple[StoredState, Bytes | None]]:
+    """Yield the snapshot's states: a new one with its bytes, an earlier one with None."""
+    by_position = {state.position: state for state in earlier}
+    for position, checkpoint in snapshot.states.items():
+        if position in by_position:
+            yield by_position[position], None
+        elif checkpoint:
+            yield StoredState(secrets.randbits(63), position, checkpoint.state.nbytes), checkpoint.state
+
+
 def entry_keys(contents: Contents) -> Integers:
     """Number the entries, in rising order, by their head and their read index."""
     return np.repeat(np.arange(len(contents.counts)) << 40, contents.counts) + contents.all_read_indices()
@@ -80,7 +120,11 @@ def encode_shard(contents: Contents, keys: Integers, indexes: Integers) -> bytes
     return sealed(keys[indexes].astype("<i8").data, contents.rows(indexes).cpu().numpy().data)
 
 
-def encode_manifest(snapshot: Snapshot, contents: Contents, shards: Sequence[Shard], identity: str) -> bytes:
+def encode_piece(state: Bytes, piece: slice) -> bytes:
+    return sealed(state[piece].data)
+
+
+def encode_manifest(snapshot: Snapshot, contents: Contents, stored: Stored, identity: str) -> bytes:
     assert snapshot.loaded and snapshot.loaded.hidden is not None
     numbers = snapshot.position, snapshot.applied, contents.tokens_read, contents.table_row, contents.rewritten_at
     tensors = {
@@ -88,9 +132,12 @@ def encode_manifest(snapshot: Snapshot, contents: Contents, shards: Sequence[Sha
         "numbers": np.array([*numbers, _checksum(snapshot.log, snapshot.position)]),
         "entry_counts": contents.counts,
         "read_indices": contents.read_indices,
-        "blocks": np.array(shards, np.int64).reshape(-1, len(Shard._fields)),
+        "blocks": np.array(stored.shards, np.int64).reshape(-1, len(Shard._fields)),
         "hidden": snapshot.loaded.hidden,
     }
+    if stored.states:
+        tensors["states"] = np.array(stored.states, np.int64)
+        tensors["states_hidden"] = np.array([each.hidden for each in snapshot.states.values() if each])
     for prefix, arrays in ((EXTRA, contents.extras), (CARRIED, contents.carried)):
         tensors |= {prefix + name: array for name, array in arrays.items()}
     return sealed(safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
@@ -116,10 +163,26 @@ class Manifest:
         entries, self._order = int(tensors["entry_counts"].mean()), ReadOrder.of(log, applied)
         can_cut_back = self._order.is_plain and entries == tokens_read == self._table_row
         snapshot = Snapshot(log, position, applied, entries, can_cut_back)
-        self.stored = Stored(snapshot, tokens_read, [Shard(*row) for row in tensors["blocks"].tolist()])
+        shards = [Shard(*row) for row in tensors["blocks"].tolist()]
+        states = [StoredState(*row) for row in tensors["states"].tolist()] if "states" in tensors else []
+        self.stored = Stored.of(snapshot, tokens_read, shards, states)
 
-    def start_loading(self, backend: Backend) -> Snapshot:
-        """Return the snapshot with a cache, whose K/V is there once `add_shard` has had each of `stored.shards`."""
+    def states_for(self, start: int, room: int) -> list[StoredState]:
+        """The states to load for a turn that goes on from `start`, and has `room` bytes for earlier checkpoints."""
+        chosen = []
+        for state in self.stored.states:
+            if state.position in (start, self.stored.snapshot.position):
+                chosen.append(state)
+            elif state.position < start and state.size <= room:
+                chosen.append(state)
+                room -= state.size
+        return chosen
+
+    def start_loading(self, backend: Backend, states: Collection[StoredState]) -> Snapshot:
+        """Return the snapshot with a cache and these states, which are still to be filled.
+
+        `add_shard` must then have each of `stored.shards`, and `add_piece` each piece of the states.
+        """
         tensors, snapshot = self._tensors, self.stored.snapshot
         extras, carried = (
             {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
@@ -134,11 +197,17 @@ class Manifest:
         self._keys, self._slots = entry_keys(contents), cache.contents().slots
         if "rows" in tensors:
             cache.slab.write(self._slots, torch.from_numpy(tensors["rows"]))
-        return replace(snapshot, loaded=Loaded(cache, self._order, tensors["hidden"]))
+        self._states = {
+            state.position: StateCheckpoint(np.empty(state.size, np.uint8), tensors["states_hidden"][row])
+            for row, state in enumerate(self.stored.states)
+            if state in states
+        }
+        return replace(snapshot, loaded=Loaded(cache, self._order, tensors["hidden"]), states=self._states)
+
+    def add_piece(self, state: StoredState, piece: slice, data: bytes | None) -> None:
+        self._states[state.position].state[piece] = np.frombuffer(_unsealed(data), np.uint8)
 
     def add_shard(self, shard: Shard, data: bytes | None) -> None:
-        if data is None:
-            raise ValueError("a part of it is missing")
         body = _unsealed(data)
         keys = np.frombuffer(body, "<i8", shard.rows)
         indexes = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
@@ -170,7 +239,9 @@ def _checksum(log: Log, position: int) -> int:
     return zlib.crc32(log.tokens[:position])
 
 
-def _unsealed(data: bytes) -> memoryview:
+def _unsealed(data: bytes | None) -> memoryview:
+    if data is None:
+        raise ValueError("a part of it is missing")
     if not is_intact(data):
         raise ValueError("it is damaged")
     return memoryview(data)[:-4]

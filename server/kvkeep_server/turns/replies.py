@@ -77,8 +77,9 @@ class Replies:
 
     async def _plan(self, job: Job, resident: Resident, request: Generate, chat: ChatTurn | None) -> ReplyPlan:
         resources, session = self.resources, resident.session
-        await resources.snapshots.look_up(resident)
-        snapshots = [*resident.snapshots, *(chat.lender.snapshots if chat and chat.lender else ())]
+        await resources.snapshots.look_up(chat.stored_lender if chat and chat.stored_lender else resident)
+        lenders = (chat.lender, chat.stored_lender) if chat else ()
+        snapshots = [each for owner in (resident, *lenders) if owner for each in owner.snapshots]
         resident.in_use = True
         planning = partial(plan_reply, resources.toolkit, session.state, request, snapshots)
         plan = await resources.threads.run_on_text(job.size, planning)
@@ -94,7 +95,8 @@ class Replies:
     ) -> Turn:
         """Run the choice that the session keeps, store it, and only then give the session its next state."""
         resources, stream = self.resources, ReplyStream(plan, partial(_emit, job, 0))
-        runner = Runner(resources, job, resident, plan, stream.turn, chat.lender if chat else None)
+        lenders = (chat.lender, chat.stored_lender) if chat else (None, None)
+        runner = Runner(resources, job, resident, plan, stream.turn, *lenders)
         async with runner.running(needs_its_start):
             if after := stream.state_after():
                 if chat:

@@ -36,6 +36,7 @@ class Runner:
     plan: Plan
     turn: Turn
     lender: LiveSession | None = None  # another session, whose caches the turn may copy
+    stored_lender: Resident | None = None  # the lender as the store has it
 
     @contextlib.asynccontextmanager
     async def running(self, needs_its_start: bool = False) -> AsyncIterator[None]:
@@ -66,7 +67,7 @@ class Runner:
 
     def _own_start(self) -> Start:
         """The best start among the session's snapshots, in memory and in the store, and its lender's."""
-        lent = self.lender.snapshots if self.lender else []
+        lent = [each for lender in (self.lender, self.stored_lender) if lender for each in lender.snapshots]
         return best_start(self.turn.log, self.turn.plan.latest_start, [*self.resident.snapshots, *lent])
 
     def _best_start(self) -> Start:
@@ -97,9 +98,9 @@ class Runner:
     async def _lend_start(self) -> None:
         """Give the turn its best start, which is loaded first if it is in the store."""
         turn, session, memory = self.turn, self.resident.session, self.resources.memory
-        if (chosen := self._best_start().snapshot) and not chosen.loaded:
-            session.cache = None
-            await self.resources.snapshots.load(self.resident)
+        if (chosen := (start := self._best_start()).snapshot) and not chosen.loaded:
+            source, session.cache = self.stored_lender or self.resident, None
+            session.cache = await self.resources.snapshots.load(source, start.position, turn.room_for_states)
             chosen = self._best_start().snapshot
         session.lend_to(turn, [chosen])
         turn.relative = self.lender.running if self.lender else None

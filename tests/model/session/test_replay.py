@@ -88,6 +88,7 @@ def play(model, session, plan, ending="finish", steps=0):
         engine.add(rival := new_turn(model, None, random_tokens(3000), "window:window=8"))
     session.lend_to(turn)
     session.hand_over()
+    turn.room_for_states = turn.wanted_for_states()
     engine.add(turn)
     for _ in range(steps):
         engine.step()
@@ -107,12 +108,16 @@ def inside(session):
     contents = session.loaded.cache.contents()
     arrays = [contents.all_read_indices(), contents.rows(), *contents.extras.values()]
     arrays += [contents.counts, *contents.carried.values()]
+    arrays += [each.state for at, each in session.cache.states.items() if at == session.cache.position]
     return session.cache.position, contents.table_row, [np.asarray(each).tobytes() for each in arrays]
 
 
 @pytest.mark.slow
-@settings(max_examples=200, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(actions=st.lists(ACTIONS, min_size=2, max_size=7), family=st.sampled_from(["llama", "gpt2"]))
+@settings(max_examples=280, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(
+    actions=st.lists(ACTIONS, min_size=2, max_size=7),
+    family=st.sampled_from(["llama", "gpt2"] * 2 + ["qwen3_5", "gemma4"]),
+)
 def test_aborts_rewinds_and_failed_steps_leave_the_cache_of_a_replay(actions, family):
     model = tiny_chat(family)
     toolkit = Toolkit(model, POLICIES, SPECS[0])

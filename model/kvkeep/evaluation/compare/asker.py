@@ -56,7 +56,7 @@ class Asker:
                 each for each, place in zip(messages, rendered.places[1:], strict=True) if place.start >= too_old
             ]
             messages = list(dropwhile(lambda message: message.role != "user", messages))
-        skim = default_skim(policy, ())
+        skim = default_skim(self._model.shape, policy, ())
         return self._read(
             Generate(NewMessages([opening, *messages]), policies=[policy], skim=skim, continue_final_message=False)
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvkeep.cache.sizing import occupied_bytes
 from kvkeep.evaluation.compare.measure import Measured
 from kvkeep.evaluation.compare.plan import Plan
 from kvkeep.evaluation.intervals import Interval, Samples
@@ -78,7 +79,7 @@ def summarise(model: Model, plan: Plan, measured: list[Measured], gap_allowed: f
             agreement=float(own.agreement.mean()),
             peak_entries=peak,
             mean_entries=float(own.entries.mean()),
-            bytes=peak * model.backend.entry_bytes,
+            bytes=occupied_bytes(model.backend, peak, len(plan.sequences[0])),
             prompt_tokens_per_second=own.prompt_tokens_per_second,
             generated_tokens_per_second=own.generated_tokens_per_second,
             by_text=[on_text(own, text) for text in texts],

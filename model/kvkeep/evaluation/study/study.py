@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvkeep.cache.sizing import occupied_bytes
 from kvkeep.errors import InputError
 from kvkeep.evaluation.intervals import Interval, Samples
 from kvkeep.evaluation.report import Setup
@@ -102,7 +103,7 @@ def run_study(model: Model, sequences: list[list[int]], source: str, advance: Ca
         return Mass(str(policy), start, size, query, uniform, overall, samples.mean(0).tolist())
 
     def memory(entries: int) -> Memory:
-        size = entries * model.backend.entry_bytes
+        size = occupied_bytes(model.backend, entries, entries)
         return Memory(entries, size, size / weight_bytes)
 
     return Study(

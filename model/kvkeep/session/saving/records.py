@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from kvkeep.cache.sizing import occupied_bytes
 from kvkeep.chat.messages import Message, Setup
 from kvkeep.chat.transcript import Place, Transcript
 from kvkeep.engine.cache_state import CacheState
@@ -111,8 +112,9 @@ def decode_state(toolkit: Toolkit, summary_json: str | bytes, records: Iterable[
         placed += header.messages
         setup = header.setup or setup
     transcript = Transcript().extended([message for message, _ in placed], [place for _, place in placed])
-    # The precision may have changed since.
-    cache = summary.state and replace(summary.state, bytes=summary.state.entries * toolkit.model.backend.entry_bytes)
+    if cache := summary.state:  # the precision may have changed since
+        size = occupied_bytes(toolkit.model.backend, cache.entries, cache.entries + cache.evicted)
+        cache = replace(cache, bytes=size)
     trimmed = range(*summary.trimmed)
     state = State(log, transcript, setup, summary.first, cache, summary.last_turn, trimmed, summary.spec)
     return state if "spec" in summary.model_fields_set else upgraded_state(state, toolkit.model.shape.context)
