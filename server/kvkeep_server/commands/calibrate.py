@@ -28,6 +28,7 @@ def calibrate(
     import torch
 
     from kvkeep.evaluation.calibrate import calibrate as calibration
+    from kvkeep.evaluation.calibrate.gradients import check_traceable
     from kvkeep.evaluation.calibrate.passages import cut_passages, passage_length, write_passages
     from kvkeep.evaluation.report import check_writable, writing_in
     from kvkeep.models.devices import choose_device
@@ -41,6 +42,7 @@ def calibrate(
     if (path := out or own_shares_path(digest)).is_dir():
         raise InputError(f"{path} is a folder; give --out the name of a file", "out")
     check_writable(path.parent)
+    check_traceable(model_files.weights())
     if contents:
         tokens = cut_passages(model_files, contents, passages)
     else:

@@ -35,10 +35,12 @@ def traces(folder):
     return list(Tracer(open_model_files(folder).weights(), torch.device("cpu")).layers(TOKENS, 16))[::-1]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen3", "gpt2", "gemma3_text", "qwen3_5", "lfm2_moe", "ministral3"]
+)
 def test_outputs_and_gradients_equal_those_of_transformers(family):
     model, outputs = peer(checkpoint(family)), []
-    ends = "attn.c_proj", "o_proj"
+    ends = "attn.c_proj", "o_proj", "self_attn.out_proj"
     projections = [module for name, module in model.named_modules() if name.endswith(ends)]
     hooks = [each.register_forward_pre_hook(lambda _, inputs: outputs.append(inputs[0])) for each in projections]
     embedded = model.get_input_embeddings()(torch.tensor([TOKENS])).requires_grad_()
@@ -47,9 +49,12 @@ def test_outputs_and_gradients_equal_those_of_transformers(family):
         hook.remove()
     drawn = torch.multinomial(logprobs.detach().exp(), 1, generator=torch.Generator().manual_seed(0))
     gradients = torch.autograd.grad(logprobs.gather(1, drawn).sum(), outputs)
-    for (_, trace, gradient), *expected in zip(traces(checkpoint(family)), outputs, gradients, strict=True):
-        for found, wanted in zip((trace.outputs, gradient), expected, strict=True):
-            assert torch.allclose(found.permute(2, 0, 1, 3).flatten(1), wanted[0], atol=1e-3)
+    expected = list(zip(outputs, gradients, strict=True))[-1 if family == "gemma3_text" else 0 :]  # the rest slide
+    for (_, trace, gradient), (output, of_output) in zip(traces(checkpoint(family)), expected, strict=True):
+        found, of_found = (each.permute(2, 0, 1, 3).flatten(1) for each in (trace.outputs, gradient))
+        if family == "qwen3_5":  # its hooks come after a gate, which cancels in this product
+            found, of_found, output, of_output = found * of_found, found * of_found, *[output * of_output] * 2
+        assert torch.allclose(found, output[0], atol=1e-3) and torch.allclose(of_found, of_output[0], atol=1e-3)
 
 
 def test_a_head_s_cost_equals_that_of_evicting_token_by_token():
@@ -106,6 +111,15 @@ def test_what_cannot_be_calibrated_is_refused_at_once(tmp_path):
         kvkeep("calibrate", short, "--model", checkpoint())
     with pytest.raises(InputError, match="is a folder"):
         kvkeep("calibrate", "--model", checkpoint(), "--out", tmp_path)
+    for family, part in (("gemma4", "per-layer embeddings"), ("gpt_oss", "attention sinks")):
+        with pytest.raises(InputError, match=f"{part} cannot be calibrated; fade works"):
+            kvkeep("calibrate", "--model", checkpoint(family))
+
+
+def test_a_hybrid_gets_shares_for_its_growing_layers(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    kvkeep("calibrate", tmp_path / "text", "--model", checkpoint("qwen3_5"), "--passages", 1)
+    assert len(load_model(checkpoint("qwen3_5")).shares) == 2 * 2
 
 
 def test_format_1_opens_also_as_windows_saves_it(tmp_path):

@@ -16,7 +16,7 @@ def weight_size(model: Model) -> tuple[int, int]:
     sizes = [_size(tensor) for block in weights.blocks for tensor in _tensors(block)]
     ends = {
         id(tensor): tensor
-        for part in (weights.embedding, weights.position_table, weights.head)
+        for part in (weights.embedding, weights.position_table, weights.layer_embedding, weights.head)
         for tensor in _tensors(part)
     }
     sizes += [_size(tensor) for tensor in ends.values()]
