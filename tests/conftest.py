@@ -55,7 +55,7 @@ def faulty(client):
 def tokens_read(monkeypatch):
     counts, take = [], Reader.take
     monkeypatch.setattr(
-        Reader, "take", lambda reader, count, drafts: counts.append(count) or take(reader, count, drafts)
+        Reader, "take", lambda reader, count, drafts=(): counts.append(count) or take(reader, count, drafts)
     )
     return counts
 

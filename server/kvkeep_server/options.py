@@ -13,7 +13,7 @@ Kv = Annotated[Literal["auto", "int8"], typer.Option(help="auto is float16 for a
 Device = Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes CUDA if there is one.")]
 Threads = Annotated[int | None, typer.Option(min=1, max=256, help="Default: the physical cores, 16 at most.")]
 Shares = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="From kvkeep calibrate. Default: the model's, if it has any.")
+    Path | None, typer.Option(metavar="FILE", help="From kvkeep calibrate. Default: the model's, or else an estimate.")
 ]
 Plugins = Annotated[
     list[str] | None, typer.Option("--plugin", metavar="MODULE|FILE", help="Load more policies. May be repeated.")

@@ -1,5 +1,6 @@
 """What all requests share: the model, its engine, the store, the memory and the queue."""
 
+from kvkeep.engine.share_estimate import with_shares
 from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
 from kvkeep.models.memory import default_cache_memory
@@ -32,15 +33,7 @@ class Resources:
         store = open_store(settings.store_location, settings.allow_lossy_store)
         quota = Quota(store, settings.store_size)
         embedder = load_embedder(settings.recall_by, settings.embedding_model)
-        self.model = model = model or load_model(
-            settings.model,
-            weights=settings.weights,
-            kv=settings.kv,
-            device=settings.device,
-            backend=settings.backend,
-            threads=settings.threads,
-            shares=settings.shares,
-        )
+        self.model = model = model or _load(settings)
         cache_memory = int(settings.cache_memory or default_cache_memory(model, processes))
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
         self.toolkit = toolkit = Toolkit(
@@ -55,3 +48,16 @@ class Resources:
         self.memory = memory = Memory(cache_memory, snapshots, Prefixes(cache_memory, settings.reuse_prefixes))
         self.admission = Admission(memory, settings.max_running, settings.max_queue)
         self.metrics, self.bodies = Metrics(self.policies.classes), Bodies(settings.read_seconds)
+
+
+def _load(settings: Settings) -> Model:
+    model = load_model(
+        settings.model,
+        weights=settings.weights,
+        kv=settings.kv,
+        device=settings.device,
+        backend=settings.backend,
+        threads=settings.threads,
+        shares=settings.shares,
+    )
+    return with_shares(model)

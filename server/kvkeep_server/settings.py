@@ -66,7 +66,7 @@ class Settings(BaseSettings):
     backend: Literal["auto", "reference"] = Field("auto", description="reference runs plain torch on a CPU too.")
     threads: int | None = Field(None, ge=1, le=256, description="CPU threads. Default: the physical cores, 16 at most.")
     shares: str | None = Field(
-        None, description="A file from kvkeep calibrate. Default: the one for this model, if there is one."
+        None, description="A file from kvkeep calibrate. Default: the one for this model, or else an estimate."
     )
     cache_memory: ByteSize | None = Field(
         None, gt=0, description="The cap on all K/V and indexes. Default: half of what the model leaves."

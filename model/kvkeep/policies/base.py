@@ -57,7 +57,7 @@ class Policy(BaseModel):
     ) -> Self:
         """Fill in the defaults for a model's context length and a stream's opening, and check the result.
 
-        Without calibrated shares, `spread: auto` becomes `even`. `allowance` is the most entries that memory allows
+        Without shares, `spread: auto` becomes `even`. `allowance` is the most entries that memory allows
         one session.
         """
         filled: dict[str, Any] = self._defaults(self._default_size(context, allowance or context))
@@ -96,7 +96,7 @@ class Policy(BaseModel):
 
     @property
     def wants_calibration(self) -> bool:
-        """Whether `Entries.calibrated_shares` is to have the shares that `kvkeep calibrate` found for the model."""
+        """Whether `Entries.calibrated_shares` is to have the model's shares, whether calibrated or estimated."""
         return False
 
     @property

@@ -101,7 +101,7 @@ class Entries:
 
     @cached_property
     def calibrated_shares(self) -> Tensor:
-        """float32 [layers, kv_heads], with a mean of 1. They are all 1 if the model has not been calibrated."""
+        """float32 [layers, kv_heads], with a mean of 1. They are all 1 if the model has no shares."""
         return self._details.calibrated_shares()
 
     @property

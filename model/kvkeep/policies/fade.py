@@ -29,7 +29,7 @@ class Fade(ScoredPolicy):
     window: Count | None = Field(None, description="The newest entries, which no head evicts. Default: budget / 32.")
     half_life: float = Field(200, ge=1, le=1e6, description="After this many tokens, attention counts half.")
     spread: Literal["auto", "even"] = Field(
-        "auto", description="auto: each head's budget follows the model's calibrated shares. even: all are equal."
+        "auto", description="auto: each head's budget follows the model's shares. even: all are equal."
     )
 
     _MORE_RECALL = "lower recall or raise the budget"

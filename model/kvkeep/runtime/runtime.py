@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, DEFAULT_POLICY
+from kvkeep.engine.share_estimate import with_shares
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
 from kvkeep.models.devices import BackendName, Device
@@ -43,7 +44,7 @@ def load(
     loaded = load_model(
         os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads, shares=shares
     )
-    return Runtime(Toolkit(loaded, policies, policy, embedder=embedder), speculate == "auto")
+    return Runtime(Toolkit(with_shares(loaded), policies, policy, embedder=embedder), speculate == "auto")
 
 
 class Runtime:

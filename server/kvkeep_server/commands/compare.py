@@ -78,6 +78,7 @@ def compare(
     threads: options.Threads = None,
 ) -> None:
     """Measure policies and budgets on your text, and name the smallest cache that is good enough."""
+    from kvkeep.engine.share_estimate import with_shares
     from kvkeep.evaluation.compare.candidates import default_policies
     from kvkeep.evaluation.compare.chat_files import read_chats
     from kvkeep.evaluation.compare.chat_recall import chat_plot, chat_table, plan_chats, run_chats
@@ -112,6 +113,7 @@ def compare(
     source, content = next(iter(contents.items()))
     chats = read_chats(content, source, chat or ()) if is_chats else []
     loaded = load_model(model, weights=weights, kv=kv, device=device, threads=threads, shares=shares)
+    loaded = with_shares(loaded)
     embedder = load_embedder(recall_by or "words", embedding_model)
     if is_chats:
         tried = plan_chats(loaded, policies, budget or ())

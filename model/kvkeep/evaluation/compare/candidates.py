@@ -14,7 +14,7 @@ MOST_CANDIDATES = 100
 
 
 def default_policies(registry: Registry, has_shares: bool) -> list[Policy]:
-    """A few built-in policies, `fade` for a calibrated model, and every plug-in that needs no parameter."""
+    """A few built-in policies, `fade` for a model that has shares, and every plug-in that needs no parameter."""
     plugins = [
         name
         for name, policy in registry.classes.items()
