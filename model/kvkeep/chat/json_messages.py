@@ -15,6 +15,7 @@ ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
+REASONING = ("reasoning_content", "reasoning")  # the second is vLLM's and OpenRouter's name
 REFUSED = {"function_call": "send it as tool_calls", "audio": "kvkeep reads only text, so leave it out"}
 
 
@@ -40,7 +41,7 @@ def read_messages(given: Any, param: str = "messages") -> list[Message]:
         roles = [ROLES.get(role) if type(role) is type(content) is str else None for role, content in pairs]
     if not all(roles):
         unusual.update(index for index, role in enumerate(roles) if not role)
-    for key in set().union(*given).intersection(("name", "pin", "tool_calls", *REFUSED)):
+    for key in set().union(*given).intersection(("name", "pin", "tool_calls", *REASONING, *REFUSED)):
         unusual.update(compress(count(), column(key)))
     rows = zip(roles, contents, *map(repeat, Message._field_defaults.values()), strict=False)
     messages = cast(list[Message], list(map(tuple.__new__, repeat(Message), rows)))
@@ -82,8 +83,9 @@ def _read_message(fields: Mapping[str, Any]) -> Message:
     if not isinstance(pin, bool):
         raise InputError(f"has the pin {pin!r:.80}; give true or false")
     text = "" if content is None else content if isinstance(content, str) else _join_parts(content)
-    # The name on a tool's result is the tool's, which only some clients send.
-    return Message(ROLES[role], text, "" if role == "tool" else name, pin, tuple(map(_read_call, calls)))
+    thoughts = (each for each in map(fields.get, REASONING) if role == "assistant" and each and isinstance(each, str))
+    name = "" if role == "tool" else name  # the name on a tool's result is the tool's, which only some clients send
+    return Message(ROLES[role], text, name, pin, tuple(map(_read_call, calls)), next(thoughts, ""))
 
 
 def _read_call(fields: Any) -> Call:

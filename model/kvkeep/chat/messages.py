@@ -41,7 +41,7 @@ class Message(NamedTuple):
     name: str = ""  # the speaker's
     pin: bool = False
     calls: Annotated[tuple[Call, ...], Field(fail_fast=True)] = ()
-    # Only on a reply that was generated here. Clients need not send it back, so it is never compared.
+    # The thought before a reply. Clients need not send it back, so it is never compared.
     reasoning: str = ""
 
 

@@ -22,7 +22,7 @@ class Place(NamedTuple):
     start: Position  # of its header
     content_start: Position
     end: Position
-    is_clean: bool = True  # its last token holds none of the template's text, so the stream can be cut at `end`
+    is_clean: bool = True  # the stream can be cut at `end`: the message ends there, and at a token's end
 
     @property
     def content(self) -> range:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from kvkeep.chat.history import History
 from kvkeep.chat.messages import Message, Setup
+from kvkeep.chat.rendering.renderer import EARLIER_MESSAGES
 from kvkeep.chat.rendering.shared_runs import assemble, find_runs
+from kvkeep.chat.rendering.tool_style import INSTRUCTIONS_END
 from kvkeep.errors import InputError, check_limit
 from kvkeep.session.requests import Generate, NewMessages
 from kvkeep.session.splice import Splice, ends_in_started_reply, last_question
@@ -24,6 +26,21 @@ class Splicer:
     request: Generate
     setup: Setup
 
+    @cached_property
+    def has_outdated_tools(self) -> bool:
+        """Whether the stream shows its tools in kvkeep's own format, although the model's own is known.
+
+        A session that an earlier release stored may do so. Its next messages have it rendered anew.
+        """
+        state, toolkit = self.state, self.toolkit
+        if not (state.setup.tools and state.first and state.transcript and toolkit.renderer.tool_style.has_tools):
+            return False
+        opening_end = toolkit.model.tokenizer.decode(state.log.tokens[max(0, state.first - 256) : state.first])
+        return (
+            INSTRUCTIONS_END in opening_end
+            and INSTRUCTIONS_END not in state.transcript.messages[0].content + state.setup.tools
+        )
+
     def from_message(self, history: History, known: int, start: int, is_started: bool, may_copy: bool) -> Splice:
         """Keep the first `known` messages, which end at position `start`, and render the others.
 
@@ -33,17 +50,22 @@ class Splicer:
         messages, after = history.messages[known:], tokens[start - 1] if start else None
         kwargs = self._template_kwargs(history.messages)
         render = partial(toolkit.renderer.render, template_kwargs=kwargs, tools_json=self.setup.tools)
+        may_copy &= not self.has_outdated_tools
         runs = list(find_runs(messages, history.fingerprints[known:], transcript, bool(start))) if may_copy else []
         starts, stops = [0, *(run.own + run.length for run in runs)], [*(run.own for run in runs), len(messages)]
         toolkit.check_messages([each for a, b in zip(starts, stops, strict=True) for each in messages[a:b]])
+        earlier = transcript.messages[max(0, known - EARLIER_MESSAGES) : known]
         if runs:
-            rendered = assemble(render, messages, runs, transcript, tokens, after, is_started)
+            rendered = assemble(render, messages, runs, transcript, tokens, after, earlier, is_started)
         else:
-            after_role = transcript.messages[known - 1].role if known else "assistant"
-            rendered = render(messages, after, after_role, is_started)
+            rendered = render(messages, after, earlier, is_started)
             check_limit("messages", len(rendered.tokens), toolkit.limits.tokens, "new tokens", FEWER_MESSAGES)
         started = messages.pop() if is_started else None
-        return Splice(start, rendered.tokens, known, messages, rendered.shifted(start), started)
+        splice = Splice(start, rendered.tokens, known, messages, rendered.shifted(start), started)
+        # A reply's last token has not been read yet, so putting the template's own in its place costs nothing.
+        if rendered.closer is not None and start > self.state.read_position:
+            return replace(splice, kept_tokens=start - 1, prompt=[rendered.closer, *rendered.tokens])
+        return splice
 
     def _template_kwargs(self, messages: Sequence[Message]) -> dict[str, Any]:
         system = messages[0].content if messages and messages[0].role == "system" else ""
@@ -59,6 +81,7 @@ class Splicer:
         begins_as_chat = not state.position or (bool(transcript) and not state.log.roles[0].at)
         if (has_other_tools := self.setup.tools != state.setup.tools) and not (given and begins_as_chat):
             raise InputError("tools go with the messages of a session that began with messages; send those", "tools")
+        has_other_tools |= bool(given) and begins_as_chat and self.has_outdated_tools
         ends_in_reply = transcript and transcript.messages[-1].role == "assistant" and transcript.end == state.position
         if not given and (ends_in_reply or not transcript):
             return Splice(state.position, text, max(0, len(transcript) - 1))  # the reply, if there is one, will grow

@@ -29,7 +29,8 @@ class HistorySplicer(Splicer):
 
     def splice(self, history: History) -> Splice:
         toolkit, state, request = self.toolkit, self.state, self.request
-        if self.setup == state.setup and keeps_policy(toolkit, state, request) and (splice := self._going_on(history)):
+        keeps_setup = self.setup == state.setup and not self.has_outdated_tools
+        if keeps_setup and keeps_policy(toolkit, state, request) and (splice := self._going_on(history)):
             return splice
         # Trimmed messages are carried along only for recall, which a chat must have a name for.
         asked = toolkit.policies.parse(request.policies[0]) if request.policies else toolkit.default_policy

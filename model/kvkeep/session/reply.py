@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from kvkeep.chat.replies.channels import ChannelParser
 from kvkeep.chat.replies.parser import ReplyParser
 from kvkeep.chat.replies.parts import Part, message_of
 from kvkeep.engine.turn import Turn
@@ -22,7 +23,8 @@ class ReplyStream:
         self.plan, self._emit = plan, emit
         self.turn = Turn(plan.toolkit.model, plan.turn)
         self.turn.on_token = self._add
-        self._parser, self._parts = ReplyParser(plan.form), list[Part]()
+        self._parser = (ChannelParser if plan.form.has_channels else ReplyParser)(plan.form)
+        self._parts = list[Part]()
         self._waiting = deque[Token]()  # tokens whose text a stop string may yet turn out to cover
         self._released = 0  # the characters of their text that have been sent
 
@@ -30,7 +32,10 @@ class ReplyStream:
         parts = self._parser.add(token.id, token.text) + (self._parser.end() if token.ending else [])
         self._parts += parts
         started = [self._started()] if token is self.turn.tokens[0] else []
-        self._emit([*started, *parts, Generated(token, self._shown(token))])
+        # The whole text has the marks of thoughts and calls, even those that are special tokens.
+        mark = "" if token.ending in ("end token", "stop string") else self.plan.form.special.get(token.id, "")
+        marked = token._replace(text=token.text + mark) if mark else token
+        self._emit([*started, *parts, Generated(marked, self._shown(token))])
 
     def _started(self) -> Started:
         counts, scorer = self.plan.prompt_counts(self.turn), self.turn.scorer

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvkeep.cache.sizing import allowance_within
+from kvkeep.chat.formats.families import DEFAULT_FORMAT
 from kvkeep.chat.messages import Message
 from kvkeep.chat.rendering.renderer import Renderer
 from kvkeep.chat.rendering.template import Template
-from kvkeep.chat.rendering.tool_style import DEFAULT_FORMAT
 from kvkeep.chat.replies.guide import Guides
 from kvkeep.chat.replies.rules import ReplyForm, ReplyRules
 from kvkeep.defaults import DEFAULT_POLICY
@@ -74,7 +74,9 @@ class Toolkit:
 
     def reply_form(self, rules: ReplyRules, thought: Thought | None) -> ReplyForm:
         calls = self.renderer.tool_style.format if rules.calling else DEFAULT_FORMAT
-        marks = "".join(filter(None, [*(calls if rules.calling else ()), *(thought[:2] if thought else ())]))
+        marks = calls.marks if rules.calling else ""
+        if thought and (format := self.template.thought_format):
+            marks += thought.opening + thought.closing + format.empty
         special = {id: name for id, name in self.model.tokenizer.special.items() if name in marks} if marks else {}
         return ReplyForm(rules, thought, calls, special)
 
@@ -101,7 +103,7 @@ class Toolkit:
     def check_messages(self, messages: Sequence[Message]) -> None:
         """Refuse new messages that are too many or far too long, before they are rendered."""
         check_limit("messages", len(messages), self.limits.messages, "new messages", FEWER_MESSAGES)
-        texts = [message.content + message.name for message in messages]
+        texts = [message.content + message.name + message.reasoning for message in messages]
         texts += [call.name + call.arguments for message in messages for call in message.calls]
         self.check_size("messages", texts, FEWER_MESSAGES)
 

@@ -5,7 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvkeep.chat.rendering.tool_style import DEFAULT_FORMAT
+from kvkeep.chat.formats.families import DEFAULT_FORMAT
 from kvkeep.chat.replies.parser import ReplyParser
 from kvkeep.chat.replies.parts import message_of
 from kvkeep.chat.replies.rules import ReplyForm, ReplyRules, Tool
@@ -25,7 +25,9 @@ FORM = ReplyForm(
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(TEXT, TEXT, CALLS, st.integers(1, 40))
 def test_the_parts_come_back(thought, content, calls, size):
-    text = f"<think>\n{thought}\n</think>\n\n{content}" + (DEFAULT_FORMAT.write(calls) if calls else "")
+    text = f"<think>\n{thought}\n</think>\n\n{content}" + (
+        DEFAULT_FORMAT.write([(name, json.loads(each)) for name, each in calls]) if calls else ""
+    )
     parser = ReplyParser(FORM)
     parts = [part for at in range(0, len(text), size) for part in parser.add(9, text[at : at + size])]
     message = message_of([*parts, *parser.end()])

@@ -3,16 +3,23 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from kvkeep.chat.messages import Message
+from kvkeep.chat.rendering.encoder import Encoder
 from kvkeep.chat.rendering.renderer import Renderer
+from kvkeep.chat.replies.guide import Guides
+from kvkeep.chat.replies.parser import ReplyParser
+from kvkeep.chat.replies.parts import message_of
+from kvkeep.chat.replies.rules import ReplyForm, ReplyRules
 from kvkeep.errors import InputError
 from kvkeep.text.tokenizer import Tokenizer
 from kvkeep.text.vocabulary import Vocabulary
+from scripted import CLOCK
 
 SPECIAL = ["<s>", "</s>", "<|open|>", "<|close|>"]
 TEMPLATES = {
@@ -122,7 +129,7 @@ def test_special_token_text_stays_text(tmp_path, content):
         ("{% for %}", "broken"),
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
-        (TEMPLATES["system inside the first message"], "roles must alternate"),
+        ("{{ raise_exception('no b, please') if 'b' in messages[-1].content[-9:] }}", "refuses.*no b"),
     ],
 )
 def test_a_template_at_fault_or_refusing_is_named(tmp_path, template, words):
@@ -138,6 +145,43 @@ def test_a_template_file_wins_over_the_config(tmp_path):
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}A:"
     )
     assert model.tokenizer.decode(Renderer(model).render([Message("user", "hi")]).tokens) == "user: hi\nA:"
+
+
+def test_a_template_for_tools_may_be_a_file_too(tmp_path):
+    model, _ = save(tmp_path, None)
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATES["trims"])
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | tojson }}" + TEMPLATES["trims"])
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    oracle, tools = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path), [CLOCK]
+    whole = oracle.apply_chat_template([CHAT[3]._asdict()], tools=tools, add_generation_prompt=True, return_dict=False)
+    assert Renderer(model).render(CHAT[3:4], tools_json=json.dumps(tools)).tokens == whole
+    assert Renderer(model).render(CHAT[3:4]).tokens == expected(oracle, CHAT[3:4]) != whole
+
+
+def test_each_of_a_thousand_special_tokens_is_a_token_in_the_template_and_text_in_a_message(tmp_path):
+    names = [*(f"<SPECIAL_{index}>" for index in range(1000)), "<SPECIAL_1>>", "[A]", "[A]B]"]
+    save(tmp_path, None)
+    inner = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    inner.add_special_tokens(names)
+    inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, text = Tokenizer(tmp_path, 10_000), "".join(names) + "<SPECIAL_1000><SPECIAL_"
+    encoder = Encoder(tokenizer)
+    assert encoder.encode([text])[0] == tokenizer.encode(text)
+    assert tokenizer.decode(encoder.encode([encoder.escape(text)])[0]) == text
+    # The names share their start, so that a message's every character is not compared with each of them.
+    assert encoder.special.pattern.count("SPECIAL") == 1
+
+
+@pytest.mark.parametrize(("spaces", "is_allowed"), [("bytes", False), ("metaspace", True)])
+def test_json_may_begin_with_the_space_that_a_vocabulary_puts_before_any_text(tmp_path, spaces, is_allowed):
+    model = save(tmp_path, None, spaces)[0]
+    form = ReplyForm(ReplyRules({"type": "object"}))
+    tokens = model.tokenizer.encode('{"a": 1}' if is_allowed else ' {"a": 1}')
+    assert model.tokenizer.pieces(tokens, model.tokenizer.encode("a"))[0].startswith(" ")
+    guide, parser = Guides(model).compile(form)(), ReplyParser(form)
+    assert (guide.restrict(np.zeros(model.tokenizer.size, np.float32))[tokens[0]] == 0) == is_allowed
+    assert message_of(parser.add(tokens[0], ' {"a')).content == '{"a'
 
 
 @pytest.mark.parametrize("spaces", ["bytes", "metaspace"])

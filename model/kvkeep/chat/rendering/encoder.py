@@ -1,8 +1,10 @@
 """Tokenises a rendered chat so that special tokens can come only from the template, never from a message."""
 
+import os
 import re
 import secrets
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import tokenizers
@@ -44,8 +46,8 @@ class Encoder:
         self._ids = {self._inner.token_to_id(self._aliases[token.content]): id for id, token in aliased.items()}
         special, with_tags = _any_of(controls.values()), _any_of(self._aliases)
         self._starts = {False: re.compile(f"(?={special})"), True: re.compile(f"(?={with_tags})")}
-        self.special = re.compile(f"(?<!{ESCAPE})(?:{special})")
-        self._aliased = re.compile(f"(?<!{ESCAPE})(?:{with_tags})")
+        self.special = re.compile(f"(?<!{ESCAPE}){special}")
+        self._aliased = re.compile(f"(?<!{ESCAPE}){with_tags}")
 
     def escape(self, content: str, tags_too: bool = False) -> str:
         """Mark the names of special tokens in a message, so that `encode` treats them as plain text."""
@@ -85,4 +87,13 @@ def _is_control(token: tokenizers.AddedToken, template: str) -> bool:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    """Return a regular expression for the longest of the names.
+
+    Names that begin alike share a branch. Some vocabularies have thousands, which would otherwise be tried in turn.
+    """
+    branches = []
+    for _, alike in groupby(sorted(set(names), reverse=True), key=lambda name: name[:1]):
+        group = list(alike)
+        start = os.path.commonprefix(group)  # noqa: RUF071
+        branches.append(re.escape(start) + (_any_of(name[len(start) :] for name in group) if group[1:] else ""))
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"

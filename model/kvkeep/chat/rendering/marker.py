@@ -8,20 +8,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvkeep.chat.messages import Message
+from kvkeep.chat.formats.notation import Json
+from kvkeep.chat.messages import Call, Message
 from kvkeep.chat.rendering.encoder import Encoder
-from kvkeep.chat.rendering.tool_style import (
-    CALL_ID,
-    RESULT_CLOSING,
-    RESULT_OPENING,
-    ToolStyle,
-    instructions,
-    template_call,
-)
+from kvkeep.chat.rendering.reasoning import ReasoningPlace
+from kvkeep.chat.rendering.roles import ShownRoles
+from kvkeep.chat.rendering.template import Fields
+from kvkeep.chat.rendering.tool_style import ToolStyle, call_id, instructions, template_call
 
-# The marks are lone surrogates, which are refused in input, and each has its message's index.
-OPEN, CLOSE, END = "\ud801", "\ud802", "\ud803"
-MARK = re.compile(f"([{OPEN}{CLOSE}])([0-9]+){END}")
+# The marks are lone surrogates, which are refused in input, and each has its message's index. CALL is in the name
+# of a reply's first call.
+OPEN, CLOSE, CALL, END = "\ud801", "\ud802", "\ud803", "\ud804"
+MARK = re.compile(f"([{OPEN}{CLOSE}{CALL}])([0-9]+){END}")
+BLANK = f"{OPEN}{10**9}{END}"  # content that leaves no text, and that a template does not refuse as empty
 NO_SYSTEM_MESSAGE = Message("system", "")  # holds the place for tools in a chat that has none
 
 
@@ -31,52 +30,53 @@ class Marker:
 
     encoder: Encoder
     style: ToolStyle
+    shown_roles: ShownRoles
+    reasoning_place: ReasoningPlace
     named_roles: Collection[str]  # the template shows these roles' names. For others they go before the content.
     keeps_space: bool  # a reply keeps its trailing whitespace
 
-    def mark(self, messages: Sequence[Message], tools: list[Any]) -> list[dict[str, Any]]:
-        """Mark the messages. `tools` are those that the template cannot render. The system message gets them."""
-        marked = [self._marked(message, index) for index, message in enumerate(messages)]
-        if tools:
+    def mark(self, messages: Sequence[Message], tools: list[Any]) -> Fields:
+        """Mark the messages. `tools` are those that the template has no variable for. The system message gets them."""
+        marked, results = list[dict[str, Any]](), 0
+        for index, message in enumerate(messages):
+            marked.append(
+                self._marked(message, index) | ({"tool_call_id": call_id(results)} if message.role == "tool" else {})
+            )
+            results = results + 1 if message.role == "tool" else 0
+        if tools and self.style.takes_tools_in_message:
+            marked[0]["tools"] = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        elif tools:
             marked[0]["content"] += ("\n\n" if messages[0].content else "") + instructions(tools)
         elif messages and messages[0] is NO_SYSTEM_MESSAGE:
             del marked[0]  # so that the template's own system message applies
-        return marked if self.style.has_tools else _results_as_user_messages(marked)
+        return self.shown_roles.arrange(marked, self.style)
 
     def _marked(self, message: Message, index: int) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": str(message.role)}
-        content = message.content
+        content, opening = message.content, f"{OPEN}{index}{END}"
         if message.name and message.role in self.named_roles:
             fields["name"] = self.encoder.escape(message.name)
         elif message.name:
             content = f"{message.name}: {content}" if content else f"{message.name}:"
         content = self.encoder.escape(content, tags_too=message.role == "tool")
-        if message.role == "tool":
-            fields["tool_call_id"] = CALL_ID
-        calls = [self.encoder.escape_value([call.name, call.parsed_arguments()]) for call in message.calls]
+        calls = [self.encoder.escape_value([call.name, self._arguments(call)]) for call in message.calls]
         if calls and self.style.has_calls:
             # No mark can follow the last call. The renderer looks for the token that ends the message.
-            calls[0][0] = f"{OPEN}{index}{END}{calls[0][0]}"
-            opened = f"{OPEN}{index}{END}{content.strip()}" if content.strip() else ""
-            return fields | {"content": opened, "tool_calls": [template_call(*call) for call in calls]}
-        if calls:
-            written = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
-            content = "\n".join(filter(None, [content.strip(), self.style.format.write(written)]))
-        return fields | {"content": _mark(content, index, message.role == "assistant" and self.keeps_space)}
-
-
-def _results_as_user_messages(marked: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Turn tools' results into the user's messages. They join a user's text after them, since roles must alternate."""
-    joined, follows_result = list[dict[str, Any]](), False
-    for message in marked:
-        if is_result := message["role"] == "tool":
-            message = {"role": "user", "content": RESULT_OPENING + message["content"] + RESULT_CLOSING}
-        if follows_result and message["role"] == "user":
-            joined[-1]["content"] += "\n" + message["content"]
+            calls[0][0] = f"{CALL}{index}{END}{calls[0][0]}"
+            fields["content"] = opening + content.strip() if content.strip() else ""
+            fields["tool_calls"] = [template_call(number, *call) for number, call in enumerate(calls)]
         else:
-            joined.append(message)
-        follows_result = is_result
-    return joined
+            content = "\n".join(filter(None, [content.strip(), self.style.format.write(calls)])) if calls else content
+            fields["content"] = _mark(content, index, message.role == "assistant" and self.keeps_space)
+        if not (thought := message.reasoning.lstrip()):
+            return fields
+        space = message.reasoning.removesuffix(thought)
+        return self.reasoning_place.add(fields, space + opening + self.encoder.escape(thought))
+
+    def _arguments(self, call: Call) -> Any:
+        """A call that was cut short has text for its arguments, which only a format in JSON can show."""
+        arguments = call.parsed_arguments()
+        return arguments if isinstance(arguments, dict) or isinstance(self.style.format.notation, Json) else {}
 
 
 def _mark(content: str, index: int, to_the_end: bool) -> str:

@@ -1,32 +1,30 @@
 """Turns messages into tokens. A turn's new messages are rendered alone, so the cost does not grow with the history."""
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product, takewhile
 from typing import Any
 
-from kvkeep.chat.messages import Call, Message, Role
+from kvkeep.chat.messages import Message
 from kvkeep.chat.rendering.encoder import ESCAPE, Encoder
-from kvkeep.chat.rendering.marker import CLOSE, MARK, NO_SYSTEM_MESSAGE, OPEN, Marker
-from kvkeep.chat.rendering.template import Template
-from kvkeep.chat.rendering.tool_style import ToolStyle, find_tool_style
+from kvkeep.chat.rendering.marker import BLANK, CALL, CLOSE, MARK, NO_SYSTEM_MESSAGE, OPEN, Marker
+from kvkeep.chat.rendering.reasoning import ReasoningPlace
+from kvkeep.chat.rendering.roles import ShownRoles, alternating
+from kvkeep.chat.rendering.template import Fields, Template
+from kvkeep.chat.rendering.tool_style import ToolStyle, completed, find_tool_style
 from kvkeep.chat.transcript import Place
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST
 
-# To render messages that continue a stream, the template gets a short dummy history in place of the real one.
-# The key is the role of the stream's last message.
 QUESTION, REPLY = Message("user", "a"), Message("assistant", "b")
-CALLING = Message("assistant", "", calls=(Call("c", "{}"),))
-STAND_INS: dict[Role, list[Message]] = {
-    "user": [QUESTION],
-    "assistant": [QUESTION, REPLY],
-    "system": [QUESTION, REPLY, Message("system", "c")],
-    "tool": [QUESTION, CALLING, Message("tool", "d")],
-}
+EARLIER_MESSAGES = 130  # `render` needs no more than so many: a reply, and a result for each of its calls
+# Llama 3 was trained with this token left after a call. Any other end token gives way to the template's own.
+LASTING_END = "<|eom_id|>"
 Edges = list[tuple[int, int]]  # the [start, end) of each message's content in a text
 
 
@@ -38,11 +36,13 @@ class Rendered:
     places: list[Place]
     reply: Place  # its header is the generation prompt. It has content only if the request has started it.
     first: int  # what `first: auto` means, if these tokens open a stream
+    # The token that should replace the end token before these, where the template closes that message with another.
+    closer: int | None = None
 
     def shifted(self, by: int) -> "Rendered":
         """Return a copy whose positions are `by` tokens later."""
         places = [place.shifted(by) for place in self.places] if by else self.places
-        return Rendered(self.tokens, places, self.reply.shifted(by), self.first)
+        return replace(self, places=places, reply=self.reply.shifted(by))
 
 
 class Renderer:
@@ -56,41 +56,55 @@ class Renderer:
         keeps_space = "b \t" in self._template.render(spaced)
         named = self._template.render([each | {"name": f"Speaker{index}"} for index, each in enumerate(spaced)])
         named_roles = {each.role for index, each in enumerate(sample) if f"Speaker{index}" in named}
-        self._marker = Marker(self._encoder, ToolStyle(), named_roles, keeps_space)
+        self.tool_style, shown_roles = ToolStyle(), ShownRoles.of(self._template)
+        reasoning_place = ReasoningPlace.of(self._template)
+        self._marker = Marker(self._encoder, self.tool_style, shown_roles, reasoning_place, named_roles, keeps_space)
         text, edges = self._render(sample, {})
-        closer = self._encoder.special.search(text, edges[1][1], edges[2][0])
-        # The token that ends a message, and the space after it.
-        self._closer = re.compile(rf"(?<!{ESCAPE}){re.escape(closer[0])}\s*" if closer else r"\n+")
-        self.tool_style = find_tool_style(self._template, self._closer) if closer else ToolStyle()
+        closers = []  # the tokens that end a message
+        if closer := self._encoder.special.search(text, edges[1][1], edges[2][0]):
+            self.tool_style = find_tool_style(self._template, self._tokenizer, closer[0], self._encoder.special)
+            closers = [closer[0], self.tool_style.call_closer, self._system_closer(text)]
         self._marker = replace(self._marker, style=self.tool_style)
+        names = "|".join(map(re.escape, filter(None, closers)))
+        self._closer = re.compile(rf"(?<!{ESCAPE})(?:{names})\s*" if names else r"\n+")  # with the space after it
+        self._call_closer = re.compile(f"(?<!{ESCAPE}){re.escape(self.tool_style.call_closer)}")
+        self._closing_tokens = {*self._end_tokens, *map(self._tokenizer.inner.token_to_id, closers)} - {None}
+
+    def _system_closer(self, plain_chat: str) -> str:
+        """Return the token that ends only a system message, as `[/SYSTEM_PROMPT]` does, or "" if there is none."""
+        text = self._template.probe([{"role": "system", "content": "some_rule"}, {"role": "user", "content": "a"}])
+        found = self._encoder.special.match(text.partition("some_rule")[2])
+        return found[0] if found and plain_chat.count(found[0]) < 2 else ""
 
     def render(
         self,
         messages: Sequence[Message],
         after: int | None = None,
-        after_role: Role = "assistant",
+        earlier: Sequence[Message] = (),
         is_started: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         tools_json: str = "",
     ) -> Rendered:
         """Render the messages and the generation prompt. With `is_started`, the last message is the reply, left open.
 
-        If they continue a stream, `after` is its last token, which ends the content of a message of `after_role`. The
-        result then begins by closing that message, unless the model has closed it with an end token.
+        If they continue a stream, `after` is its last token, which ends the content of the last of the `earlier`
+        messages. The result then begins by closing that message, unless the model has closed it with an end token.
         """
         for index, message in enumerate(messages):
             self._check(message, f"messages[{index}]")
         kwargs = self._encoder.escape_value(dict(template_kwargs or {}))
-        tools = self._encoder.escape_value(json.loads(tools_json)) if tools_json and after is None else []
+        # A stream has its tools at the start. The later parts get an empty list, and a chat without tools gets None.
+        tools = None if not tools_json else self._encoder.escape_value(json.loads(tools_json)) if after is None else []
         lacks_system = bool(tools) and messages[0].role != "system"
         messages = [NO_SYSTEM_MESSAGE, *messages] if lacks_system else messages
         if after is None:
             cuts, (text, edges) = [0], self._render_opening(messages, kwargs, tools)
         else:
-            answers_call = after_role == "assistant" and any(each.role == "tool" for each in messages[:1])
-            stand_in = [QUESTION, CALLING] if answers_call else STAND_INS[after_role]
-            text, edges = self._render([*stand_in, *messages], kwargs)
+            stand_in = _stand_in(earlier)
+            text, edges = self._render([*stand_in, *messages], kwargs, tools)
             cuts, edges = [edges[len(stand_in) - 1][1]], edges[len(stand_in) :]
+        if self.tool_style.puts_text_after_results and messages and messages[-1].role == "tool":
+            text += self._missing_prompt(text[edges[-1][1] :], kwargs)
         if kwargs.get("enable_thinking") is False and not is_started:
             text += self._empty_thought(text[edges[-1][1] if edges else cuts[0] :])
         # Cut the text into three parts for each message: what closes the one before, its header, and its content.
@@ -101,36 +115,58 @@ class Renderer:
             opens = len(cuts) == 1 and after is None
             cuts += [closers[-1] if closers else cuts[-1] if opens else start, start, stop]
         tokens, at, clean = self._encoder.encode([text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True)])
-        closed = 0  # how many of the leading tokens are already in the stream
-        if after in self._end_tokens and after in tokens[: at[1]]:
-            closed = tokens.index(after) + 1
+        closed, closer = self._closed_by(after, tokens[: at[1]])
         at = [position - closed for position in at]
         places = [Place(at[i], at[i + 1], at[i + 2] + (not clean[i + 2]), clean[i + 2]) for i in range(1, len(at), 3)]
+        for index, message in enumerate(messages if self.tool_style.puts_text_after_results else ()):
+            if message.calls and message.content.strip():  # a cut after its calls would lose its text
+                places[index] = places[index]._replace(is_clean=False)
         roles = [*(message.role for message in messages), "assistant"]
         spoken = next(index for index, role in enumerate(roles) if role != "system")
         # Some templates put the tools into the first user message, before its content.
         first = places[spoken].content_start if tools else places[spoken].start
-        return Rendered(tokens[closed:], places[lacks_system:-1], places[-1], max(DEFAULT_FIRST, first))
+        return Rendered(tokens[closed:], places[lacks_system:-1], places[-1], max(DEFAULT_FIRST, first), closer)
+
+    def _closed_by(self, after: int | None, closing: list[int]) -> tuple[int, int | None]:
+        """Count the tokens of a message's `closing` that the token `after` has done the work of.
+
+        Also returns the template's own token, if `after` is another that should give way to it.
+        """
+        if after in self._closing_tokens and after in closing:
+            return closing.index(after) + 1, None
+        own = next((token for token in closing if token in self._closing_tokens), None)
+        if after not in self._end_tokens or own is None:
+            return 0, None
+        return closing.index(own) + 1, None if after == self._tokenizer.inner.token_to_id(LASTING_END) else own
+
+    def _missing_prompt(self, ending: str, kwargs: dict[str, Any]) -> str:
+        """Return the generation prompt, if the `ending` after a result closes the model's turn and opens no other.
+
+        Gemma 4's template does that when the calls came with text.
+        """
+        if self._closer.split(ending)[-1] or not ending:
+            return ""
+        text, edges = self._render([QUESTION], kwargs)
+        return self._closer.split(text[edges[0][1] :])[-1]
 
     def _empty_thought(self, header: str) -> str:
         """The text that keeps a model from thinking, if its template has no switch that did so in this header."""
-        thought = self._template.thought
-        if not thought or (state := thought.after_header(header).state) == "off":
+        format = self._template.thought_format
+        if not format or (state := format.marks.after_header(header).state) == "off":
             return ""
-        space = "\n\n" * thought.closing.startswith("<")  # as the models that write such tags were trained
-        return ("\n" * bool(space) if state == "open" else thought.opening + space) + thought.closing + space
+        return format.empty.removeprefix(format.marks.opening).removeprefix("\n") if state == "open" else format.empty
 
     def _check(self, message: Message, where: str) -> None:
         calls = (
             call.name + call.id + json.dumps(call.parsed_arguments(), ensure_ascii=False) for call in message.calls
         )
         try:
-            self._tokenizer.check("".join([message.content, message.name, *calls]), where)
+            self._tokenizer.check("".join([message.content, message.name, message.reasoning, *calls]), where)
         except InputError as error:
             raise InputError(str(error), "messages") from None
 
     def _render_opening(
-        self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any]
+        self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any] | None
     ) -> tuple[str, Edges]:
         """Render the start of a stream.
 
@@ -144,8 +180,9 @@ class Renderer:
             if not has_system or not messages[0].content.strip() or edges[0][0] < edges[0][1]:
                 return text, edges
         text, edges = self._render(messages[:reply], kwargs, tools)
-        rest, later = self._render([QUESTION, *messages[reply:]], kwargs)
-        opening = self._render([QUESTION], kwargs)[0]
+        later_tools: list[Any] | None = None if tools is None else []
+        rest, later = self._render([QUESTION, *messages[reply:]], kwargs, later_tools)
+        opening = self._render([QUESTION], kwargs, later_tools)[0]
         # The first part ends in the generation prompt, of which a past reply's header may have only the start.
         cut = len(os.path.commonprefix([opening, rest[: later[1][0]]]))  # noqa: RUF071
         text = text[: len(text) - len(opening) + cut]
@@ -156,9 +193,13 @@ class Renderer:
         self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any] | None = None
     ) -> tuple[str, Edges]:
         """Return the text, and where each message's content is in it."""
-        if tools and self.tool_style.has_tools:
+        style = self.tool_style
+        has_tools = style.has_tools and (
+            tools is not None or any(each.calls or each.role == "tool" for each in messages)
+        )
+        if tools and style.has_tools and not style.takes_tools_in_message:
             kwargs, tools = kwargs | {"tools": tools}, None
-        first, *rest = MARK.split(self._template.render(self._marker.mark(messages, tools or []), kwargs))
+        first, *rest = MARK.split(self._apply(self._marker.mark(messages, tools or []), kwargs, has_tools))
         found: dict[tuple[str, int], int] = {}
         text, length = "".join([first, *rest[2::3]]), len(first)
         for kind, number, part in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
@@ -168,8 +209,9 @@ class Renderer:
         # the system message to the end.
         edges, limit = [], length
         for index in reversed(range(len(messages))):
-            if messages[index].calls and (OPEN, index) in found and (CLOSE, index) not in found:
-                closer = self._closer.search(text, found[OPEN, index], limit)
+            if (CALL, index) in found:
+                found[OPEN, index] = min(found[CALL, index], found.get((OPEN, index), limit))
+                closer = self._call_closer.search(text, found[CALL, index], limit)
                 limit = closer.start() if closer else limit
             elif messages[index] is NO_SYSTEM_MESSAGE:
                 limit = 0
@@ -177,3 +219,31 @@ class Renderer:
             limit = min(stop, found.get((OPEN, index), stop))
             edges.append((limit, stop))
         return text, edges[::-1]
+
+    def _apply(self, marked: Fields, kwargs: dict[str, Any], has_tools: bool) -> str:
+        """Run the template. If it refuses, try again with roles that alternate, and with tools that lack no field."""
+        try:
+            return self._template.render(marked, kwargs, has_tools)
+        except InputError:
+            fuller = [kwargs | {"tools": completed(kwargs["tools"])}] if "tools" in kwargs else []
+            turns = alternating(marked, BLANK)
+            for messages, variables in [(turns, kwargs), *product([marked, turns], fuller)]:
+                with contextlib.suppress(InputError):
+                    return self._template.render(messages, variables, has_tools)
+            raise
+
+
+def _stand_in(earlier: Sequence[Message]) -> list[Message]:
+    """Return a short history that ends as the real one does, to render what follows that in a time that does not grow.
+
+    Open calls are the real ones, since some templates name a call's tool in its result.
+    """
+    results = len(list(takewhile(lambda each: each.role == "tool", reversed(earlier))))
+    last = earlier[-results - 1] if len(earlier) > results else REPLY
+    if last.calls or results:
+        return [
+            QUESTION,
+            REPLY._replace(content="" if last.calls else "b", calls=last.calls),
+            *[Message("tool", "d")] * results,
+        ]
+    return {"user": [QUESTION], "system": [QUESTION, REPLY, Message("system", "c")]}.get(last.role, [QUESTION, REPLY])

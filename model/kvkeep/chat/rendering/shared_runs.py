@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvkeep.backends.base import Integers
-from kvkeep.chat.messages import Message, Role
-from kvkeep.chat.rendering.renderer import Rendered
+from kvkeep.chat.messages import Message
+from kvkeep.chat.rendering.renderer import EARLIER_MESSAGES, Rendered
 from kvkeep.chat.transcript import Place, Transcript
 from kvkeep.spans import common_start
 
@@ -15,8 +15,8 @@ from kvkeep.spans import common_start
 NEWEST_CHARACTERS = 16_384
 LONGEST_RUN = 4096  # messages compared at a time, so that many short runs cost no more than one long one
 
-# As `Renderer.render`: the messages, the token and the role before them, and whether the last is a started reply.
-Render = Callable[[Sequence[Message], int | None, Role, bool], Rendered]
+# As `Renderer.render`: the messages, the token and the messages before them, and whether the last is a started reply.
+Render = Callable[[Sequence[Message], int | None, Sequence[Message], bool], Rendered]
 
 
 class Run(NamedTuple):
@@ -66,23 +66,27 @@ def assemble(
     known: Transcript,
     known_tokens: "array[int]",
     after: int | None,
+    earlier: Sequence[Message],
     is_started: bool,
 ) -> Rendered:
     """Copy the runs from the known stream, and render what lies between them."""
-    tokens, places, done, first = array("I"), list[Place](), 0, 0
+    tokens, places, done, parts = array("I"), list[Place](), 0, list[Rendered]()
 
-    def add(some: Sequence[Message], ends_in_reply: bool) -> Rendered:
-        nonlocal first
-        part = render(some, tokens[-1] if tokens else after, "assistant", ends_in_reply).shifted(len(tokens))
-        first = first or part.first
+    def add(start: int, stop: int | None, ends_in_reply: bool) -> Rendered:
+        before = messages[max(0, start - EARLIER_MESSAGES) : start] or earlier
+        part = render(messages[start:stop], tokens[-1] if tokens else after, before, ends_in_reply).shifted(len(tokens))
+        if tokens and part.closer is not None:
+            tokens[-1] = part.closer
+        parts.append(part)
         tokens.extend(part.tokens)
         places.extend([*part.places, part.reply])
         return part
 
     for run in runs:
         if done < run.own:
-            add(messages[done : run.own], ends_in_reply=True)
-        del tokens[add([], ends_in_reply=False).reply.start :], places[-1]  # only what closes the reply before the run
+            add(done, run.own, ends_in_reply=True)
+        # Of this part, only what closes the reply before the run stays.
+        del tokens[add(run.own, run.own, ends_in_reply=False).reply.start :], places[-1]
         copied = known.places[run.known : run.known + run.length]
         shift = len(tokens) - copied[0].start
         tokens.extend(known_tokens[copied[0].start : copied[-1].end])
@@ -90,5 +94,5 @@ def assemble(
             Place(start + shift, content + shift, end + shift, is_clean) for start, content, end, is_clean in copied
         ]
         done = run.own + run.length
-    add(messages[done:], is_started)
-    return Rendered(tokens, places[:-1], places[-1], first)
+    add(done, None, is_started)
+    return Rendered(tokens, places[:-1], places[-1], parts[0].first, parts[0].closer)

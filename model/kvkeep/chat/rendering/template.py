@@ -13,11 +13,13 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvkeep.chat.formats.families import THOUGHTS
 from kvkeep.errors import InputError
 from kvkeep.models.tensors import read_json
-from kvkeep.text.thought import Thought
 
-THOUGHT_MARKS = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+# Where transformers saves each named template. A model may have one for chats with tools.
+FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+Fields = list[dict[str, Any]]  # messages as a template takes them
 
 
 class _Generation(Extension):
@@ -38,11 +40,9 @@ class Template:
     """A compiled chat template, with the settings and globals that transformers provides and templates rely on."""
 
     def __init__(self, folder: Path) -> None:
-        config, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.is_file() else config.get("chat_template")
-        if isinstance(source, list):
-            source = next((each["template"] for each in source if each["name"] == "default"), None)
-        if not source:
+        config = read_json(folder / "tokenizer_config.json")
+        sources = _sources(folder, config.get("chat_template"))
+        if "default" not in sources:
             remedy = "send a plain prompt to /generate or /v1/completions, or serve a chat model"
             raise InputError(f"the model has no chat template, so it cannot read messages; {remedy}", "messages")
         sandbox = ImmutableSandboxedEnvironment(
@@ -55,11 +55,18 @@ class Template:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         names |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self.source, self._own_names = source, {*names, "messages", "tools", "documents", "add_generation_prompt"}
+        self.source = "\n".join(sources.values())
+        self._own_names = {*names, "messages", "tools", "documents", "add_generation_prompt"}
+        self.thought_format = next((each for each in THOUGHTS if each.sign in self.source), None)
         # The marks around the reasoning with which the model may begin a reply. None if it does not think.
-        self.thought = next((Thought(*marks) for marks in THOUGHT_MARKS if marks[1] in source), None)
+        self.thought = self.thought_format.marks if self.thought_format else None
         try:
-            self._template = sandbox.from_string(source, names | {"tools": None, "documents": None})
+            self._compiled = {
+                name: sandbox.from_string(
+                    source, names | {"tools": None if name == "default" else [], "documents": None}
+                )
+                for name, source in sources.items()
+            }
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
 
@@ -73,11 +80,36 @@ class Template:
         names = {*re.findall(r"\w+", self.source), "enable_thinking" if self.thought else ""} if kwargs else ()
         return {name: kwargs[name] for name in sorted(kwargs) if name in names} | switch
 
-    def render(self, messages: list[dict[str, Any]], kwargs: Mapping[str, Any] | None = None) -> str:
-        """Render the messages, followed by the generation prompt for the assistant's reply."""
+    def nearest_effort(self, level: str) -> str:
+        """Return the `reasoning_effort` that this model knows for one of OpenAI's."""
+        return self.thought_format.efforts.get(level, level) if self.thought_format else level
+
+    def render(self, messages: Fields, kwargs: Mapping[str, Any] | None = None, has_tools: bool = False) -> str:
+        """Render the messages, followed by the generation prompt. `has_tools` chooses the template for tools."""
+        template = self._compiled.get("tool_use" if has_tools else "default", self._compiled["default"])
         try:
-            return self._template.render({**(kwargs or {}), "messages": messages, "add_generation_prompt": True})
+            return template.render({**(kwargs or {}), "messages": messages, "add_generation_prompt": True})
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"the model's chat template failed ({error}); repair it", "messages") from error
+
+    def probe(self, messages: Fields, has_tools: bool = False, **kwargs: Any) -> str:
+        """Render messages to see what the template does with them. Returns "" if it refuses them."""
+        try:
+            return self.render(messages, kwargs, has_tools)
+        except InputError:
+            return ""
+
+
+def _sources(folder: Path, configured: Any) -> dict[str, str]:
+    """Return the templates by name. As in transformers, files replace those in the tokenizer's config."""
+    files = {name: (folder / file).read_text("utf-8") for name, file in FILES.items() if (folder / file).is_file()}
+    if isinstance(configured, list):
+        configured = {str(each.get("name")): each.get("template") for each in configured if isinstance(each, dict)}
+    named = (
+        files
+        if "default" in files
+        else (configured if isinstance(configured, dict) else {"default": configured}) | files
+    )
+    return {name: named[name] for name in FILES if isinstance(named.get(name), str) and named[name]}

@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
+from kvkeep.chat.formats.calls import CallFormat
+from kvkeep.chat.formats.families import CALL_FORMATS, DEFAULT_FORMAT, KNOWN_BY_TOKEN
 from kvkeep.chat.rendering.template import Template
-from kvkeep.errors import InputError
+from kvkeep.text.tokenizer import Tokenizer
 
-# The model always sees this one id, so a client that changes ids has not changed its history. Mistral's templates
-# want nine letters or digits.
-CALL_ID = "call00000"
 RESULT_OPENING, RESULT_CLOSING = "<tool_response>\n", "\n</tool_response>"
 INSTRUCTIONS = """You can call these tools, each of which is described by one line of JSON:
 <tools>
@@ -23,68 +23,110 @@ Call a tool when it helps you to answer, by writing this:
 {{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
 </tool_call>
 Its result then comes to you in <tool_response> tags."""
-
-
-class CallFormat(NamedTuple):
-    """A reply's calls are: opening, NAME, middle, ARGUMENTS, then any number of (between, NAME, middle, ARGUMENTS),
-    and closing.
-    """
-
-    opening: str
-    middle: str
-    between: str | None  # None: a reply can have only one call
-    closing: str
-
-    def write(self, calls: Sequence[tuple[str, str]]) -> str:
-        between = f"{self.closing}\n{self.opening}" if self.between is None else self.between
-        return self.opening + between.join(name + self.middle + arguments for name, arguments in calls) + self.closing
-
-
-DEFAULT_FORMAT = CallFormat(
-    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
-)
+INSTRUCTIONS_END = "Its result then comes to you in"
+PROBE_ARGUMENTS = {"some_key": "some_value"}
 
 
 @dataclass(frozen=True)
 class ToolStyle:
+    """What a template does with tools, calls and results."""
+
     format: CallFormat = DEFAULT_FORMAT
     has_tools: bool = False  # the template renders tools' definitions and results. Otherwise kvkeep does.
     has_calls: bool = False  # it renders calls too
+    takes_tools_in_message: bool = False  # as JSON text in the system message's field `tools`, as Phi-4-mini's does
+    puts_text_after_results: bool = False  # the text of a reply that has calls, as Gemma 4's does
+    call_closer: str = ""  # the token that it writes after a reply's calls
 
 
-def template_call(name: str, arguments: Any) -> dict[str, Any]:
-    return {"id": CALL_ID, "type": "function", "function": {"name": name, "arguments": arguments}}
+def call_id(index: int) -> str:
+    """The id that the model sees for a reply's call. So a client that changes ids has not changed its history."""
+    return f"call{index:05}"  # Mistral's templates want nine letters or digits
+
+
+def template_call(index: int, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id(index), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
     return INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
 
 
-def find_tool_style(template: Template, closer: re.Pattern[str]) -> ToolStyle:
-    """Find out how a template shows tools and writes calls. `closer` matches the token that ends a message."""
-    question, arguments = {"role": "user", "content": "a"}, {"some_key": "some_value"}
+def completed(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return the tools for a template that fails on a missing field, or on a default that is not a string."""
+
+    def with_text_default(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        is_plain = isinstance(schema.get("default", ""), str) or not schema.keys() & {"enum", "oneOf"}
+        return schema if is_plain else schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    def complete(function: dict[str, Any]) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+        if isinstance(listed := parameters["properties"], dict):
+            parameters["properties"] = {key: with_text_default(each) for key, each in listed.items()}
+        return function | {"description": function.get("description", ""), "parameters": parameters}
+
+    return [{**tool, "function": complete(tool["function"])} for tool in tools]
+
+
+def find_tool_style(template: Template, tokenizer: Tokenizer, closer: str, special: re.Pattern[str]) -> ToolStyle:
+    """Find out how a template shows tools and writes calls.
+
+    `closer` is the token that ends a plain reply, and `special` matches any special token.
+    """
+    question = {"role": "user", "content": "a"}
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
     tool = {"type": "function", "function": {"name": "described_tool", "description": "d", "parameters": parameters}}
 
-    def render(*messages: dict[str, Any], **kwargs: Any) -> str:
-        try:
-            return template.render([question, *messages], kwargs)
-        except InputError:
-            return ""
-
     def render_reply(content: str, *names: str) -> str:
-        calls = {"tool_calls": [template_call(name, arguments) for name in names]} if names else {}
-        result = {"role": "tool", "content": "some_result", "tool_call_id": CALL_ID}
-        return render({"role": "assistant", "content": content, **calls}, result if names else question)
+        calls = [template_call(index, name, PROBE_ARGUMENTS) for index, name in enumerate(names)]
+        reply = {"role": "assistant", "content": content} | ({"tool_calls": calls} if calls else {})
+        results = [{"role": "tool", "content": "some_result", "tool_call_id": each["id"]} for each in calls]
+        return template.probe([question, reply, *(results or [question])], has_tools=True)
 
     one, two = render_reply("", "first_tool"), render_reply("", "first_tool", "second_tool")
-    if "described_tool" not in render(tools=[tool]) or "some_result" not in one:
+    takes_variable = "described_tool" in template.probe([question], has_tools=True, tools=[tool])
+    system = {"role": "system", "content": "b", "tools": "described_tool"}
+    in_message = not takes_variable and "described_tool" in template.probe([system, question], has_tools=True)
+    if not (takes_variable or in_message) or "some_result" not in one:
         return ToolStyle()
-    # The calls begin where a plain reply's text would, and end at the token that closes the message.
-    header = render_reply("some_reply").partition("some_reply")[0].rstrip()
-    written = re.escape(json.dumps(arguments))
-    call = re.match(f"{re.escape(header)}\\s*(.+?)first_tool(.+?){written}(.*?)(?:{closer.pattern})", one, re.DOTALL)
-    if not call:  # it renders no calls, or their arguments are not JSON
-        return ToolStyle(has_tools="first_tool" not in one)
+    if "first_tool" not in one:
+        known = (each for name, each in KNOWN_BY_TOKEN.items() if tokenizer.inner.token_to_id(name) is not None)
+        return ToolStyle(next(known, DEFAULT_FORMAT), has_tools=True, takes_tools_in_message=in_message)
+    style = ToolStyle(has_tools=True, has_calls=True, takes_tools_in_message=in_message, call_closer=closer)
+    is_text_late = "some_reply" in render_reply("some_reply", "first_tool").partition("some_result")[2]
+    style = replace(style, puts_text_after_results=is_text_late)
+    if found := _json_format(render_reply("some_reply").partition("some_reply")[0].rstrip(), one, two, closer):
+        # A known format with this frame has more spellings of it.
+        alike = (each for each in CALL_FORMATS if _probe_call(each) == _probe_call(found))
+        return replace(
+            style, format=next((each for each in alike if bool(each.betweens) == bool(found.betweens)), found)
+        )
+    for format in (each for each in CALL_FORMATS if not each.is_loose):
+        rest = _after_probe_call(format, one.replace("'", '"'))  # templates of one family differ in their quotes
+        if following := special.match(rest.lstrip()):
+            return replace(style, format=format, call_closer=following[0])
+    return ToolStyle()
+
+
+def _after_probe_call(format: CallFormat, text: str) -> str:
+    """Return the text after the probe's call in any spelling of this format, or "" if it has no such call."""
+    pairs = product(format.openings, format.middles)
+    calls = (_probe_call(replace(format, openings=(opening,), middles=(middle,))) for opening, middle in pairs)
+    return next((text.partition(call)[2] for call in calls if call in text), "")
+
+
+def _probe_call(format: CallFormat) -> str:
+    return format.write([("first_tool", PROBE_ARGUMENTS)])
+
+
+def _json_format(header: str, one: str, two: str, closer: str) -> CallFormat | None:
+    """Find the frame around JSON arguments, in a chat with `one` call and in a chat with `two`.
+
+    The calls begin after `header`, where a plain reply's text would, and end at the token that closes the message.
+    """
+    written = re.escape(json.dumps(PROBE_ARGUMENTS))
+    call = re.match(f"{re.escape(header)}\\s*(.+?)first_tool(.+?){written}(.*?){re.escape(closer)}", one, re.DOTALL)
     between = re.search(f"{written}(.+?)second_tool", two, re.DOTALL)
-    return ToolStyle(CallFormat(call[1], call[2], between and between[1], call[3]), has_tools=True, has_calls=True)
+    return CallFormat((call[1],), (call[2],), between.groups() if between else (), (call[3],)) if call else None

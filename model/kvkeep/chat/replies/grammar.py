@@ -1,113 +1,105 @@
 """Writes the grammar of a reply, in llguidance's dialect of Lark."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 
-from kvkeep.chat.replies.json_rules import JsonRules
 from kvkeep.chat.replies.rules import ReplyForm, Tool
+from kvkeep.chat.schemas.json_rules import JsonRules
+from kvkeep.chat.schemas.lark import ANY, GAP, Tags, lacking, quoted, regex
+from kvkeep.chat.schemas.strings import UnenforceableError
+from kvkeep.errors import InputError
 
 MOST_CALLS = 16  # in one reply. A small model may repeat a call without end.
-LEADING_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
-NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
-def arguments_rules(name: str, tool: Tool, is_required: bool) -> str:
+def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
     """The rule `name` for a call's arguments, which may come in any order.
 
     Tools from other programs often have keywords that cannot be enforced. They are refused only if it matters.
     """
-    is_empty = set(tool.parameters) <= {"type", "properties", "required", "title"} and not any(
-        tool.parameters.get(key) for key in ("properties", "required")
-    )
-    schema = NO_PARAMETERS if is_empty else {**tool.parameters, "type": "object"}
-    return JsonRules(name, schema, is_lenient=not is_required and not tool.is_strict, keeps_order=False).write()
-
-
-def triggers(form: ReplyForm) -> list[str]:
-    """The texts that turn free text into a call: the format's tag, or else each call's whole beginning."""
-    tag = LEADING_TAG.match(form.calls.opening)
-    return [tag[0]] if tag else [form.calls.opening + tool.name + form.calls.middle for tool in form.rules.tools]
+    is_lenient = form.rules.calling != "required" and not tool.is_strict
+    try:
+        return form.calls.notation.rules(name, tool.arguments_schema, is_lenient, tags)
+    except (UnenforceableError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        problem = f"tools: the parameters of {tool.name} cannot be honoured ({reason})"
+        raise InputError(f"{problem}; change that part", "tools") from None
 
 
 class GrammarWriter:
-    def __init__(self, form: ReplyForm, tags: Mapping[str, int], plain_tags: Mapping[str, int]) -> None:
-        """llguidance can match the tokens in `tags` only by id. Those in `plain_tags` may also appear in free text."""
-        self._form, self._tags = form, tags
-        self._triggers = triggers(form) if form.rules.calling else []
-        self._plain_tags = plain_tags
-        in_format = [name for name in tags if name in "".join(filter(None, form.calls))]
-        self._tag_in_format = re.compile("(" + ("|".join(map(re.escape, in_format)) or "(?!)") + ")")
+    """Writes the grammar of a reply that is an optional thought, and then text, JSON or calls."""
+
+    def __init__(self, form: ReplyForm, tags: Tags, has_space_prefix: bool) -> None:
+        """`has_space_prefix` says that the tokenizer begins every text with a space, and so may the model."""
+        self._form, self._tags, self._has_space_prefix = form, tags, has_space_prefix
+        rules = form.rules
+        self._may_call, self._may_answer = rules.calling in ("auto", "required"), rules.calling != "required"
 
     def write(self) -> str:
-        rules = self._form.rules
-        lines, bodies = ["ANY: /(?s:.*)/", "SPACE: /[ \\n]{1,2}/"], []
-        if rules.schema is not None and rules.calling != "required":
-            bodies.append("json")
-            lines.append(JsonRules("json", rules.schema).write())
-        if rules.calling in ("auto", "required"):
-            bodies.append(f"{self._literal(self._form.calls.opening)} calls")
-            lines += self._calls()
-        if rules.schema is None and rules.calling != "required":
-            bodies = ["free"]
-            lines += self._free_text()
-        lines.append(f"body: {' | '.join(bodies)}")
-        first_mark, last_mark = self._form.thought[:2] if self._form.thought else ("", "")
-        # Unless its tag is a token, llguidance cannot tell the start of a thought from that of any other free text.
-        is_unclear = bodies == ["free"] and self._form.thinking == "possible" and first_mark not in self._tags
-        if self._form.thinking == "off" or is_unclear:
-            return "\n".join(["start: body", *lines])
-        if last_mark in self._tags:
-            lines += [f"thought: {self._text('THOUGHT', [last_mark])} <[{self._tags[last_mark]}]>"]
-            lines += [f"THOUGHT: ANY & ~(ANY {_quoted(last_mark)} ANY)"]
+        lines = self._calls() if self._may_call else []
+        if self._may_answer and self._form.rules.schema is not None:
+            lines.append(JsonRules("json", self._form.rules.schema).write())
+        return "\n".join([*self._start(), *lines])
+
+    def _start(self) -> list[str]:
+        """The rule `start`, and the rules that it uses other than `json` and those of `_calls`."""
+        form, tags = self._form, self._tags
+        is_free = self._may_answer and form.rules.schema is None
+        bodies = " | ".join(["json"] * self._may_answer + ["opening calls"] * self._may_call)
+        lines = self._free_text() if is_free else [f"""body: {'" "? ' * self._has_space_prefix}({bodies})"""]
+        if not form.thought or form.thinking == "off":
+            return ["start: body", *lines]
+        opening, closing = tags.literal(form.thought.opening), form.thought.closing
+        # Unless it begins with a token of its own, llguidance cannot tell a thought from any other free text.
+        if is_free and form.thinking == "possible" and not opening.startswith("<["):
+            return ["start: body", *lines]
+        if closing in tags.ids:
+            lines += [f"thought: {tags.text('THOUGHT', [closing])} {tags.literal(closing)}"]
+            lines += [f"THOUGHT: {lacking(quoted(closing))}"]
         else:
-            lines += [f"thought[lazy]: ANY {_quoted(last_mark)}"]
-        opening = f"<[{self._tags[first_mark]}]>" if first_mark in self._tags else _quoted(first_mark)
-        thought = "thought SPACE?" if self._form.thinking == "open" else f"({opening} thought SPACE?)?"
-        return "\n".join([f"start: {thought} body", *lines])
+            lines += [f"thought[lazy]: {ANY} {quoted(closing)}"]
+        thought = "thought SPACE?" if form.thinking == "open" else f"({opening} thought SPACE?)?"
+        return [f"start: {thought} body", "SPACE: /[ \\n]{1,2}/", *lines]
 
     def _calls(self) -> list[str]:
-        """The rules for what follows the first call's opening, and what follows its middle."""
-        rules, format = self._form.rules, self._form.calls
-        options = (f"{self._literal(tool.name + format.middle)} arguments_{at}" for at, tool in enumerate(rules.tools))
-        has_more = rules.is_parallel and format.between is not None
-        more = f"({self._literal(format.between or '')} call){{0,{MOST_CALLS - 1}}}" if has_more else ""
-        is_required = rules.calling == "required"
+        """The rules for the first call's opening, for what follows that, and for what follows its arguments."""
+        form, rules, format = self._form, self._form.rules, self._form.calls
+        options = (f"{quoted(tool.name)} middle arguments_{at}" for at, tool in enumerate(rules.tools))
+        has_more = rules.is_parallel and format.betweens
+        more = f"({self._any_of(format.betweens)} call){{0,{MOST_CALLS - 1}}}" if has_more else ""
         return [
+            f"opening: {self._any_of(format.openings)}",
             "calls: call ending",
             f"call: {' | '.join(options)}",
-            f"ending: {more} {self._literal(format.closing)}",
-            *(arguments_rules(f"arguments_{at}", tool, is_required) for at, tool in enumerate(rules.tools)),
+            f"middle: {self._any_of(format.middles)}",
+            f"ending: {more} {self._any_of(format.closings)}",
+            *(arguments_rules(f"arguments_{at}", tool, form, self._tags) for at, tool in enumerate(rules.tools)),
         ]
 
     def _free_text(self) -> list[str]:
-        """Write the rules for free text. If that comes to a trigger, calls must follow."""
-        form, text = self._form, self._text("TEXT", self._triggers)
-        options, spelled = [text], " | ".join(map(_quoted, self._triggers))
-        lines = [f"TEXT: ANY & ~(ANY ({spelled}) ANY)" if spelled else "TEXT: ANY"]
-        for at, trigger in enumerate(self._triggers if form.rules.calling == "auto" else ()):
-            is_tag = form.calls.opening.startswith(trigger)
-            rest = f"{self._literal(form.calls.opening[len(trigger) :])} calls" if is_tag else f"arguments_{at} ending"
-            if trigger in self._tags:
-                options.append(f"{text} <[{self._tags[trigger]}]> {rest}")
+        """The rule `body` for free text. If that comes to the start of a call, calls must follow."""
+        format, tags = self._form.calls, self._tags
+        barred = format.tags if self._form.rules.calling else []
+        text, plain = tags.text("TEXT", barred), tags.any_plain(barred)
+        options, lines = [text], [f"TEXT: {lacking(' | '.join(map(quoted, barred))) if barred else ANY}"]
+
+        def add_text_up_to(terminal: str, rest: str) -> None:
+            name = f"up_to_{len(options)}"
+            lines.append(f"{name}[lazy]: {ANY} {terminal}")
+            options.append((f"(TEXT? {plain})* " if plain else "") + f"{name} {rest}")
+
+        for tag in format.tags if self._may_call else ():
+            rest = self._any_of(each.removeprefix(tag) for each in format.openings if each.startswith(tag)) + " calls"
+            if tag in tags.ids:
+                options.append(f"{text} {tags.literal(tag)} {rest}")
             else:
-                lines.append(f"up_to_{at}[lazy]: ANY {_quoted(trigger)}")
-                tags = self._any_tag(self._triggers)
-                options.append((f"(TEXT? {tags})* " if tags else "") + f"up_to_{at} {rest}")
-        return [*lines, f"free: {' | '.join(options)}"]
+                add_text_up_to(quoted(tag), rest)
+        for at, tool in enumerate(self._form.rules.tools if self._may_call else ()):
+            if untagged := format.untagged_start([tool.name]):
+                add_text_up_to(regex(untagged), f"arguments_{at} ending")
+        return [*lines, f"body: {' | '.join(options)}"]
 
-    def _text(self, terminal: str, barred: Sequence[str]) -> str:
-        tags = self._any_tag(barred)
-        return f"{terminal}? ({tags} {terminal}?)*" if tags else f"{terminal}?"
-
-    def _any_tag(self, barred: Sequence[str]) -> str:
-        ids = ",".join(str(id) for name, id in self._plain_tags.items() if name not in barred)
-        return f"<[{ids}]>" if ids else ""
-
-    def _literal(self, text: str) -> str:
-        parts = filter(None, self._tag_in_format.split(text))
-        return " ".join(f"<[{self._tags[part]}]>" if part in self._tags else _quoted(part) for part in parts) or '""'
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    def _any_of(self, texts: Iterable[str]) -> str:
+        """Return the grammar for any one of these texts of the call's format."""
+        steps = self._form.calls.steps
+        options = (self._tags.literal(text, lambda part: regex("".join(steps(part, GAP)))) for text in texts)
+        return f"({' | '.join(options)})"

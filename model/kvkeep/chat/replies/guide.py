@@ -7,16 +7,21 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import decoders
 
 from kvkeep.backends.base import Floats
-from kvkeep.chat.replies.grammar import GrammarWriter, arguments_rules, triggers
-from kvkeep.chat.replies.json_rules import JsonRules
+from kvkeep.chat.replies.channels import ChannelGrammarWriter
+from kvkeep.chat.replies.grammar import GrammarWriter, arguments_rules
 from kvkeep.chat.replies.rules import ReplyForm, Tool
+from kvkeep.chat.schemas.json_rules import JsonRules
+from kvkeep.chat.schemas.lark import Tags
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 
 LIMITS = LLParserLimits(verbose_errors=False)
+LONGEST_CALL_START = 512  # bytes
 
 
 class Guide:
@@ -26,8 +31,7 @@ class Guide:
         self._matcher, self._tokenizer, self._param = matcher.deep_copy(), tokenizer, _param(form)
         self.is_free_text = form.rules.schema is None and form.rules.calling != "required"
         self.must_end = form.rules.schema is not None
-        self._triggers = [trigger.encode() for trigger in triggers(form)]
-        self._longest, self._recent = max(map(len, self._triggers), default=1), b""
+        self._call_start, self._recent = _call_start(form), b""
 
     def restrict(self, logits: Floats) -> Floats:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -40,8 +44,8 @@ class Guide:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         if self.is_free_text:
-            self._recent = self._recent[-self._longest :] + self._tokenizer.decode_bytes([token])
-            self.is_free_text = not any(trigger in self._recent for trigger in self._triggers)
+            self._recent = self._recent[-LONGEST_CALL_START:] + self._tokenizer.decode_bytes([token])
+            self.is_free_text = not self._call_start.search(self._recent)
 
 
 class Guides:
@@ -51,6 +55,7 @@ class Guides:
         self._model, self._lock = model, threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._fault = ""  # why there can be none
+        self._tags, self._has_space_prefix = Tags(), False
 
     def compile(self, form: ReplyForm) -> Callable[[], Guide] | None:
         """Return a function that makes a new guide, or None if the reply is free. Raises if a schema cannot be used."""
@@ -60,34 +65,56 @@ class Guides:
         if (tokenizer := self._tokenizer) is None:
             problem = f"this model's replies cannot be constrained ({self._fault})"
             raise InputError(f"{problem}; leave out {_param(form)}", _param(form))
-        added = self._model.tokenizer.inner.get_added_tokens_decoder()
-        tags = {
-            each.content: id
-            for id, each in added.items()
-            if id < tokenizer.vocab_size and tokenizer.is_special_token(id)
-        }
-        plain_tags = {name: id for name, id in tags.items() if not added[id].special}
-        matcher = _matcher(tokenizer, GrammarWriter(form, tags, plain_tags).write())
-        if matcher.is_error() and form.rules.calling == "auto":
-            tools = tuple(_usable(tokenizer, tool) for tool in form.rules.tools)
-            form = replace(form, rules=replace(form.rules, tools=tools))
-            matcher = _matcher(tokenizer, GrammarWriter(form, tags, plain_tags).write())
+        try:
+            return self._compile(tokenizer, form)
+        except InputError:
+            if form.rules.calling != "auto":
+                raise
+        tools = tuple(_usable(tokenizer, tool, form, self._tags) for tool in form.rules.tools)
+        return self._compile(tokenizer, replace(form, rules=replace(form.rules, tools=tools)))
+
+    def _compile(self, tokenizer: LLTokenizer, form: ReplyForm) -> Callable[[], Guide]:
+        writer = ChannelGrammarWriter if form.has_channels else GrammarWriter
+        matcher = _matcher(tokenizer, writer(form, self._tags, self._has_space_prefix).write())
         if matcher.is_error():
-            raise _fault(tokenizer, form, matcher)
+            raise _fault(tokenizer, form, self._tags, matcher)
         return partial(Guide, matcher, tokenizer, form)
 
     def prepare(self) -> None:
         """Index the vocabulary. That holds the GIL for up to a second, so a server does it before its first turn."""
         with self._lock:
-            if self._tokenizer is None and not self._fault:
-                try:
-                    ends = sorted(self._model.end_tokens)
-                    self._tokenizer = (
-                        LLTokenizer(self._model.tokenizer.inner.to_str(), eos_token=ends) if ends else None
-                    )
-                    self._fault = "" if ends else "it has no end token"
-                except ValueError as error:
-                    self._fault = str(error)[:200]
+            if self._tokenizer is not None or self._fault:
+                return
+            own, ends = self._model.tokenizer, sorted(self._model.end_tokens)
+            if not ends:
+                self._fault = "it has no end token"
+                return
+            try:
+                tokenizer = LLTokenizer(_as_json(own.inner), eos_token=ends)
+            except ValueError as error:
+                self._fault = str(error)[:200]
+                return
+            added = own.inner.get_added_tokens_decoder()
+            ids = {
+                added[id].content: id for id in added if id < tokenizer.vocab_size and tokenizer.is_special_token(id)
+            }
+            self._tags = Tags(ids, {name: id for name, id in ids.items() if not added[id].special})
+            self._has_space_prefix = tokenizer.decode_bytes(own.encode("a")).startswith(b" ")
+            self._tokenizer = tokenizer
+
+
+def _as_json(tokenizer: tokenizers.Tokenizer) -> str:
+    """Serialise a tokenizer for llguidance, which knows SentencePiece's decoder only as a sequence of steps."""
+    if isinstance(decoder := tokenizer.decoder, decoders.Metaspace):
+        tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())
+        tokenizer.decoder = decoders.Sequence([decoders.Replace(decoder.replacement, " "), decoders.ByteFallback()])
+    return str(tokenizer.to_str())
+
+
+def _call_start(form: ReplyForm) -> re.Pattern[bytes]:
+    """Return a pattern for the texts that turn free text into a call."""
+    untagged = form.calls.untagged_start([tool.name for tool in form.rules.tools])
+    return re.compile("|".join([*map(re.escape, form.calls.tags), untagged or "(?!)"]).encode())
 
 
 def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -96,13 +123,16 @@ def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return matcher
 
 
-def _usable(tokenizer: LLTokenizer, tool: Tool) -> Tool:
+def _usable(tokenizer: LLTokenizer, tool: Tool, form: ReplyForm, tags: Tags) -> Tool:
     """An optional tool whose schema cannot be compiled even leniently takes any object, unless it is strict."""
-    is_faulty = _matcher(tokenizer, arguments_rules("start", tool, is_required=False)).is_error()
+    try:
+        is_faulty = _matcher(tokenizer, arguments_rules("start", tool, form, tags)).is_error()
+    except InputError:
+        is_faulty = True
     return tool._replace(parameters={"additionalProperties": True}) if is_faulty and not tool.is_strict else tool
 
 
-def _fault(tokenizer: LLTokenizer, form: ReplyForm, whole: LLMatcher) -> InputError:
+def _fault(tokenizer: LLTokenizer, form: ReplyForm, tags: Tags, whole: LLMatcher) -> InputError:
     """Try each schema alone, to name the one that is at fault."""
     rules = form.rules
     schemas = (
@@ -111,9 +141,7 @@ def _fault(tokenizer: LLTokenizer, form: ReplyForm, whole: LLMatcher) -> InputEr
         else []
     )
     for tool in rules.tools:
-        schemas.append(
-            ("tools", f"the parameters of {tool.name}", arguments_rules("start", tool, rules.calling == "required"))
-        )
+        schemas.append(("tools", f"the parameters of {tool.name}", arguments_rules("start", tool, form, tags)))
     for param, name, schema in schemas:
         if (matcher := _matcher(tokenizer, schema)).is_error():
             return InputError(f"{param}: {name} cannot be honoured ({_reason(matcher)}); change that part", param)

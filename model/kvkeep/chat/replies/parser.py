@@ -1,46 +1,82 @@
 """Takes a reply apart as it is generated: its reasoning, its content and its calls."""
 
+import re
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from kvkeep.chat.formats.notation import ArgumentReader
 from kvkeep.chat.replies.parts import Arguments, CallStarted, Part, Reasoning, Text
 from kvkeep.chat.replies.rules import ReplyForm
 
+FIRST_SYMBOL = 0xD800  # a lone surrogate, which decoded text never has
+
+
+class Mark(NamedTuple):
+    """Regular expressions for a mark, and for its start at the end of a text."""
+
+    whole: str
+    start: str
+
+    @classmethod
+    def of(cls, spellings: Iterable[Sequence[str]]) -> "Mark":
+        """Make a mark from its spellings, each of which is a regular expression for every character."""
+        pairs = [("".join(steps), "".join(rf"(?:{step}|\Z)" for step in steps)) for steps in spellings]
+        return cls(*(f"(?:{'|'.join(pair[index] for pair in pairs) or '(?!)'})" for index in (0, 1)))
+
 
 class ReplyParser:
-    """Parses a reply token by token. Text that may begin a tag is held back, so token boundaries do not matter."""
+    """Parses a reply token by token. Text that may begin a mark is held back, so token boundaries do not matter.
+
+    Each special token of the form is one symbol here. So text that only spells a token's name stays text.
+    """
 
     def __init__(self, form: ReplyForm) -> None:
         self._form, self._pending, self._is_over = form, "", False
         self._calls = self.reasoning_tokens = 0
-        self._opening, self._closing = form.thought[:2] if form.thought else ("", "")
+        self._symbols = {name: chr(FIRST_SYMBOL + index) for index, name in enumerate(form.special.values())}
+        self._names = {ord(symbol): name for name, symbol in self._symbols.items()}
+        self._opening, self._closing = map(self._with_symbols, form.thought[:2] if form.thought else ("", ""))
+        self._thought_start, self._thought_end = (
+            Mark.of([list(map(re.escape, each))]) for each in (self._opening, self._closing)
+        )
         # The whitespace that follows a tag is dropped, but not that within a thought which the request has started.
         self._drops_space = form.thinking == "open" and not (form.thought and form.thought.pending)
+        self._drops_space |= form.thinking != "open" and form.rules.schema is not None
         # Each state takes what it can from `_pending`. The parser goes on for as long as that changes the state.
         states = {"off": self._in_content, "possible": self._at_start, "open": self._in_reasoning}
         self._state: Callable[[], Iterator[Part]] = states[form.thinking]
-        self._depth, self._in_string, self._is_escaped = 0, False, False  # within a call's arguments
-        # The text before each tool's arguments, in a reply's first call and in the later ones.
-        names, calls = [tool.name for tool in form.rules.tools], form.calls
-        self._first_openings = {calls.opening + name + calls.middle: name for name in names}
-        self._later_openings = {(calls.between or "") + name + calls.middle: name for name in names}
+        self._reader: ArgumentReader | None = None  # of the newest call's arguments
+        self._tools = {tool.name: tool for tool in form.rules.tools}
+        self._first_call, self._next_call = map(self._call_marks, (form.calls.openings, form.calls.betweens))
 
     def add(self, token: int, text: str) -> list[Part]:
         was_reasoning = self._state == self._in_reasoning
-        parts = self._take(text + self._special_text(token))
+        parts = self._take(text + self._symbols.get(self._form.special.get(token, ""), ""))
         self.reasoning_tokens += was_reasoning or self._state == self._in_reasoning
         return parts
 
-    def _special_text(self, token: int) -> str:
-        """The name of a special token that marks a thought or a call. A thought's marks mean nothing in the answer."""
-        name = self._form.special.get(token, "")
-        is_stray = name in (self._opening, self._closing) and self._state not in (self._at_start, self._in_reasoning)
-        return "" if is_stray else name
-
     def end(self) -> list[Part]:
-        """Release the text that was held back."""
+        """Release the text that was held back, unless it is the start of a mark that has a special token."""
         self._is_over = True
+        if self._pending.lstrip().startswith(tuple(self._symbols.values())):
+            self._pending = ""
         return self._take("")
+
+    def _with_symbols(self, text: str) -> str:
+        for name, symbol in self._symbols.items():
+            text = text.replace(name, symbol)
+        return text
+
+    def _call_marks(self, openings: Sequence[str]) -> list[Mark]:
+        """Return the mark for all that precedes a call's arguments, if there can be one. Its group is the name."""
+        if not self._tools or not openings:
+            return []
+        format, names = self._form.calls, "|".join(map(re.escape, self._tools))
+        opening, middle = (
+            Mark.of(format.steps(self._with_symbols(text)) for text in texts) for texts in (openings, format.middles)
+        )
+        return [Mark(f"{opening.whole}(?P<tool>{names}){middle.whole}", rf"{opening.start}[\w.:/-]*{middle.start}")]
 
     def _take(self, text: str) -> list[Part]:
         self._pending += text
@@ -62,54 +98,47 @@ class ReplyParser:
         yield from ()
 
     def _in_reasoning(self) -> Iterator[Part]:
-        text, tag = self._up_to([self._closing])
+        text, found = self._up_to([self._thought_end])
         yield Reasoning(text)
-        if tag:
+        if found:
             self._state, self._drops_space = self._in_content, True
 
     def _in_content(self) -> Iterator[Part]:
-        text, opening = self._up_to(list(self._first_openings))
+        may_think = bool(self._form.thought and self._form.thought.may_recur and self._form.rules.schema is None)
+        text, found = self._up_to(self._first_call + [self._thought_start] * may_think)
         yield Text(text)
-        if opening:
-            yield self._begin_call(self._first_openings[opening])
+        if found and found.lastgroup:
+            yield self._begin_call(found["tool"])
+        elif found:
+            self._state, self._drops_space = self._in_reasoning, True
 
     def _in_arguments(self) -> Iterator[Part]:
-        """Take a call's arguments, up to the brace that closes their object."""
-        end = len(self._pending)
-        for at, character in enumerate(self._pending):
-            if self._in_string:
-                self._in_string = self._is_escaped or character != '"'
-                self._is_escaped = character == "\\" and not self._is_escaped
-            else:
-                self._in_string = character == '"'
-                self._depth += (character == "{") - (character == "}")
-            if not self._depth:
-                end, self._state = at + 1, self._after_call
-                break
-        yield Arguments(self._calls - 1, self._pending[:end])
-        self._pending = self._pending[end:]
+        assert self._reader
+        text, rest = self._reader.take(self._pending.translate(self._names))
+        self._pending = self._with_symbols(rest or "")
+        if rest is not None:
+            self._state = self._after_call
+        yield Arguments(self._calls - 1, text)
 
     def _after_call(self) -> Iterator[Part]:
-        if opening := self._up_to(list(self._later_openings))[1]:
-            yield self._begin_call(self._later_openings[opening])
+        if found := self._up_to(self._next_call)[1]:
+            yield self._begin_call(found["tool"])
 
     def _begin_call(self, name: str) -> Part:
         self._state, self._calls = self._in_arguments, self._calls + 1
+        self._reader = self._form.calls.notation.reader(self._tools[name].arguments_schema)
         return CallStarted(self._calls - 1, f"call_{secrets.token_hex(11)}", name)
 
-    def _up_to(self, tags: Sequence[str]) -> tuple[str, str | None]:
-        """Take the text before the first of the tags, and that tag. The whitespace before a tag is dropped.
+    def _up_to(self, marks: Sequence[Mark]) -> tuple[str, re.Match[str] | None]:
+        """Take the text before the first of the marks, and that mark. The whitespace before a mark is dropped.
 
-        If no tag has come, take the text that cannot turn out to be the start of one, or the whitespace before one.
+        If no mark has come, take the text that cannot turn out to be the start of one, or the whitespace before one.
         """
-        pending = self._pending
-        if found := [(at, tag) for tag in tags if (at := pending.find(tag)) >= 0]:
-            at, tag = min(found)
-            self._pending = pending[at + len(tag) :]
-            return pending[:at].rstrip(), tag
-        safe = len(pending)
-        if tags and not self._is_over:
-            starts = (at for at in range(len(pending)) if any(tag.startswith(pending[at:]) for tag in tags))
-            safe = len(pending[: next(starts, safe)].rstrip())
-        self._pending = pending[safe:]
-        return pending[:safe], None
+        pending, safe = self._pending, len(self._pending)
+        found = re.search("|".join(mark.whole for mark in marks), pending) if marks else None
+        if marks and not found and not self._is_over:
+            start = re.search("|".join(rf"{mark.start}\Z" for mark in marks), pending)
+            safe = len(pending[: start.start() if start else safe].rstrip())
+        text = pending[: found.start()].rstrip() if found else pending[:safe]
+        self._pending = pending[found.end() if found else safe :]
+        return text.translate(dict.fromkeys(self._names)), found

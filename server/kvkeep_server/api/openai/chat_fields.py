@@ -60,5 +60,5 @@ class ChatFields(CompletionFields):
             problem = f"this route cannot honour {(param := next(iter(thinks)))}, since the model does not think"
             raise ApiError(400, "unsupported_parameter", f"{problem}; leave it out", param)
         kwargs: dict[str, Any] = {"enable_thinking": all(thinks.values())} if thinks else {}
-        kwargs |= {"reasoning_effort": level} if level else {}
+        kwargs |= {"reasoning_effort": template.nearest_effort(level)} if level else {}
         return template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))

@@ -109,8 +109,9 @@ def _without_instructions(messages: Sequence[Message], receipt: Receipt) -> list
 
 
 def _as_chat_messages(items: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A reply's text and calls are items of their own here, and one message in a chat."""
+    """A reply's reasoning, text and calls are items of their own here, and one message in a chat."""
     messages: list[dict[str, Any]] = []
+    thoughts: list[str] = []  # of the reply whose text or calls come next
     for index, item in enumerate([{"role": "user", "content": items}] if isinstance(items, str) else items):
         where, kind = f"input[{index}]", item.get("type", "message")
         if kind == "message":
@@ -123,8 +124,14 @@ def _as_chat_messages(items: str | list[dict[str, Any]]) -> list[dict[str, Any]]
         elif kind == "function_call_output":
             content = _text(item, "output", where)
             messages.append({"role": "tool", "content": content, "tool_call_id": item.get("call_id")})
-        elif kind != "reasoning":
+        elif kind == "reasoning":
+            parts = item["content"] if isinstance(item.get("content"), list) else []
+            thoughts += [text for part in parts if isinstance(part, dict) and isinstance(text := part.get("text"), str)]
+        else:
             raise _unsupported("input", f"{where} has the type {kind!r:.80}")
+        if thoughts and kind != "reasoning":
+            messages[-1].setdefault("reasoning_content", "\n\n".join(thoughts))
+            thoughts.clear()
     return messages
 
 

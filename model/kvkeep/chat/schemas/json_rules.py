@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from kvkeep.chat.schemas.lark import MOST_PROPERTIES, any_order, quoted
+
 # With free whitespace, a small model can go on writing line breaks until max_tokens.
 OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Beside any of these, an object may need properties that it does not list.
@@ -16,7 +18,6 @@ OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "any
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 OBJECT_KEYS = {"type", "properties", "required", "additionalProperties"}
 DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-MOST_PROPERTIES = 64  # llguidance remembers those that have been written in the bits of one integer
 
 
 class JsonRules:
@@ -29,18 +30,14 @@ class JsonRules:
     def __init__(
         self, name: str, schema: Mapping[str, Any], is_lenient: bool = False, keeps_order: bool = True
     ) -> None:
-        self._name, self._keeps_order = name, keeps_order
-        self._options = {"x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
-        self._can_take_apart = not _combines(schema)
-        self._root = _closed(schema) if self._can_take_apart else schema
+        self._name, self._keeps_order, self._is_lenient = name, keeps_order, is_lenient
+        self._root = schema if _combines(schema) else _closed(schema)
         self._rules: list[str] = []
         self._definitions: dict[str, str] = {}  # the rule of each $ref
 
     def write(self) -> str:
-        references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(self._root))
-        can_take_apart = self._can_take_apart and all(self._definition(each) is not None for each in references)
-        value = self._value(self._root) if can_take_apart and self._has_free_order(self._root) else None
-        return "\n".join([f"{self._name}: {value or self._as_json(self._root)}", *self._rules])
+        value = self._value(self._root) if can_take_apart(self._root) and self._has_free_order(self._root) else None
+        return "\n".join([f"{self._name}: {value or as_json(self._root, self._root, self._is_lenient)}", *self._rules])
 
     def _has_free_order(self, schema: Any) -> bool:
         """Whether any object in the schema may have its properties in more than one order."""
@@ -61,7 +58,7 @@ class JsonRules:
         self._rules.append("")
         if keys == {"$ref"}:
             self._definitions[schema["$ref"]] = name
-            body = self._value(self._definition(schema["$ref"]))
+            body = self._value(_definition(self._root, schema["$ref"]))
         elif keys and _is_plain_object(schema):
             body = self._object(name, schema)
         elif keys == {"anyOf"} and isinstance(schema["anyOf"], list) and self._may_have_objects(schema):
@@ -70,40 +67,40 @@ class JsonRules:
             item = self._value(schema["items"])
             body = f'"[" ({item} (", " {item})*)? "]"'
         else:
-            body = self._as_json(schema)
+            body = as_json(schema, self._root, self._is_lenient)
         self._rules[index] = f"{name}: {body}"
         return name
 
     def _object(self, name: str, schema: Mapping[str, Any]) -> str:
-        """The rules' parameter has a bit for each property that is written. Required ones have the lowest bits."""
-        required = [key for key in schema["properties"] if key in schema.get("required", ())]
-        optional = [key for key, each in schema["properties"].items() if key not in required and each is not False]
-        members = []
-        for bit, key in enumerate([*required, *optional]):
-            is_in_turn = self._keeps_order and 0 < bit < len(required)
-            condition = f"and(bit_clear({bit}), bit_set({bit - 1}))" if is_in_turn else f"bit_clear({bit})"
-            rest = f"{self._value(schema['properties'][key])} {name}_more::set_bit({bit}) %if {condition}"
-            members.append((json.dumps(key, ensure_ascii=False) + ": ", rest))
-        ending = '"}"' + (f" %if is_ones([0:{len(required)}])" if required else "")
-        for rule, comma in ((f"{name}_first", ""), (f"{name}_more", ", ")):
-            options = [f"{json.dumps(comma + key, ensure_ascii=False)} {rest}" for key, rest in members]
-            self._rules.append(f"{rule}::_ : " + "\n  | ".join([ending, *options]))
-        return f'"{{" {name}_first::0'
-
-    def _as_json(self, schema: Any) -> str:
-        own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
-        names = ("$defs", "definitions") if "$ref" in json.dumps(own) else ()
-        return "%json " + json.dumps(
-            {**{key: self._root[key] for key in names if key in self._root}, **own, **self._options}
-        )
-
-    def _definition(self, reference: str) -> Any:
-        found = DEFINITION.fullmatch(reference)
-        table = self._root.get(found[1]) if found else None
-        return table.get(found[2]) if found and isinstance(table, dict) else None
+        listed = schema["properties"]
+        required = [key for key in listed if key in schema.get("required", ())]
+        optional = [key for key, each in listed.items() if key not in required and each is not False]
+        members = [f"{quoted(quoted(key) + ': ')} {self._value(listed[key])}" for key in [*required, *optional]]
+        self._rules += any_order(f"{name}_members", members, len(required), '", "', '"}"', self._keeps_order)
+        return f'"{{" {name}_members'
 
     def _may_have_objects(self, schema: Any) -> bool:
         return self._has_free_order(schema) or "$ref" in json.dumps(schema)
+
+
+def as_json(schema: Any, root: Mapping[str, Any], is_lenient: bool) -> str:
+    """Return llguidance's own grammar for a part of the schema `root`."""
+    own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
+    names = ("$defs", "definitions") if "$ref" in json.dumps(own) else ()
+    options = {"x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
+    return "%json " + json.dumps({**{key: root[key] for key in names if key in root}, **own, **options})
+
+
+def can_take_apart(root: Mapping[str, Any]) -> bool:
+    """Whether each part of the schema means the same in a rule of its own."""
+    references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(root))
+    return not _combines(root) and all(_definition(root, each) is not None for each in references)
+
+
+def _definition(root: Mapping[str, Any], reference: str) -> Any:
+    found = DEFINITION.fullmatch(reference)
+    table = root.get(found[1]) if found else None
+    return table.get(found[2]) if found and isinstance(table, dict) else None
 
 
 def _is_plain_object(schema: Mapping[str, Any]) -> bool:

@@ -1,0 +1,95 @@
+"""Rearranges messages whose roles a chat template would drop or refuse. Every message's text stays, in its order."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from kvkeep.chat.rendering.template import Fields, Template
+from kvkeep.chat.rendering.tool_style import RESULT_CLOSING, RESULT_OPENING, ToolStyle, call_id
+
+
+@dataclass(frozen=True)
+class ShownRoles:
+    """The places in which a template shows a message. Elsewhere kvkeep gives its text to another role."""
+
+    system: bool  # at the start
+    second_system: bool
+    later_system: bool
+    stray_result: bool  # one that follows no call
+
+    @classmethod
+    def of(cls, template: Template) -> "ShownRoles":
+        def shows(*roles: str, in_order: bool = False) -> bool:
+            messages = [{"role": role, "content": f"text_{index}"} for index, role in enumerate(roles)]
+            messages = [each | {"tool_call_id": call_id(0)} if each["role"] == "tool" else each for each in messages]
+            text = template.probe(messages, has_tools="tool" in roles)
+            places = [text.find(each["content"]) for each in messages]
+            return min(places) >= 0 and (not in_order or places == sorted(places))
+
+        return cls(
+            shows("system", "user"),
+            shows("system", "system", "user"),
+            shows("user", "assistant", "system", "user", in_order=True),
+            shows("user", "assistant", "tool"),
+        )
+
+    def arrange(self, messages: Fields, style: ToolStyle) -> Fields:
+        """Give the user the messages that the template would not show. Join the first system messages if need be."""
+        arranged: Fields = []
+        is_opening, follows_call, follows_result = True, False, False
+        for message in _one_call_each(messages) if style.has_calls and not style.format.betweens else messages:
+            role = message["role"]
+            is_opening &= role == "system"
+            follows_call = "tool_calls" in message or (follows_call and role == "tool")
+            is_unshown_result = role == "tool" and not (style.has_tools and (follows_call or self.stray_result))
+            if is_unshown_result:
+                message = {"role": "user", "content": RESULT_OPENING + message["content"] + RESULT_CLOSING}
+            elif role == "system" and not (self.system if is_opening else self.later_system):
+                message = message | {"role": "user"}
+            if follows_result and message["role"] == "user":
+                _join(arranged, message, "\n")
+            elif is_opening and arranged and not self.second_system:
+                _join(arranged, message, "\n\n")
+            else:
+                arranged.append(message)
+            follows_result = is_unshown_result
+        return arranged
+
+
+def alternating(messages: Fields, blank: str) -> Fields:
+    """Make the user and the assistant take turns, beginning with the user. Calls and results are part of a turn.
+
+    The user's messages in a row are joined. Where a turn is missing, it gets a message whose content is `blank`.
+    """
+    arranged: Fields = []
+    is_users_turn = True
+    for message in messages:
+        role = message["role"]
+        if role == "user" and arranged and arranged[-1]["role"] == "user":
+            _join(arranged, message, "\n\n")
+            continue
+        if role != "system" and (role == "user") != is_users_turn:
+            arranged.append({"role": "user" if is_users_turn else "assistant", "content": blank})
+        if role != "system":
+            is_users_turn = role == "assistant" and "tool_calls" not in message
+        arranged.append(message)
+    has_user = any(each["role"] == "user" for each in arranged)
+    return arranged if has_user else [*arranged, {"role": "user", "content": blank}]
+
+
+def _join(arranged: Fields, message: dict[str, Any], separator: str) -> None:
+    arranged[-1] = arranged[-1] | {"content": arranged[-1]["content"] + separator + message["content"]}
+
+
+def _one_call_each(messages: Fields) -> Fields:
+    """Put each call of a reply before its own result, for a template that has room for one call in a message."""
+    split: Fields = []
+    later_calls: list[Any] = []
+    for index, message in enumerate(messages):
+        split.append(message)
+        if len(calls := message.get("tool_calls", ())) > 1:
+            results = list(takewhile(lambda each: each["role"] == "tool", messages[index + 1 : index + 1 + len(calls)]))
+            split[-1], later_calls = message | {"tool_calls": calls[:1]}, calls[1 : len(results)]
+        elif later_calls:
+            split.append({"role": "assistant", "content": "", "tool_calls": [later_calls.pop(0)]})
+    return split

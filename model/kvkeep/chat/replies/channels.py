@@ -1,0 +1,82 @@
+"""The grammar and the parser for Harmony, the format of gpt-oss. A reply there is a series of messages.
+
+Each message has a header that names its channel. Thoughts are in `analysis`, and the answer is in `final`. A call, and
+any text that announces it, is in `commentary`. `<|end|>` ends only a message, and the next begins with `<|start|>`.
+"""
+
+import re
+from collections.abc import Iterator
+
+from kvkeep.chat.replies.grammar import GrammarWriter
+from kvkeep.chat.replies.parser import ReplyParser
+from kvkeep.chat.replies.parts import Part, Reasoning, Text
+from kvkeep.chat.replies.rules import ReplyForm
+from kvkeep.chat.schemas.lark import lacking, quoted
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+
+
+class ChannelGrammarWriter(GrammarWriter):
+    """Writes the grammar of a reply that is any number of thoughts, and then an answer or a call."""
+
+    def _start(self) -> list[str]:
+        literal, is_json = self._tags.literal, self._form.rules.schema is not None
+        answer, text = "json" if is_json else "text", self._tags.text("TEXT", [START, CHANNEL, CONSTRAIN, MESSAGE, END])
+        lines = [f"text: {text}", f"TEXT: {lacking(quoted(END))}"]
+        if self._form.thinking == "off":  # the request has started the answer
+            return [f"start: {answer}", *lines]
+        # An announcement is part of the content, which must be JSON if there is a schema.
+        channels = ["analysis", "commentary"] if self._may_call and not is_json else ["analysis"]
+        headers = " | ".join(literal(CHANNEL + channel + MESSAGE) for channel in channels)
+        finals = " | ".join(literal(f"{CHANNEL}final{kind}{MESSAGE}") for kind in ("", " json", f" {CONSTRAIN}json"))
+        bodies = [f"({finals}) {answer}"] * self._may_answer + ["opening calls"] * self._may_call
+        begun = "rest " if self._form.thinking == "open" else ""
+        lines.append(f"rest: text {literal(f'{END}{START}assistant')}")
+        return [f"start: {begun}(({headers}) rest)* ({' | '.join(bodies)})", *lines]
+
+
+class ChannelParser(ReplyParser):
+    """Parses a reply message by message."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        super().__init__(form)
+        self._kinds_begun = set[type]()
+        begun = form.thought.pending.rpartition(f"{START}assistant")[2] if form.thought else ""
+        if form.thinking == "possible" and MESSAGE not in begun:  # an earlier turn may have ended within the header
+            self._pending = self._with_symbols(begun)
+
+    def _at_start(self) -> Iterator[Part]:
+        """Read a message's header."""
+        header, mark, rest = self._pending.partition(self._with_symbols(MESSAGE))
+        own = header.removeprefix(self._with_symbols(START) + "assistant").lstrip()
+        starts = map(self._with_symbols, (START, CHANNEL, "to="))
+        if not any(start.startswith(own[: len(start)]) for start in starts):  # the model has written no header
+            self._pending, self._state = own + mark + rest, self._in_content
+        elif mark:
+            self._pending = rest
+            calls = [found for each in self._first_call if (found := re.search(each.whole, header + mark))]
+            is_thought = self._with_symbols(f"{CHANNEL}analysis") in header
+            yield self._begin_call(calls[0]["tool"]) if calls else self._begin_message(is_thought)
+
+    def _begin_message(self, is_thought: bool) -> Part:
+        """Return the empty line that parts this message from an earlier one of its kind, if there was one."""
+        kind = Reasoning if is_thought else Text
+        self._state = self._in_reasoning if is_thought else self._in_content
+        part = kind("\n\n" if kind in self._kinds_begun else "")
+        self._kinds_begun.add(kind)
+        return part
+
+    def _in_reasoning(self) -> Iterator[Part]:
+        text, found = self._up_to([self._thought_end])
+        yield Reasoning(text)
+        if found:
+            self._state = self._at_start
+
+    def _in_content(self) -> Iterator[Part]:
+        # A call begins in content only if it is in kvkeep's own format, for a template that has no tools.
+        text, found = self._up_to([*self._first_call, self._thought_end])
+        yield Text(text)
+        if found and found.lastgroup:
+            yield self._begin_call(found["tool"])
+        elif found:
+            self._state = self._at_start

@@ -1,0 +1,1 @@
+"""Turns JSON schemas into rules of llguidance's grammar."""
