@@ -1,7 +1,9 @@
 """K/V in main memory: the CPU backend's caches."""
 
 import contextlib
+import ctypes
 import mmap
+import platform
 import sys
 from typing import Any
 
@@ -15,6 +17,7 @@ from kvkeep.backends.precision import Precision
 
 SLACK = 256  # kernels load whole vectors and panels, so they read this far past the end of a row
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # the module mmap has it only from Python 3.13 on
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def allocate(size: int, is_sparse: bool = False) -> NDArray[np.uint8]:
@@ -28,6 +31,12 @@ def allocate(size: int, is_sparse: bool = False) -> NDArray[np.uint8]:
         with contextlib.suppress(OSError):  # the kernel has no huge pages
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8)[:size]
+
+
+def trim_heap() -> None:
+    """Give the heap's free pages back to the system, which glibc does by itself only for those at its end."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)
 
 
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvkeep.backends.base import Backend
-from kvkeep.backends.matrices import size_in_bytes
+from kvkeep.backends.matrices import Quantised, size_in_bytes
 from kvkeep.models.blocks import (
     Block,
     Branch,
@@ -51,7 +51,9 @@ class Decoder:
         extra = weights.layer_embedding
         self._layer_inputs = extra and _layer_inputs(extra, backend)
         tables = [weights.embedding, weights.head.weight, *([extra.table, extra.projection.weight] if extra else [])]
-        self.weight_bytes = sum(map(size_in_bytes, tables))
+        is_held_once = weights.head.weight is weights.embedding and isinstance(weights.embedding, Quantised)
+        self.weight_bytes = sum(map(size_in_bytes, tables[is_held_once:]))
+        self.weight_count = sum(math.prod(table.shape) for table in tables)
         self.block_products = 0  # the multiplications by weights that one token takes, before its logits
         self.bytes_read = size_in_bytes(weights.head.weight)  # the weights that one token meets
         self._blocks = []
@@ -73,6 +75,7 @@ class Decoder:
 
     def _count(self, branch: Branch) -> None:
         self.weight_bytes += sum(size_in_bytes(linear.weight) for linear in linears_of(branch))
+        self.weight_count += sum(math.prod(linear.weight.shape) for linear in linears_of(branch))
         for linear in linears_of(branch, chosen_only=True):
             self.block_products += math.prod(linear.weight.shape)
             self.bytes_read += size_in_bytes(linear.weight)

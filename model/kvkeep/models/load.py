@@ -16,6 +16,7 @@ from rich.progress import track
 from safetensors import SafetensorError
 
 from kvkeep.backends.base import Backend
+from kvkeep.backends.host import trim_heap
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.defaults import DEFAULT_MODEL
@@ -129,6 +130,7 @@ def load_model(
     if threads is not None and not 1 <= threads <= 256:
         raise InputError(f"threads is {threads}; give a number from 1 to 256", "threads")
     source = open_model_files(name)
+    trim_heap()  # building a large tokenizer leaves hundreds of MiB free in it
     with _loading(name):
         given, digest = Path(shares).expanduser() if shares else None, source.tensors.digest()
         found = None if shares is False else find_shares(source.shares_key(), source.shape, given)

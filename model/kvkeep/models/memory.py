@@ -17,8 +17,10 @@ def default_cache_memory(model: Model, processes: int = 1) -> int:
     It follows the total memory and not what is free, so that it is the same at every start.
     """
     device = model.backend.device
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine_memory()
-    half = (total // processes - model.decoder.weight_bytes - PROCESS_BYTES) // 2
+    total, weights = machine_memory(), model.decoder.weight_bytes
+    if device.type == "cuda":  # there, GGUF's types are held in 16 bits
+        total, weights = torch.cuda.get_device_properties(device).total_memory, 2 * model.decoder.weight_count
+    half = (total // processes - max(weights, model.decoder.weight_bytes) - PROCESS_BYTES) // 2
     return max(ROUNDING, half - half % ROUNDING)
 
 

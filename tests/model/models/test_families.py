@@ -242,3 +242,22 @@ def test_what_is_not_supported_is_refused_by_name(family, change, message, tmp_p
     edit_config(make_checkpoint(tmp_path, family), lambda config: config | change)
     with pytest.raises(ModelError, match=message):
         load_model(str(tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "missing"),
+    [
+        ("qwen3", "k_norm"),
+        ("qwen3_5", "q_norm"),
+        ("gemma4", "k_norm"),
+        ("lfm2", "q_layernorm"),
+        ("gpt_oss", "proj_bias"),
+    ],
+)
+def test_a_model_that_lacks_a_part_is_refused(family, missing, tmp_path):
+    edit_tensors(
+        make_checkpoint(tmp_path, family),
+        lambda tensors: {name: each for name, each in tensors.items() if missing not in name},
+    )
+    with pytest.raises(ModelError, match=f"{missing}|lack their biases"):
+        load_model(str(tmp_path), device="cpu")

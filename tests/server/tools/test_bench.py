@@ -41,7 +41,7 @@ def test_the_command_measures_beside_transformers(tmp_path):
     printed = kvkeep("bench", "--model", folder, "--peer=transformers", "--rounds=1", "--out", tmp_path, *measures)
     found = json.loads((tmp_path / "bench.json").read_text())
     rows = {row["measure"]: row for row in found["rows"]}
-    assert rows["16 streams, in total"]["against"] == "transformers" and "GB/s" in printed
+    assert rows["16 streams, in total, lossless weights"]["against"] == "transformers" and "GB/s" in printed
     assert all(row["kvkeep"]["median"] > 0 for row in found["rows"])
     assert rows["KL, lossless weights"]["kvkeep"]["median"] < rows["KL, int8 weights"]["kvkeep"]["median"] < 0.01
     # 256 entries: 2 layers and 2 heads of 16-byte keys and values, and 3 integers.

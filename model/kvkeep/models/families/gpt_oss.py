@@ -5,7 +5,7 @@ from typing import Any
 
 from kvkeep.backends.layers import CLAMPED_SWIGLU_SLOPE, Norm, Routing
 from kvkeep.errors import ModelError
-from kvkeep.models.blocks import (
+from kvkeep.models.blocks import (, linears_of
     Block,
     Experts,
     Mlp,
@@ -22,14 +22,17 @@ def read_gpt_oss(config: dict[str, Any], tensors: TensorSource) -> Weights:
         raise ModelError(f"its swiglu_alpha is not supported; {CLAMPED_SWIGLU_SLOPE} is")
     heads = {kind: Heads.of(config, kind) for kind in (SLIDING, FULL)}
     kinds = layer_types(config, (SLIDING, FULL), (SLIDING, FULL))
-    parts = Parts(config, tensors, Layout(config, [heads[kind] for kind in kinds]))
+    parts = Parts(config, tensors, Layout(config, [heads[kind] for kind in kinds]), has_head_norms=False)
 
     def block(layer: int) -> Block:
         at = f"layers.{layer}"
         attention = parts.attention(layer, parts.norm(f"{at}.input_layernorm"), sinks=tensors[f"{at}.self_attn.sinks"])
         norm = parts.norm(f"{at}.post_attention_layernorm")
         router, routing = parts.linear(f"{at}.mlp.router", norm), Routing(config["num_experts_per_tok"])
-        return attention, Experts(router, routing, _mlps(parts, f"{at}.mlp.experts", norm))
+        experts = Experts(router, routing, _mlps(parts, f"{at}.mlp.experts", norm))
+        if any(linear.bias is None for linear in linears_of(experts)):
+            raise ModelError(f"the experts of layer {layer} lack their biases; download the model again")
+        return attention, experts
 
     return parts.weights(block)
 

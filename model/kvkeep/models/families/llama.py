@@ -17,7 +17,7 @@ from kvkeep.models.tensors import TensorSource
 
 
 def read_llama(config: dict[str, Any], tensors: TensorSource) -> Weights:
-    parts = Parts(config, tensors, llama_layout(config))
+    parts = Parts(config, tensors, llama_layout(config), has_head_norms=config["model_type"] == "qwen3")
     rope, growth = rotary_parameters(config), {}
     if beta := rope.get("llama_4_scaling_beta"):  # Ministral 3 scales its queries up as a text grows
         growth = {"growth": beta, "growth_period": max(1, rope["original_max_position_embeddings"])}

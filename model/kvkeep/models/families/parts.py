@@ -40,6 +40,7 @@ class Parts:
     tensors: TensorSource
     layout: Layout
     norm_offset: float = 0.0  # some families store a norm's weights less 1
+    has_head_norms: bool = True  # on queries and keys. If not, those that the files have are still used.
 
     def __post_init__(self) -> None:
         config = self.config
@@ -124,7 +125,8 @@ class Parts:
             parts[index] = rows_of(
                 parts[index], torch.arange(size).view(-1, heads.head_dim)[:, heads.pairing].flatten()
             )
-        query_norm, key_norm = (self._head_norm(f"{at}.{name}", heads.pairing) for name in names[:2])
+        query_norm = self._head_norm(f"{at}.{names[0]}", heads.pairing, self.has_head_norms)
+        key_norm = self._head_norm(f"{at}.{names[1]}", heads.pairing, self.has_head_norms and attention.has_kv)
         attention = replace(attention, query_norm=query_norm, key_norm=key_norm, **settings)
         return SelfAttention(joined(parts, norm), attention, self.linear(f"{at}.{names[2]}"), is_gated)
 
@@ -134,8 +136,8 @@ class Parts:
         fused, keys_at, values_at = self.projection(f"{at}.qkv_proj"), sizes[0], sizes[0] + sizes[1]
         return [rows_of(fused, rows) for rows in (slice(keys_at), slice(keys_at, values_at), slice(values_at, None))]
 
-    def _head_norm(self, name: str, pairing: Tensor) -> Norm | None:
-        if f"{name}.weight" not in self.tensors:
+    def _head_norm(self, name: str, pairing: Tensor, is_needed: bool) -> Norm | None:
+        if not is_needed and f"{name}.weight" not in self.tensors:
             return None
         norm = self.norm(name)
         expect("norm of the queries or keys", norm.weight.shape, pairing.shape)
