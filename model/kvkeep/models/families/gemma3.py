@@ -5,11 +5,7 @@ from typing import Any
 
 from kvkeep.backends.layers import Norm
 from kvkeep.errors import ModelError
-from kvkeep.models.blocks import (
-    Block,
-    Sum,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Sum, Weights
 from kvkeep.models.families.parts import Parts
 from kvkeep.models.layer_kinds import FULL, SLIDING, Heads, Layout, layer_types
 from kvkeep.models.tensors import TensorSource

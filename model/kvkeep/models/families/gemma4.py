@@ -10,16 +10,7 @@ import torch
 
 from kvkeep.backends.layers import Norm, Routing
 from kvkeep.errors import ModelError
-from kvkeep.models.blocks import (
-    Block,
-    Branch,
-    Experts,
-    LayerEmbedding,
-    LayerInput,
-    SelfAttention,
-    Sum,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Branch, Experts, LayerEmbedding, LayerInput, SelfAttention, Sum, Weights
 from kvkeep.models.families.parts import Parts
 from kvkeep.models.layer_kinds import FULL, SLIDING, Heads, Layout, layer_types
 from kvkeep.models.sizes import expect

@@ -5,12 +5,7 @@ from typing import Any
 
 from kvkeep.backends.layers import CLAMPED_SWIGLU_SLOPE, Norm, Routing
 from kvkeep.errors import ModelError
-from kvkeep.models.blocks import (, linears_of
-    Block,
-    Experts,
-    Mlp,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Experts, Mlp, Weights, linears_of
 from kvkeep.models.families.parts import Parts, Projection, joined, rows_of
 from kvkeep.models.layer_kinds import FULL, SLIDING, Heads, Layout, layer_types
 from kvkeep.models.tensors import TensorSource

@@ -5,13 +5,7 @@ from typing import Any
 import torch
 
 from kvkeep.backends.layers import Convolution, Norm, Routing
-from kvkeep.models.blocks import (
-    Block,
-    Branch,
-    Experts,
-    GatedConvolution,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Branch, Experts, GatedConvolution, Weights
 from kvkeep.models.families.parts import Parts
 from kvkeep.models.layer_kinds import FULL, Heads, Layout, layer_types
 from kvkeep.models.tensors import TensorSource, optional

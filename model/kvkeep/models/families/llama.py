@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvkeep.backends.shape import Rotary
-from kvkeep.models.blocks import (
-    Block,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Weights
 from kvkeep.models.families.parts import Parts
 from kvkeep.models.layer_kinds import FULL, SLIDING, Heads, Layout, layer_types
 from kvkeep.models.rotary import rotary_parameters

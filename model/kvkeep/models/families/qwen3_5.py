@@ -5,14 +5,7 @@ from typing import Any
 import torch
 
 from kvkeep.backends.layers import Convolution, DeltaRule, Linear, Norm, Routing
-from kvkeep.models.blocks import (
-    Block,
-    DeltaNet,
-    Experts,
-    SelfAttention,
-    Sum,
-    Weights,
-)
+from kvkeep.models.blocks import Block, DeltaNet, Experts, SelfAttention, Sum, Weights
 from kvkeep.models.families.parts import Parts, joined, rows_of
 from kvkeep.models.layer_kinds import FULL, Heads, Layout, layer_types
 from kvkeep.models.sizes import expect

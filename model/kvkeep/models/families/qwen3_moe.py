@@ -3,11 +3,7 @@
 from typing import Any
 
 from kvkeep.backends.layers import Routing
-from kvkeep.models.blocks import (
-    Block,
-    Experts,
-    Weights,
-)
+from kvkeep.models.blocks import Block, Experts, Weights
 from kvkeep.models.families.llama import llama_layout
 from kvkeep.models.families.parts import Parts
 from kvkeep.models.tensors import TensorSource

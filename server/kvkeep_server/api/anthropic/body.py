@@ -128,7 +128,7 @@ class MessagesBody(SamplingFields):
         )
         kwargs: dict[str, Any] = {"enable_thinking": thinks}
         if level := effort if thinks else "none":
-            kwargs["reasoning_effort"] = level
+            kwargs["reasoning_effort"] = template.nearest_effort(level)
         return template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))
 
     def _hints(self, can_think: bool) -> list[str]:
