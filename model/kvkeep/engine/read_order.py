@@ -60,7 +60,7 @@ class ReadOrder:
         return self._index_in_run(bisect_right(self._positions, position) - 1, position)
 
     def read_ranges(self, span: Span) -> list[range]:
-        """The read indices of a span's tokens, without any that were skimmed or were recalled in its midst."""
+        """Convert a span of positions to ranges of read indices, leaving out skimmed tokens and recalled text."""
         runs = range(bisect_right(self._positions, span[0]) - 1, bisect_right(self._positions, span[1]))
         return [range(*(self._index_in_run(run, edge) for edge in span)) for run in runs if not self._is_recall[run]]
 

@@ -33,6 +33,6 @@ class Corpus:
 
 
 def name_of(message: Message) -> str:
-    """Apps that do not use the field `name` write it before the text."""
+    """Return the speaker's name: the message's `name`, or else a leading `Name: ` in its text, or else nothing."""
     written = WRITTEN_NAME.match(message.content) if message.role in ("user", "assistant") else None
     return message.name or (written[1] if written else "")

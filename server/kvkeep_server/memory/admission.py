@@ -136,7 +136,10 @@ class Admission:
             memory.shed_excess()
 
     def _size(self, ticket: Ticket) -> int:
-        """What the turn needs, without prefixes and state checkpoints. If its cache alone fits, so does this."""
+        """Return the bytes to reserve for a turn's cache, a temporary copy of it, and its recall index.
+
+        Prefixes and state checkpoints are not counted. The result exceeds --cache-memory only if the cache alone does.
+        """
         peak = ticket.turn.peak_bytes()
         return max(peak, min(self._memory.capacity, peak + ticket.copy_bytes + ticket.resident.session.index.nbytes))
 

@@ -76,8 +76,8 @@ class Memory:
     def make_room(self, resident: Resident | None, size: int, is_short: bool = False) -> bool:
         """Free memory until `resident` can have `size` bytes, and say whether it can have them now.
 
-        A cache that the store lacks is freed only once its snapshot has been written, and `changed` is set then. A
-        short turn waits only for a snapshot that is small. A session that loses a larger one replays part of its log.
+        An unsaved cache is saved before it is freed. This then returns False, and `changed` is set when the save ends.
+        With `is_short`, a large unsaved cache is dropped instead, and its session later replays part of its log.
         """
 
         def may_wait_for(victim: Resident) -> bool:

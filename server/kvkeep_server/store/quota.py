@@ -86,7 +86,7 @@ class Quota:
 
 
 def _default_limit(store: Store) -> int:
-    """The logs that the store has, and half of the space that it could use beside them."""
+    """Return the default --store-size: the stored logs' size, plus half of the space that is left for the rest."""
     usage = store.usage()
     room = (store.free_bytes() + sum(size for _, _, size in usage.parts)) // 2
     return usage.logs + max(LEAST_ROOM, min(DEFAULT_ROOM, room))

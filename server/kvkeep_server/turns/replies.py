@@ -71,7 +71,8 @@ class Replies:
         finally:
             if not resident.exists and (cache := resident.session.cache):  # its client may send it all back
                 self.resources.memory.drop(resident)
-                self.resources.memory.keep_as_prefix(job.owner, cache)
+                if not request.score_prompt:
+                    self.resources.memory.keep_as_prefix(job.owner, cache)
         if is_audited:
             self.auditor.add(turn)
 

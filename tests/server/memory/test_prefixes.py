@@ -149,3 +149,9 @@ def test_reuse_gives_the_same_bits_as_reading(family):
 
         compare()
         assert sharing.metric("prompt_tokens_reused_total") > plain.metric("prompt_tokens_reused_total") + 1000
+
+
+def test_a_scored_prompt_leaves_no_prefix(sharing):
+    body = {"prompt": random_tokens(200), "max_tokens": 1}
+    sharing.ok("/v1/completions", **body, echo=True, logprobs=1)
+    assert [cached(sharing.ok("/v1/completions", **body)) > 0 for _ in range(2)] == [False, True]
