@@ -23,7 +23,7 @@ from kvkeep_server.tools.bench.served import served
 
 Message = dict[str, str]
 WORDS = ["river", "stone", "lamp", "under", "seven", "walks", "green", "slowly", "the", "of", "market", "sings"]
-REQUESTS = 8  # that bring the chat to its length
+EXCHANGES_A_REQUEST = 5  # that are made up, and not generated, while the chat grows to its length
 REPLY_TOKENS, THOUGHT_TOKENS = 24, 300
 EDITED_AT = 0.97, 0.9, 0.8, 0.62, 0.4, 0.2, 0.02  # parts of the chat's messages
 NEAR_THE_END, ANYWHERE = 64, 512  # the most tokens to read again; anywhere, a quarter of what follows is allowed too
@@ -42,6 +42,7 @@ class Chat:
         self.messages: list[Message] = [{"role": "system", "content": self.text(60)}]
         self.stream: list[int] = []
         self.reply: dict[str, Any] = {}
+        self.state_bytes = 0
 
     def restart(self) -> None:
         self.running.close()  # with SIGKILL
@@ -68,12 +69,13 @@ class Chat:
             self.stream += page.raise_for_status().json()["token_ids"]
 
     def grow(self, tokens: int) -> None:
-        for request in range(1, REQUESTS + 1):
-            messages, length = list(self.messages), len(self.stream)
-            while length < tokens * request // REQUESTS:
-                messages += (pair := [self.question(), self.question() | {"role": "assistant"}])
-                length += sum(len(self.tokenize(each["content"])) + 10 for each in pair)
-            self.send([*messages, self.question()])
+        sizes = []
+        while len(self.stream) < tokens or len(sizes) < 2:
+            made_up = [self.question() | {"role": role} for role in ("user", "assistant") * EXCHANGES_A_REQUEST]
+            self.send([*self.messages, *made_up, self.question()])
+            sizes.append((self.reply["cache"]["entries"], self.reply["cache"]["bytes"]))
+        (entries, size), (more_entries, larger_size) = sizes[-2:]
+        self.state_bytes = size - entries * (larger_size - size) // (more_entries - entries)
 
     def metric(self, name: str) -> float:
         families = text_string_to_metric_families(self.client.get("/metrics").text)
@@ -139,7 +141,7 @@ def measure(chat: Chat, fresh: httpx.Client, kills: bool) -> bool:
         is_exact = chat.reply["choices"] == expected["choices"]
         passed.append(is_exact and read_again <= allowed)
         figures = f"read again {read_again} of {allowed} allowed, in a chat of {len(before)}"
-        checkpoints = f"{chat.metric('cache_checkpoint_bytes'):,.0f} bytes of checkpoints"
+        checkpoints = f"{chat.metric('cache_checkpoint_bytes') / chat.state_bytes:.1f} states in checkpoints"
         print(f"{name}: {figures}; {'exact' if is_exact else 'DIFFERS'}; {checkpoints}", flush=True)
     return all(passed)
 
@@ -153,7 +155,7 @@ def main() -> None:
         chat = Chat(flags.model, Path(scratch))
         with chat.running:
             chat.grow(flags.tokens)
-            print("On one server:")
+            print(f"The fixed state has {chat.state_bytes:,} bytes. On one server:")
             passed = measure(chat, fresh.client, kills=False)
             print("With `kill -9` before each change:")
             passed &= measure(chat, fresh.client, kills=True)

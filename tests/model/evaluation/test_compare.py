@@ -142,7 +142,15 @@ def test_the_command_tries_plug_ins_and_gives_a_spec_to_paste(tmp_path):
         return printed, {result["policy"]: result["loss"] for result in results}
 
     printed, losses = run("clean", TEXT[:200].encode(), "--budget", 32)
-    assert [spec.partition(":")[0] for spec in losses] == ["full", "window", "sink", "h2o", "snapkv", "weighted-values"]
+    assert [spec.partition(":")[0] for spec in losses] == [
+        "full",
+        "window",
+        "sink",
+        "h2o",
+        "snapkv",
+        "fade",
+        "weighted-values",
+    ]
     (pasted,) = [shlex.split(line) for line in printed.splitlines() if line.startswith("  --policy")]
     _, again = run("windows", TEXT[:200].replace("\n", "\r\n").encode("utf-8-sig"), *pasted)
     assert again == {spec: losses[spec] for spec in ("full", pasted[1])}
