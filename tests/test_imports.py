@@ -20,8 +20,8 @@ ORDER = [
 ]
 # All that a route may import from the library: what a request is made of, and what comes back.
 FOR_ROUTES = """errors policies.registry text.stream chat.history chat.messages chat.json_messages chat.replies.fields
-chat.replies.parts session.fields session.requests session.events session.results session.heads session.search
-session.saving.file"""
+chat.replies.constraints chat.replies.parts session.fields session.requests session.events session.results
+session.heads session.search session.saving.file"""
 PATHS = {
     ".".join(path.relative_to(ROOT / top).with_suffix("").parts).removesuffix(".__init__"): path
     for top in ("model", "server")

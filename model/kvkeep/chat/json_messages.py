@@ -1,8 +1,9 @@
 """Reads messages from the JSON form that clients send."""
 
 import json
+import re
 from collections.abc import Mapping
-from itertools import compress, count, groupby, repeat
+from itertools import compress, count, filterfalse, groupby, repeat
 from typing import Any, cast
 
 from kvkeep.chat.messages import Call, Message, Role
@@ -14,13 +15,18 @@ ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
+    "function": "tool",
 }
 REASONING = ("reasoning_content", "reasoning")  # the second is vLLM's and OpenRouter's name
-REFUSED = {"function_call": "send it as tool_calls", "audio": "kvkeep reads only text, so leave it out"}
+UNUSUAL = ("name", "pin", "tool_calls", "function_call", "refusal", "audio", *REASONING)
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_messages(given: Any, param: str = "messages") -> list[Message]:
+def read_messages(given: Any, param: str = "messages", unseen: set[str] | None = None) -> list[Message]:
     """Unknown fields are ignored, because clients send a reply back with all the fields that it came with.
+
+    What is not text is refused, unless there is a set `unseen` to name it in. It is then refused only in a message of
+    the user's that ends the history. Elsewhere it would block the chat for good, since clients send it with each turn.
 
     A client may send tens of thousands with each request. So the plain ones are read a column at a time, with no loop
     in Python, and only the others one by one.
@@ -41,13 +47,17 @@ def read_messages(given: Any, param: str = "messages") -> list[Message]:
         roles = [ROLES.get(role) if type(role) is type(content) is str else None for role, content in pairs]
     if not all(roles):
         unusual.update(index for index, role in enumerate(roles) if not role)
-    for key in set().union(*given).intersection(("name", "pin", "tool_calls", *REASONING, *REFUSED)):
+    for key in set().union(*given).intersection(UNUSUAL):
         unusual.update(compress(count(), column(key)))
+    if unseen is not None and _has_surrogate("".join(filterfalse(str.isascii, compress(contents, roles)))):
+        unusual.update(index for index, role in enumerate(roles) if role and _has_surrogate(contents[index]))
+    last = next((at for at in reversed(range(len(given))) if given[at].get("role") not in ("system", "developer")), 0)
     rows = zip(roles, contents, *map(repeat, Message._field_defaults.values()), strict=False)
     messages = cast(list[Message], list(map(tuple.__new__, repeat(Message), rows)))
     for index in sorted(unusual):
+        is_question = index == last and given[index].get("role") == "user"
         try:
-            messages[index] = _read_message(given[index])
+            messages[index] = _read_message(given[index], None if is_question else unseen)
         except InputError as error:
             raise InputError(f"{param}[{index}] {error}", param) from None
     for index in (index for index in unusual if len(messages[index].calls) > 1):
@@ -67,43 +77,83 @@ def in_order_of_calls(reply: Message, following: list[Message], given: list[Any]
     return [*(following[index] for index in order), *following[len(order) :]]
 
 
-def _read_message(fields: Mapping[str, Any]) -> Message:
-    role, content, calls = fields.get("role"), fields.get("content"), fields.get("tool_calls") or []
+def custom_arguments(text: Any) -> str:
+    """Return the arguments that stand for a custom tool's input. To the model, that tool is a function of one text."""
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def _read_message(fields: Mapping[str, Any], unseen: set[str] | None) -> Message:
+    role, content = fields.get("role"), fields.get("content")
+    calls = fields.get("tool_calls") or [{"function": each} for each in [fields.get("function_call")] if each]
     name, pin = fields.get("name") or "", fields.get("pin") or False
     if not isinstance(role, str) or role not in ROLES:
         raise InputError(f"has the role {role!r:.80}; use one of {', '.join(ROLES)}")
-    if field := next(filter(fields.get, REFUSED), None):
-        raise InputError(f"has {field}; {REFUSED[field]}")
     if calls and (role != "assistant" or type(calls) is not list):
         raise InputError("has tool_calls, which must be a list, in a message of the assistant's")
-    if content is None and role != "assistant":
+    if content is None and role != "assistant" and unseen is None:
         raise InputError("has no content; give it some text")
     if not isinstance(name, str):
         raise InputError(f"has the name {name!r:.80}; give a string")
     if not isinstance(pin, bool):
         raise InputError(f"has the pin {pin!r:.80}; give true or false")
-    text = "" if content is None else content if isinstance(content, str) else _join_parts(content)
+    if fields.get("audio"):
+        _leave_out("audio", unseen)
+    content = content or fields.get("refusal") or "" if content in (None, "") else content
+    text = content if isinstance(content, str) else _join_parts(content, unseen)
     thoughts = (each for each in map(fields.get, REASONING) if role == "assistant" and each and isinstance(each, str))
-    name = "" if role == "tool" else name  # the name on a tool's result is the tool's, which only some clients send
-    return Message(ROLES[role], text, name, pin, tuple(map(_read_call, calls)), next(thoughts, ""))
+    name = "" if ROLES[role] == "tool" else name  # the name on a result is the tool's, which only some clients send
+    message = Message(ROLES[role], text, name, pin, tuple(map(_read_call, calls)), next(thoughts, ""))
+    return message if unseen is None else _mended(message, unseen)
 
 
 def _read_call(fields: Any) -> Call:
-    function = fields.get("function") if type(fields) is dict else None
-    if type(function) is not dict or type(function.get("name")) is not str or not function["name"]:
+    custom = fields.get("custom") if type(fields) is dict else None
+    function = custom or fields.get("function") if type(fields) is dict else None
+    if type(function) is not dict or type(function.get("name")) is not str:
         raise InputError('has tool_calls of another form than {"id", "function": {"name", "arguments"}}; correct them')
-    arguments = function.get("arguments") or "{}"
+    arguments = custom_arguments(custom.get("input", "")) if custom else function.get("arguments") or "{}"
     text = arguments if type(arguments) is str else json.dumps(arguments, ensure_ascii=False)
-    return Call(function["name"], text, str(fields.get("id", "")))
+    return Call(function["name"] or "unnamed", text, str(fields.get("id", "")))
 
 
-def _join_parts(parts: Any) -> str:
+def _join_parts(parts: Any, unseen: set[str] | None) -> str:
     if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
         raise InputError("has content that is neither a string nor a list of parts")
+    texts = []
     for part in parts:
-        if part.get("type") != "text":
-            problem = f"has a part of type {part.get('type')!r:.80}, and kvkeep reads only text"
-            raise InputError(f"{problem}; send parts of type 'text'")
-        if not isinstance(part.get("text"), str):
-            raise InputError("has a part without its text; give it a string named text")
-    return "\n".join(part["text"] for part in parts)
+        kind = str(part.get("type"))[:80]
+        if kind not in ("text", "refusal"):
+            _leave_out(f"a part of the type {kind!r}", unseen)
+            texts.append(f"[{kind} left out]")  # so that the model can say that it has not seen it
+        elif isinstance(part.get(kind), str):
+            texts.append(part[kind])
+        else:
+            raise InputError(f"has a part without its text; give it a string named {kind}")
+    return "\n".join(texts)
+
+
+def _leave_out(what: str, unseen: set[str] | None) -> None:
+    if unseen is None:
+        raise InputError(f"has {what}, and kvkeep reads only text; send that")
+    unseen.add(what)
+
+
+def _has_surrogate(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
+def _mended(message: Message, unseen: set[str]) -> Message:
+    """Replace each half of a character with U+FFFD. JavaScript leaves one where it cuts a text within an emoji."""
+
+    def mend(text: str) -> str:
+        if text.isascii() or not _has_surrogate(text):
+            return text
+        unseen.add("a lone surrogate")
+        return SURROGATE.sub("\ufffd", text)
+
+    calls = tuple(Call(mend(call.name), mend(call.arguments), call.id) for call in message.calls)
+    return Message(message.role, mend(message.content), mend(message.name), message.pin, calls, mend(message.reasoning))

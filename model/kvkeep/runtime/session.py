@@ -43,6 +43,13 @@ class TurnOptions(TypedDict, total=False):
     keep_question: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     response_format: Mapping[str, Any] | None
+    grammar: str | None
+    json_schema: Mapping[str, Any] | str | None
+    guided_regex: str | None
+    guided_choice: Sequence[str] | None
+    guided_json: Mapping[str, Any] | str | None
+    guided_grammar: str | None
+    structured_outputs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool

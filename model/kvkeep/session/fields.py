@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kvkeep.chat.json_messages import read_messages
+from kvkeep.chat.replies.constraints import ConstraintFields
 from kvkeep.chat.replies.fields import FormatField, FormFields, FunctionTool, KwargsField, ToolChoice
 from kvkeep.engine.plan import Generation
 from kvkeep.engine.sampling import Sampling
@@ -36,6 +37,8 @@ KeepQuestionField = Annotated[
 NESTED_FIELDS = (
     "type",
     "function",
+    "custom",
+    "tools",
     "name",
     "parameters",
     "description",
@@ -96,7 +99,7 @@ class SamplingFields(Strict):
         return Generation(max_tokens, self.sampling(generation_config), stop, self.ignore_eos, logprobs, top)
 
 
-class GenerateFields(SamplingFields):
+class GenerateFields(ConstraintFields, SamplingFields):
     prompt: PromptField = Field("", description="Text or token ids; in a session, only what is new.")
     messages: MessagesField | None = Field(None, description="In place of `prompt`: a chat's new messages.")
     rebuild: bool = Field(False, description="First read the session's whole stream again under this policy.")
@@ -121,7 +124,9 @@ class GenerateFields(SamplingFields):
             input=self.prompt if self.messages is None else NewMessages(read_messages(list(map(dict, self.messages)))),
             generation=self.generation(generation_config, self.max_tokens, self.logprobs),
             policies=policies,
-            form=FormFields(self.response_format, tools, self.tool_choice, self.parallel_tool_calls),
+            form=FormFields(
+                self.response_format, tools, self.tool_choice, self.parallel_tool_calls, self.constraints()
+            ),
             template_kwargs=self.chat_template_kwargs or {},
             **self.model_dump(
                 include={"continue_final_message", "rebuild", "pin", "skim", "keep_question", "expect_position"}

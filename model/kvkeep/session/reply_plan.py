@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kvkeep.chat.history import History
 from kvkeep.chat.messages import Message, Setup, opening_of
 from kvkeep.chat.replies.fields import KWARGS_CHARACTERS, as_json, definitions, reply_rules
-from kvkeep.chat.replies.rules import ReplyForm, ReplyRules
+from kvkeep.chat.replies.rules import ReplyForm
 from kvkeep.engine.cache_state import CacheState
 from kvkeep.engine.log import Log, Switch
 from kvkeep.engine.plan import Generation, TurnPlan, plan_turn
@@ -31,6 +31,8 @@ from kvkeep.session.state import Change, State
 from kvkeep.session.toolkit import Toolkit
 from kvkeep.spans import Span, without
 from kvkeep.text.thought import Thought
+
+NEW_REPLY = "a constrained reply cannot continue the assistant's last message, so it is a new one"
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
         splice = HistorySplicer(toolkit, state, request, setup, snapshots).splice(request.input)
     else:
         splice = Splicer(toolkit, state, request, setup).addition()
+    thought = _thought(toolkit, state, splice)
+    if rules.is_constrained and _has_begun_answer(splice, thought, request.is_history):
+        return plan_reply(toolkit, state, _as_new_reply(request), snapshots)
     new_opening = None
     if not splice.kept_tokens:
         new_opening = opening_of(splice.rendered.first, splice.messages, setup) if splice.rendered else PLAIN_TEXT
@@ -121,7 +126,7 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     is_listed = bool(request.keep_question or rules.calling)
     switch = Switch(0, policy, "rebuild" if request.rebuild else "switch", shares, pins, kept_question, is_listed)
     skims = skims_for(toolkit, request, splice, policy, switch.all_pins)
-    form = toolkit.reply_form(rules, _thought(toolkit, state, splice, rules, request.is_history))
+    form = toolkit.reply_form(rules, thought)
     constraint = toolkit.guides.compile(form)
     generation = replace(_within_cache(request, splice, policy), thought=form.thought, new_constraint=constraint)
 
@@ -176,7 +181,7 @@ def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> 
     return log, CacheState.of(loaded, log, 0) if loaded else None, change
 
 
-def _thought(toolkit: Toolkit, state: State, splice: Splice, rules: ReplyRules, is_history: bool) -> Thought | None:
+def _thought(toolkit: Toolkit, state: State, splice: Splice) -> Thought | None:
     """Work out whether the reply begins inside a thought. None for plain text, or a model that does not think."""
     if not splice.rendered and not state.transcript:
         return None
@@ -186,12 +191,20 @@ def _thought(toolkit: Toolkit, state: State, splice: Splice, rules: ReplyRules, 
         spans = (places[-1].end if places else 0, reply.content_start), (reply.content_start, splice.end)
         header, begun = ("".join(toolkit.vocabulary.pieces(splice.tokens_at(state.log, *span))) for span in spans)
         thought = thought.after_header(header).after(begun)
-    has_begun = (splice.started and splice.started.content) or (is_history and not splice.rendered)
-    is_constrained = rules.schema is not None or rules.calling == "required"
-    if is_constrained and has_begun and not (thought and thought.state == "open"):
+    return thought
+
+
+def _has_begun_answer(splice: Splice, thought: Thought | None, is_history: bool) -> bool:
+    has_begun = bool(splice.started and splice.started.content) or (is_history and not splice.rendered)
+    return has_begun and not (thought and thought.state == "open")
+
+
+def _as_new_reply(request: Generate) -> Generate:
+    """Make a request take its last message as finished, since a constraint holds only from an answer's start."""
+    if request.continue_final_message is not None:
         problem = "a reply that has been started cannot be constrained"
         raise InputError(f"{problem}; end with the user's message, or drop the constraint", "messages")
-    return thought
+    return replace(request, continue_final_message=False, warnings=[*request.warnings, NEW_REPLY])
 
 
 def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generation:

@@ -75,10 +75,17 @@ class Splice:
 
 
 def ends_in_started_reply(messages: Sequence[Message], continue_final_message: bool | None) -> bool:
+    """Whether the reply goes on with the last message.
+
+    By default a second message of the assistant's in a row counts as finished, as an agent's report does. One that is
+    empty or ends in a colon, like the speaker's name in a group chat, is still a beginning.
+    """
     is_reply = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
     if continue_final_message and not is_reply:
         problem = "continue_final_message needs messages that end with text of the assistant's"
         raise InputError(f"{problem}; add its beginning, or leave the field out", "continue_final_message")
+    if is_reply and continue_final_message is None and len(messages) > 1 and messages[-2].role == "assistant":
+        return messages[-1].content.rstrip()[-1:] in ("", ":")
     return is_reply and continue_final_message is not False
 
 

@@ -9,10 +9,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel
+
 from kvkeep.errors import InputError, check_limit
 from kvkeep_server.errors import ApiError
 
 EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+MOST_WARNINGS = 16  # about the tools of one request, or its items, or its parts
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,24 @@ def check_fields(extras: Mapping[str, Any], known: Collection[str], fates: Fates
         if name in fates.refused:
             remedy = fates.remedies.get(name, "leave it out")
             raise ApiError(400, "unsupported_parameter", f"this route cannot honour {name}; {remedy}", name)
-        if name not in fates.hints and (meant := difflib.get_close_matches(name[:80], known, 1, 0.85)):
+        may_be_typo = name not in fates.hints and "." not in name
+        if may_be_typo and (meant := difflib.get_close_matches(name[:80], known, 1, 0.85)):
             raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
         warnings.append(left_out(f"the field {name!r:.80}"))
     return warnings
+
+
+def extras_of(model: BaseModel, prefix: str = "") -> dict[str, Any]:
+    """Return a body's extra fields, and by dotted names those of the objects within it that ask for anything."""
+    extras = {
+        prefix + name: each for name, each in (model.model_extra or {}).items() if not prefix or each not in EMPTY
+    }
+    for name in filter(model.model_fields_set.__contains__, type(model).model_fields):
+        values = value if isinstance(value := getattr(model, name), list) else [value]
+        if values and isinstance(values[0], BaseModel):
+            for each in values:
+                extras |= extras_of(each, f"{prefix}{name}.")
+    return extras
 
 
 def left_out(what: str, reason: str = "kvkeep does not use it") -> str:

@@ -126,6 +126,10 @@ class Tree:
             messages = _put_together(each.pieces, messages)
         return History.of(messages)
 
+    def reply(self, exchange: Exchange) -> Message:
+        last = exchange.pieces[-1]
+        return last.message if isinstance(last, Added) else self.history(exchange).messages[-1]
+
     def setup(self, exchange: Exchange) -> Setup:
         return next((each.setup for each in self.ancestry(exchange) if each.setup), Setup())
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
+from kvkeep.chat.messages import Message
 from kvkeep.session.live import LiveSession
 from kvkeep.session.state import Change, State
 from kvkeep.session.unread import unread_state, without_trimmed
@@ -139,6 +140,11 @@ class SessionsById:
         chat, exchange = await self._chats.find_response(key, param)
         assert exchange.receipt
         return StoredResponse(chat.tree.history(exchange).messages, chat.tree.setup(exchange).tools, exchange.receipt)
+
+    async def reply(self, key: Key) -> Message:
+        """Find a stored response's reply, without its history."""
+        chat, exchange = await self._chats.find_response(key)
+        return chat.tree.reply(exchange)
 
     async def delete_response(self, key: Key) -> None:
         """Make a response's id unusable. Its chat is deleted together with the last response in it."""

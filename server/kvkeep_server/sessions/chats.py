@@ -74,6 +74,8 @@ class Chats:
         chat = await self.look_up(key)
         if not chat or not (exchange := chat.tree.exchanges.get(key.session_id)) or not exchange.receipt:
             problem = f"there is no response {key.session_id!r:.80}; it was deleted, has expired, or was never stored"
+            if param == "previous_response_id":  # at this code of OpenAI's, a client sends its whole history instead
+                raise ApiError(400, "previous_response_not_found", problem, param)
             raise ApiError(404, "unknown_response", problem, param)
         return chat, exchange
 

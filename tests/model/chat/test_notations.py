@@ -39,9 +39,10 @@ def toolkit_of(name):
 class Replies:
     """Replies that call the tool `f`."""
 
-    def __init__(self, name, schema, calling="required"):
+    def __init__(self, name, schema, calling="required", is_strict=False):
         self.toolkit = toolkit_of(name)
-        self.form = self.toolkit.reply_form(ReplyRules(None, (Tool("f", schema),), calling, is_parallel=False), None)
+        rules = ReplyRules(None, (Tool("f", schema, is_strict),), calling, is_parallel=False)
+        self.form = self.toolkit.reply_form(rules, None)
         self.new_guide, self.tokenizer = self.toolkit.guides.compile(self.form), self.toolkit.model.tokenizer
 
     def allows(self, text):
@@ -136,11 +137,12 @@ def test_wrong_arguments_cannot_be_written(name):
     [{"type": "array", "uniqueItems": True}, {"pattern": "^(?!a)"}, {"type": "any"}, {"format": "path"}, {"enum": []}],
 )
 def test_a_keyword_that_cannot_be_enforced_is_skipped_or_refused(name, odd):
-    replies = Replies(name, object_of(a=odd), "auto")
-    assert replies.allows(written := replies.written({"a": ["x"]}))
-    assert replies.arguments(replies.tokenizer.encode(written)) == {"a": ["x"]}
+    for calling in ("auto", "required"):
+        replies = Replies(name, object_of(a=odd), calling)
+        assert replies.allows(written := replies.written({"a": ["x"]}))
+        assert replies.arguments(replies.tokenizer.encode(written)) == {"a": ["x"]}
     with pytest.raises(InputError, match="the parameters of f cannot be honoured"):
-        Replies(name, object_of(a=odd))
+        Replies(name, object_of(a=odd), is_strict=True)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from kvkeep.chat.rendering.renderer import Renderer
 from kvkeep.chat.replies.guide import Guides
 from kvkeep.chat.replies.parser import ReplyParser
 from kvkeep.chat.replies.parts import message_of
-from kvkeep.chat.replies.rules import ReplyForm, ReplyRules
+from kvkeep.chat.replies.rules import AnswerFormat, ReplyForm, ReplyRules
 from kvkeep.errors import InputError
 from kvkeep.text.tokenizer import Tokenizer
 from kvkeep.text.vocabulary import Vocabulary
@@ -176,7 +176,7 @@ def test_each_of_a_thousand_special_tokens_is_a_token_in_the_template_and_text_i
 @pytest.mark.parametrize(("spaces", "is_allowed"), [("bytes", False), ("metaspace", True)])
 def test_json_may_begin_with_the_space_that_a_vocabulary_puts_before_any_text(tmp_path, spaces, is_allowed):
     model = save(tmp_path, None, spaces)[0]
-    form = ReplyForm(ReplyRules({"type": "object"}))
+    form = ReplyForm(ReplyRules(AnswerFormat("response_format", {"type": "object"})))
     tokens = model.tokenizer.encode('{"a": 1}' if is_allowed else ' {"a": 1}')
     assert model.tokenizer.pieces(tokens, model.tokenizer.encode("a"))[0].startswith(" ")
     guide, parser = Guides(model).compile(form)(), ReplyParser(form)

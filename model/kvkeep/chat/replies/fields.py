@@ -7,16 +7,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvkeep.chat.replies.rules import ReplyRules, Tool
+from kvkeep.chat.replies.constraints import Constraint
+from kvkeep.chat.replies.rules import AnswerFormat, ReplyRules, Tool
 from kvkeep.errors import InputError
 
 SHOWN = {"name", "description", "parameters"}  # of a tool, to the model
 MOST_TOOLS = 128
+TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 SCHEMA_CHARACTERS, TOOLS_CHARACTERS, KWARGS_CHARACTERS = 65_536, 262_144, 65_536  # as JSON
 
 
 class Tolerant(BaseModel):
-    model_config = ConfigDict(strict=True)
+    """An object within a request. Its unknown fields are kept, so that a route can say that they were left out."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
 
 
 class JsonSchema(Tolerant):
@@ -30,7 +34,7 @@ class ResponseFormat(Tolerant):
 
 
 class Function(Tolerant):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -79,7 +83,7 @@ def as_json(value: Any, param: str, limit: int) -> str:
     return text
 
 
-def schema_of(format: ResponseFormat | None) -> dict[str, Any] | None:
+def _schema_of(format: ResponseFormat | None) -> dict[str, Any] | None:
     if format is None:
         return None
     nested = format.json_schema if format.json_schema and "json_schema" in format.json_schema.model_fields_set else None
@@ -89,7 +93,6 @@ def schema_of(format: ResponseFormat | None) -> dict[str, Any] | None:
         raise InputError(f"response_format has {problem}; send one of them", "response_format")
     if format.type == "json_schema" and not schemas:
         raise InputError("response_format lacks json_schema.schema; give the schema there", "response_format")
-    as_json(schemas and schemas[0], "response_format", SCHEMA_CHARACTERS)
     return schemas[0] if schemas else {"type": "object"} if format.type == "json_object" else None
 
 
@@ -101,6 +104,21 @@ class FormFields:
     tools: Sequence[Function] | None = None  # None: those that the session has
     choice: ToolChoice = "auto"
     is_parallel: bool = True
+    constraints: Sequence[Constraint] = ()
+
+
+def _answer_format(fields: FormFields) -> AnswerFormat | None:
+    given, schema = list(fields.constraints), _schema_of(fields.format)
+    # A bare json_object beside a schema only says again that the reply is JSON.
+    is_implied = schema == {"type": "object"} and any(each.kind == "json" for each in given)
+    if schema is not None and not is_implied:
+        given.append(Constraint("response_format", "json", schema))
+    if not given:
+        return None
+    if other := next((each for each in given if (each.kind, each.value) != (given[0].kind, given[0].value)), None):
+        raise InputError(f"{given[0].param} and {other.param} both constrain the reply; send one of them", other.param)
+    as_json(given[0].value, given[0].param, SCHEMA_CHARACTERS)
+    return given[0].answer_format()
 
 
 def definitions(functions: Sequence[Function]) -> str:
@@ -134,4 +152,4 @@ def reply_rules(fields: FormFields, tools_json: str) -> ReplyRules:
     if calling == "required" and not names:
         raise InputError("tool_choice requires a call, and no tool may be called; add one to tools", "tool_choice")
     allowed = tuple(tools[name] for name in dict.fromkeys(names))
-    return ReplyRules(schema_of(fields.format), allowed, calling if names else "none" if tools else None, is_parallel)
+    return ReplyRules(_answer_format(fields), allowed, calling if names else "none" if tools else None, is_parallel)

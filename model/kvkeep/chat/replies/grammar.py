@@ -1,8 +1,9 @@
 """Writes the grammar of a reply, in llguidance's dialect of Lark."""
 
+import json
 from collections.abc import Iterable
 
-from kvkeep.chat.replies.rules import ReplyForm, Tool
+from kvkeep.chat.replies.rules import AnswerFormat, ReplyForm, Tool
 from kvkeep.chat.schemas.json_rules import JsonRules
 from kvkeep.chat.schemas.lark import ANY, GAP, Tags, lacking, quoted, regex
 from kvkeep.chat.schemas.strings import UnenforceableError
@@ -14,9 +15,10 @@ MOST_CALLS = 16  # in one reply. A small model may repeat a call without end.
 def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
     """The rule `name` for a call's arguments, which may come in any order.
 
-    Tools from other programs often have keywords that cannot be enforced. They are refused only if it matters.
+    Tools from other programs often have keywords that cannot be enforced. Only a strict tool is refused for them.
+    A required call is held to its exact schema, unless that has failed to compile.
     """
-    is_lenient = form.rules.calling != "required" and not tool.is_strict
+    is_lenient = tool.is_loosened or (form.rules.calling != "required" and not tool.is_strict)
     try:
         return form.calls.notation.rules(name, tool.arguments_schema, is_lenient, tags)
     except (UnenforceableError, RecursionError) as error:
@@ -25,8 +27,17 @@ def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
         raise InputError(f"{problem}; change that part", "tools") from None
 
 
+def with_answer(rules: str, answer: AnswerFormat) -> str:
+    """Complete a grammar that uses the rule `answer`."""
+    if answer.schema is not None:
+        return f"{rules}\n{JsonRules('answer', answer.schema).write()}"
+    # A request's own grammar stands apart, so that its names and options do not mix with the reply's.
+    own = {"name": "own", "lark_grammar": answer.grammar}
+    return json.dumps({"grammars": [{"lark_grammar": f"{rules}\nanswer: @own"}, own]})
+
+
 class GrammarWriter:
-    """Writes the grammar of a reply that is an optional thought, and then text, JSON or calls."""
+    """Writes the grammar of a reply that is an optional thought, and then an answer or calls."""
 
     def __init__(self, form: ReplyForm, tags: Tags, has_space_prefix: bool) -> None:
         """`has_space_prefix` says that the tokenizer begins every text with a space, and so may the model."""
@@ -35,17 +46,17 @@ class GrammarWriter:
         self._may_call, self._may_answer = rules.calling in ("auto", "required"), rules.calling != "required"
 
     def write(self) -> str:
-        lines = self._calls() if self._may_call else []
-        if self._may_answer and self._form.rules.schema is not None:
-            lines.append(JsonRules("json", self._form.rules.schema).write())
-        return "\n".join([*self._start(), *lines])
+        rules, answer = "\n".join([*self._start(), *(self._calls() if self._may_call else [])]), self._form.rules.answer
+        return with_answer(rules, answer) if answer and self._may_answer else rules
 
     def _start(self) -> list[str]:
-        """The rule `start`, and the rules that it uses other than `json` and those of `_calls`."""
+        """The rule `start`, and the rules that it uses other than `answer` and those of `_calls`."""
         form, tags = self._form, self._tags
-        is_free = self._may_answer and form.rules.schema is None
-        bodies = " | ".join(["json"] * self._may_answer + ["opening calls"] * self._may_call)
-        lines = self._free_text() if is_free else [f"""body: {'" "? ' * self._has_space_prefix}({bodies})"""]
+        is_free = not form.rules.is_constrained
+        bodies = " | ".join(["answer"] * self._may_answer + ["opening calls"] * self._may_call)
+        # The parser drops a space before JSON. To a request's own grammar it would be part of the text.
+        may_space = self._has_space_prefix and (form.rules.schema is not None or not self._may_answer)
+        lines = self._free_text() if is_free else [f"""body: {'" "? ' * may_space}({bodies})"""]
         if not form.thought or form.thinking == "off":
             return ["start: body", *lines]
         opening, closing = tags.literal(form.thought.opening), form.thought.closing

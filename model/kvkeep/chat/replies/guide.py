@@ -4,45 +4,42 @@ import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import tokenizers
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import decoders
 
 from kvkeep.backends.base import Floats
 from kvkeep.chat.replies.channels import ChannelGrammarWriter
-from kvkeep.chat.replies.grammar import GrammarWriter, arguments_rules
+from kvkeep.chat.replies.grammar import GrammarWriter, arguments_rules, with_answer
+from kvkeep.chat.replies.matcher import Matcher, compiled
 from kvkeep.chat.replies.rules import ReplyForm, Tool
-from kvkeep.chat.schemas.json_rules import JsonRules
 from kvkeep.chat.schemas.lark import Tags
+from kvkeep.chat.schemas.patterns import without_unusable_patterns
 from kvkeep.errors import InputError
 from kvkeep.models.load import Model
 
-LIMITS = LLParserLimits(verbose_errors=False)
 LONGEST_CALL_START = 512  # bytes
 
 
 class Guide:
-    """One reply's place in its grammar. It is the engine's `Constraint`."""
+    """Keeps one reply within its grammar. It is the engine's `Constraint`."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, form: ReplyForm) -> None:
-        self._matcher, self._tokenizer, self._param = matcher.deep_copy(), tokenizer, _param(form)
+    def __init__(self, matcher: Matcher, tokenizer: LLTokenizer, form: ReplyForm) -> None:
+        self._matcher, self._tokenizer, self._param = matcher, tokenizer, _param(form)
         self.is_free_text = form.rules.schema is None and form.rules.calling != "required"
-        self.must_end = form.rules.schema is not None
+        self.must_end = form.rules.answer is not None
         self._call_start, self._recent = _call_start(form), b""
 
     def restrict(self, logits: Floats) -> Floats:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            problem = f"{self._param} could not be followed any further ({_reason(self._matcher)})"
-            raise InputError(f"{problem}; simplify the schema", self._param)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        if (allowed := self._matcher.allowed(logits)) is None:
+            problem = f"{self._param} could not be followed any further ({_reason(self._matcher.inner)})"
+            raise InputError(f"{problem}; simplify it", self._param)
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.advance(token)
         if self.is_free_text:
             self._recent = self._recent[-LONGEST_CALL_START:] + self._tokenizer.decode_bytes([token])
             self.is_free_text = not self._call_start.search(self._recent)
@@ -56,10 +53,11 @@ class Guides:
         self._tokenizer: LLTokenizer | None = None
         self._fault = ""  # why there can be none
         self._tags, self._has_space_prefix = Tags(), False
+        self._fallback: list[int] = []  # see `Matcher`
 
     def compile(self, form: ReplyForm) -> Callable[[], Guide] | None:
         """Return a function that makes a new guide, or None if the reply is free. Raises if a schema cannot be used."""
-        if form.rules.schema is None and form.rules.calling is None:
+        if form.rules.answer is None and form.rules.calling is None:
             return None
         self.prepare()
         if (tokenizer := self._tokenizer) is None:
@@ -68,17 +66,17 @@ class Guides:
         try:
             return self._compile(tokenizer, form)
         except InputError:
-            if form.rules.calling != "auto":
+            if all(tool.is_strict for tool in form.rules.tools):
                 raise
         tools = tuple(_usable(tokenizer, tool, form, self._tags) for tool in form.rules.tools)
         return self._compile(tokenizer, replace(form, rules=replace(form.rules, tools=tools)))
 
     def _compile(self, tokenizer: LLTokenizer, form: ReplyForm) -> Callable[[], Guide]:
         writer = ChannelGrammarWriter if form.has_channels else GrammarWriter
-        matcher = _matcher(tokenizer, writer(form, self._tags, self._has_space_prefix).write())
-        if matcher.is_error():
-            raise _fault(tokenizer, form, self._tags, matcher)
-        return partial(Guide, matcher, tokenizer, form)
+        grammar = writer(form, self._tags, self._has_space_prefix).write()
+        if (start := compiled(tokenizer, grammar)).is_error():
+            raise _fault(tokenizer, form, self._tags, start)
+        return lambda: Guide(Matcher(start, tokenizer, grammar, self._fallback), tokenizer, form)
 
     def prepare(self) -> None:
         """Index the vocabulary. That holds the GIL for up to a second, so a server does it before its first turn."""
@@ -100,6 +98,8 @@ class Guides:
             }
             self._tags = Tags(ids, {name: id for name, id in ids.items() if not added[id].special})
             self._has_space_prefix = tokenizer.decode_bytes(own.encode("a")).startswith(b" ")
+            singles = (id for id in range(tokenizer.vocab_size) if len(tokenizer.decode_bytes([id])) == 1)
+            self._fallback = [id for id in (*singles, *ids.values(), *ends) if id < own.size]
             self._tokenizer = tokenizer
 
 
@@ -117,39 +117,35 @@ def _call_start(form: ReplyForm) -> re.Pattern[bytes]:
     return re.compile("|".join([*map(re.escape, form.calls.tags), untagged or "(?!)"]).encode())
 
 
-def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()  # some faults show only now
-    return matcher
-
-
 def _usable(tokenizer: LLTokenizer, tool: Tool, form: ReplyForm, tags: Tags) -> Tool:
-    """An optional tool whose schema cannot be compiled even leniently takes any object, unless it is strict."""
-    try:
-        is_faulty = _matcher(tokenizer, arguments_rules("start", tool, form, tags)).is_error()
-    except InputError:
-        is_faulty = True
-    return tool._replace(parameters={"additionalProperties": True}) if is_faulty and not tool.is_strict else tool
+    """Loosen a tool that is not strict until it compiles: skip what cannot be enforced, or else allow any object."""
+
+    def compiles(each: Tool) -> bool:
+        try:
+            return not compiled(tokenizer, arguments_rules("start", each, form, tags)).is_error()
+        except InputError:
+            return False
+
+    if tool.is_strict or compiles(tool):
+        return tool
+    looser = tool._replace(parameters=without_unusable_patterns(tool.parameters), is_loosened=True)
+    return looser if compiles(looser) else looser._replace(parameters={"additionalProperties": True})
 
 
 def _fault(tokenizer: LLTokenizer, form: ReplyForm, tags: Tags, whole: LLMatcher) -> InputError:
-    """Try each schema alone, to name the one that is at fault."""
-    rules = form.rules
-    schemas = (
-        [("response_format", "the schema", JsonRules("start", rules.schema).write())]
-        if rules.schema is not None
-        else []
-    )
-    for tool in rules.tools:
-        schemas.append(("tools", f"the parameters of {tool.name}", arguments_rules("start", tool, form, tags)))
-    for param, name, schema in schemas:
-        if (matcher := _matcher(tokenizer, schema)).is_error():
-            return InputError(f"{param}: {name} cannot be honoured ({_reason(matcher)}); change that part", param)
+    """Try the answer's format and each tool alone, to name the one that is at fault."""
+    answer = form.rules.answer
+    parts = [(answer.param, answer.param, with_answer("start: answer", answer))] if answer else []
+    for tool in form.rules.tools:
+        parts.append(("tools", f"tools: the parameters of {tool.name}", arguments_rules("start", tool, form, tags)))
+    for param, name, grammar in parts:
+        if (matcher := compiled(tokenizer, grammar)).is_error():
+            return InputError(f"{name} cannot be honoured ({_reason(matcher)}); change that part", param)
     return InputError(f"{_param(form)} cannot be honoured ({_reason(whole)}); simplify it", _param(form))
 
 
 def _param(form: ReplyForm) -> str:
-    return "tools" if form.rules.tools or form.rules.schema is None else "response_format"
+    return form.rules.answer.param if form.rules.answer and not form.rules.tools else "tools"
 
 
 def _reason(matcher: LLMatcher) -> str:

@@ -104,7 +104,7 @@ class ReplyParser:
             self._state, self._drops_space = self._in_content, True
 
     def _in_content(self) -> Iterator[Part]:
-        may_think = bool(self._form.thought and self._form.thought.may_recur and self._form.rules.schema is None)
+        may_think = bool(self._form.thought and self._form.thought.may_recur and self._form.rules.answer is None)
         text, found = self._up_to(self._first_call + [self._thought_start] * may_think)
         yield Text(text)
         if found and found.lastgroup:

@@ -13,6 +13,7 @@ class Tool(NamedTuple):
     name: str
     parameters: Mapping[str, Any]  # a JSON schema
     is_strict: bool = False
+    is_loosened: bool = False  # its schema could not be compiled as it is
 
     @property
     def arguments_schema(self) -> Mapping[str, Any]:
@@ -24,13 +25,31 @@ class Tool(NamedTuple):
 
 
 @dataclass(frozen=True)
+class AnswerFormat:
+    """What a reply that is not a call must fit: either a JSON schema, or a grammar in llguidance's Lark."""
+
+    param: str  # the request's field that gave it
+    schema: Mapping[str, Any] | None = None
+    grammar: str | None = None
+
+
+@dataclass(frozen=True)
 class ReplyRules:
     """What a request allows its reply to be."""
 
-    schema: Mapping[str, Any] | None = None  # a reply that is not a call must be JSON that fits it
+    answer: AnswerFormat | None = None  # None: any text
     tools: tuple[Tool, ...] = ()  # those that may be called
     calling: Literal["none", "auto", "required"] | None = None  # None: the request has no tools
     is_parallel: bool = True
+
+    @property
+    def schema(self) -> Mapping[str, Any] | None:
+        return self.answer.schema if self.answer else None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the reply is bound from its first token."""
+        return self.answer is not None or self.calling == "required"
 
 
 @dataclass(frozen=True)

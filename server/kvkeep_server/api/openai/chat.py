@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, cast
 
 from fastapi import APIRouter, Response
@@ -10,18 +10,20 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import read_messages
-from kvkeep.chat.replies.fields import FormatField, FormFields, FunctionTool, ToolChoice
+from kvkeep.chat.messages import Call
+from kvkeep.chat.replies.fields import FormatField
 from kvkeep.errors import InputError
 from kvkeep.session.events import Arguments, CallStarted, Done, Event, Generated, Reasoning, Shown, Started, Text, Whole
 from kvkeep.session.fields import ContinueField, MessagesField
 from kvkeep.session.requests import DEFAULT_REPLY_TOKENS
-from kvkeep.session.results import CacheReply, ToolCall, tool_calls, unless_absent
+from kvkeep.session.results import CacheReply, CalledFunction, ToolCall, unless_absent
 from kvkeep_server.api.caller import Caller, PolicyCaller
 from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.api.names import ChatName
 from kvkeep_server.api.openai import replies
-from kvkeep_server.api.openai.chat_fields import ChatFields, Effort
+from kvkeep_server.api.openai.chat_fields import ChatFields, unseen_warnings
 from kvkeep_server.api.openai.fields import MOST_RIVALS, ChoicesField, OpenAIRoute
+from kvkeep_server.api.openai.tools import ChatTool, InputReader, Toolset
 from kvkeep_server.sessions.by_history import ChatTarget
 from kvkeep_server.turns.job import Job
 
@@ -36,10 +38,8 @@ class ChatBody(ChatFields):
     max_completion_tokens: int | None = Field(None, ge=0, description=f"Default: {DEFAULT_REPLY_TOKENS}, if they fit.")
     max_tokens: int | None = Field(None, ge=0, description="The older name of max_completion_tokens.")
     n: ChoicesField = 1
-    tools: list[FunctionTool] = Field([], fail_fast=True)
-    tool_choice: ToolChoice = "auto"
+    tools: list[ChatTool] = Field([], fail_fast=True)
     response_format: FormatField = None
-    reasoning_effort: Effort | None = Field(None, description="none turns thinking off, and any other turns it on.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_RIVALS)
     store: bool = Field(True, description="false keeps this chat off the disk, from now on.")
@@ -59,11 +59,22 @@ class ChatLogprobs(BaseModel):
     content: list[TokenLogprob]
 
 
+class CalledCustom(BaseModel):
+    name: str
+    input: str
+
+
+class CustomCall(BaseModel):
+    id: str
+    type: Literal["custom"] = "custom"
+    custom: CalledCustom
+
+
 class ReplyMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str | None = Field(description="null if the reply has only calls.")
     reasoning_content: str | None = unless_absent("What the model thought first.")
-    tool_calls: list[ToolCall] | None = unless_absent("If it calls any tools.")
+    tool_calls: list[ToolCall | CustomCall] | None = unless_absent("If it calls any tools.")
 
 
 class ChatChoice(BaseModel):
@@ -87,17 +98,17 @@ class ChatReply(replies.Heading):
 @router.post("/chat/completions", response_model=ChatReply, responses=STREAMS)
 async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response:
     """Reply to a chat. A history that continues one that the server holds goes on from its cache."""
-    body.refuse_unsupported()
+    warnings = body.check_unused()
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
-    service = caller.service
+    service, tools, unseen = caller.service, Toolset(body.tools), set[str]()
+    messages = read_messages(body.messages, unseen=unseen)
     request = body.chat_request(
         caller,
-        History.of(read_messages(body.messages), is_named=bool(name)),
-        FormFields(
-            body.response_format, [tool.function for tool in body.tools], body.tool_choice, body.parallel_tool_calls
-        ),
-        body.reasoning_effort,
+        History.of(messages, is_named=bool(name)),
+        tools,
+        body.response_format,
+        [*warnings, *unseen_warnings(unseen)],
         continue_final_message=_continues(body),
         max_tokens=_max_tokens(body),
         logprobs=body.logprobs,
@@ -105,7 +116,8 @@ async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response
         choices=body.n,
     )
     job = caller.generate(ChatTarget(caller.owner, body.store and service.settings.store_chats, name), request)
-    head, writer = replies.heading("chatcmpl", "chat.completion", body.served_name(caller)), _Writer(body, caller, job)
+    head = replies.heading("chatcmpl", "chat.completion", body.served_name(caller))
+    writer = _Writer(body, caller, job, tools)
     if body.stream:
         head["object"] = "chat.completion.chunk"
         chunks = replies.chunks(job, head, body.stream_options, writer.delta, writer.extras)
@@ -143,13 +155,21 @@ class _Writer:
     body: ChatBody
     caller: Caller
     job: Job
+    tools: Toolset
+    _inputs: dict[tuple[int, int], InputReader] = field(default_factory=dict)  # of each choice's calls of custom tools
 
     def choice(self, index: int, reply: Whole) -> ChatChoice:
         made = reply.message
         content = None if made.calls and not made.content else made.content
-        message = ReplyMessage(content=content, reasoning_content=made.reasoning or None, tool_calls=tool_calls(made))
+        calls = list(map(self._call, made.calls)) or None
+        message = ReplyMessage(content=content, reasoning_content=made.reasoning or None, tool_calls=calls)
         logprobs, reason = self._logprobs(reply.generated), _finish_reason(reply.done)
         return ChatChoice(index=index, message=message, logprobs=logprobs, finish_reason=reason)
+
+    def _call(self, call: Call) -> ToolCall | CustomCall:
+        if self.tools.origin(call.name).is_custom:
+            return CustomCall(id=call.id, custom=CalledCustom(name=call.name, input=InputReader().take(call.arguments)))
+        return ToolCall(id=call.id, function=CalledFunction(name=call.name, arguments=call.arguments))
 
     async def delta(self, index: int, events: list[Event]) -> dict[str, Any]:
         """Format one chunk. The role comes with the first token, since benchmarks take that chunk's time for it."""
@@ -162,14 +182,18 @@ class _Writer:
                     key = "content" if isinstance(event, Text) else "reasoning_content"
                     delta[key] = delta.get(key, "") + text
                 case CallStarted(call, id, name):
-                    calls[call] = {"id": id, "type": "function", "function": {"name": name, "arguments": ""}}
+                    calls[call] = self._call(Call(name, "", id)).model_dump()
+                    if "custom" in calls[call]:
+                        self._inputs[index, call] = InputReader()
+                case Arguments(call, text) if reader := self._inputs.get((index, call)):
+                    calls.setdefault(call, {"custom": {"input": ""}})["custom"]["input"] += reader.take(text)
                 case Arguments(call, text):
                     calls.setdefault(call, {"function": {"arguments": ""}})["function"]["arguments"] += text
         if calls:
             delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
         if not isinstance(last, Generated):
             return {"delta": delta, "finish_reason": _finish_reason(cast(Done, last))}
-        if not self.body.tools and delta.keys() <= {"role"}:
+        if not self.tools.functions and delta.keys() <= {"role"}:
             delta["content"] = ""
         return {"delta": delta, "logprobs": (logprobs := self._logprobs([last])) and logprobs.model_dump()}
 

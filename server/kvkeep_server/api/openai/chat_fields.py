@@ -1,24 +1,27 @@
 """What a chat completion and a response have in common: tools, the reply's format, and thinking."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
 from kvkeep.chat.history import History
-from kvkeep.chat.replies.fields import FormFields, KwargsField, Tolerant
+from kvkeep.chat.replies.fields import FormFields, KwargsField, ResponseFormat, Tolerant
 from kvkeep.errors import InputError
 from kvkeep.session.fields import KeepQuestionField
 from kvkeep.session.requests import Generate
 from kvkeep_server.api.caller import Caller
 from kvkeep_server.api.openai.fields import CompletionFields
-from kvkeep_server.errors import ApiError
+from kvkeep_server.api.openai.tools import ToolChoice, Toolset
+from kvkeep_server.api.unused_fields import MOST_WARNINGS, left_out
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+OFF = (False, "none")
 
 
 class Reasoning(Tolerant):
     effort: Effort | None = None
-    enabled: bool | None = Field(None, exclude=True)
+    enabled: bool | None = None
 
 
 class ThinkingSwitch(Tolerant):
@@ -26,9 +29,11 @@ class ThinkingSwitch(Tolerant):
 
 
 class ChatFields(CompletionFields):
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     keep_question: KeepQuestionField = None
     chat_template_kwargs: KwargsField = None
+    reasoning_effort: Effort | None = Field(None, description="none turns thinking off, and any other turns it on.")
     # The switches for thinking that other servers have.
     enable_thinking: bool | None = None
     think: bool | Effort | None = Field(None, description="Ollama's name for enable_thinking.")
@@ -36,29 +41,44 @@ class ChatFields(CompletionFields):
     reasoning: Reasoning = Reasoning()
 
     def chat_request(
-        self, caller: Caller, history: History, form: FormFields, effort: Effort | None, **more: Any
+        self,
+        caller: Caller,
+        history: History,
+        tools: Toolset,
+        format: ResponseFormat | None,
+        warnings: Sequence[str],
+        **more: Any,
     ) -> Generate:
-        """Make the request. `effort` is the value of `reasoning_effort`, on a route that has that field."""
-        kwargs = self._template_kwargs(caller, effort)
+        """Make the request. `warnings` are those about its fields and its history, and `more` has further fields."""
+        choice = tools.choice(self.tool_choice)
+        form = FormFields(format, tools.functions, choice, self.parallel_tool_calls, self.constraints())
+        template, switches = caller.service.toolkit.template, self._thinking_switches()
+        thinks = not any(value in OFF for value in switches.values())
+        kwargs: dict[str, Any] = {"enable_thinking": thinks} if switches else {}
+        if level := next((value for value in switches.values() if isinstance(value, str)), None):
+            kwargs["reasoning_effort"] = template.nearest_effort(level)
+        kwargs = template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))
+        unmet = switches if thinks and not template.thought else ()
+        hints = [left_out(f"the field {name!r}", "the model does not think") for name in unmet]
         more |= {"input": history, "form": form, "template_kwargs": kwargs, "keep_question": self.keep_question}
-        return self.request(caller, **more)
+        return self.request(caller, [*warnings, *tools.warnings, *hints], **more)
 
-    def _template_kwargs(self, caller: Caller, effort: Effort | None) -> dict[str, Any]:
-        template = caller.service.toolkit.template
+    def _thinking_switches(self) -> dict[str, bool | str]:
+        """Return those that the request has, each with its effort or with whether it is on."""
         switches = {
-            "reasoning_effort": effort,
+            "reasoning_effort": self.reasoning_effort,
             "reasoning": self.reasoning.effort or self.reasoning.enabled,
             "enable_thinking": self.enable_thinking,
             "think": self.think,
-            "thinking": self.thinking and self.thinking.type != "disabled",
+            "thinking": self.thinking.type != "disabled" if self.thinking else None,
         }
-        thinks = {name: value not in (False, "none") for name, value in switches.items() if value is not None}
-        if len(set(thinks.values())) > 1:
-            raise InputError(f"{' and '.join(thinks)} disagree about thinking; send one of them", next(iter(thinks)))
-        level = next((value for value in switches.values() if isinstance(value, str)), None)
-        if level not in (None, "none") and not template.thought:
-            problem = f"this route cannot honour {(param := next(iter(thinks)))}, since the model does not think"
-            raise ApiError(400, "unsupported_parameter", f"{problem}; leave it out", param)
-        kwargs: dict[str, Any] = {"enable_thinking": all(thinks.values())} if thinks else {}
-        kwargs |= {"reasoning_effort": template.nearest_effort(level)} if level else {}
-        return template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))
+        given: dict[str, bool | str] = {name: value for name, value in switches.items() if value is not None}
+        if len({value in OFF for value in given.values()}) > 1:
+            raise InputError(f"{' and '.join(given)} disagree about thinking; send one of them", next(iter(given)))
+        return given
+
+
+def unseen_warnings(unseen: Collection[str]) -> list[str]:
+    """Return the warnings for what `read_messages` has left out."""
+    reason = "kvkeep reads only text, so the model did not see it"
+    return [left_out(what, reason) for what in sorted(unseen)[:MOST_WARNINGS]]

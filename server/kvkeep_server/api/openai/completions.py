@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from kvkeep.chat.replies.fields import FormatField, FormFields
 from kvkeep.errors import InputError, check_limit
 from kvkeep.session.events import Done, Event, Generated, Started, Whole
 from kvkeep.session.fields import PromptField
@@ -32,6 +33,7 @@ class CompletionBody(CompletionFields):
     )
     max_tokens: int = Field(16, ge=0)
     n: ChoicesField = 1
+    response_format: FormatField = None
     echo: bool = Field(False, description="Give the prompt back too, and with `logprobs` score it.")
     logprobs: int | None = Field(None, ge=0, le=MOST_RIVALS, description="With so many of the likeliest tokens.")
 
@@ -59,11 +61,11 @@ class CompletionReply(replies.Heading):
 @router.post("/completions", response_model=CompletionReply, responses=STREAMS)
 async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     """Continue a text, or score it."""
-    body.refuse_unsupported()
+    start = partial(_start, body, caller, body.check_unused())
     prompts = await caller.service.threads.run_on_text(caller.size, partial(_prompts, body, caller))
     head = replies.heading("cmpl", "text_completion", body.served_name(caller))
     if body.stream:
-        job, writers = _start(body, caller, prompts[0]), [_Writer(body, caller, prompts[0]) for _ in range(body.n)]
+        job, writers = start(prompts[0]), [_Writer(body, caller, prompts[0]) for _ in range(body.n)]
 
         async def part(index: int, events: list[Event]) -> dict[str, Any]:
             has_prompt = body.echo and isinstance(events[0], Started)  # which may be long
@@ -75,7 +77,7 @@ async def complete(body: CompletionBody, caller: PolicyCaller) -> Response:
     jobs, results = list[Job](), list[list[Whole]]()
     try:
         for first in range(0, len(prompts), size):
-            jobs.extend(_start(body, caller, prompt) for prompt in prompts[first : first + size])
+            jobs.extend(map(start, prompts[first : first + size]))
             results += [await whole(job) for job in jobs[first:]]
     finally:
         for job in jobs:
@@ -121,10 +123,11 @@ def _prompts(body: CompletionBody, caller: Caller) -> list[list[int]]:
     return prompts
 
 
-def _start(body: CompletionBody, caller: Caller, prompt: list[int]) -> Job:
+def _start(body: CompletionBody, caller: Caller, warnings: list[str], prompt: list[int]) -> Job:
     logprobs = body.logprobs is not None
     more = {"input": prompt, "score_prompt": body.echo and logprobs, "may_recall": False, "choices": body.n}
-    return caller.generate(None, body.request(caller, body.max_tokens, logprobs, body.logprobs or 0, **more))
+    more["form"] = FormFields(body.response_format, constraints=body.constraints())
+    return caller.generate(None, body.request(caller, warnings, body.max_tokens, logprobs, body.logprobs or 0, **more))
 
 
 class _Writer:

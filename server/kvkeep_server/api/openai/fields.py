@@ -1,58 +1,28 @@
-"""What every /v1 request has, and what becomes of the fields that kvkeep lacks."""
+"""What every /v1 request has."""
 
-import difflib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from kvkeep.errors import InputError, check_limit
+from kvkeep.chat.replies.constraints import ConstraintFields
+from kvkeep.chat.replies.fields import Tolerant
+from kvkeep.errors import InputError
 from kvkeep.session.fields import SamplingFields, SkimField, SpecField
 from kvkeep.session.requests import DEFAULT_REPLY_TOKENS, Generate
 from kvkeep_server.api.caller import Caller, JsonRoute
 from kvkeep_server.api.names import served_name, spec_in_name
+from kvkeep_server.api.openai.fates import FATES
+from kvkeep_server.api.unused_fields import check_fields, extras_of
 from kvkeep_server.errors import ApiError, OverflowApiError, as_api_error
 
 MOST_RIVALS = 20
 MOST_BIASES = 1024
 MOST_CHOICES = 16
 ChoicesField = Annotated[int, Field(ge=1, le=MOST_CHOICES, description="Replies to one prompt, which is read once.")]
-# Fields of OpenAI, vLLM, llama.cpp and /generate that would change a reply, with the values at which they would not.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "max_tokens": (),
-    "best_of": (1,),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "truncation": ("auto",),
-    "add_generation_prompt": (True,),
-    "n_predict": (-1, -2, 0),
-    "truncate_prompt_tokens": (-1, 0),
-    "skip_special_tokens": (True,),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "repeat_penalty": (1, 0),
-    "tfs_z": (1,),
-    "top_n_sigma": (-1, 0),
-    "reasoning": ({"effort": "none"}, {"enabled": False}),
-} | dict.fromkeys(
-    """tools functions audio prediction web_search_options suffix echo top_logprobs min_tokens stop_token_ids bad_words
-    allowed_token_ids use_beam_search include_stop_str_in_output continue_final_message pin
-    chat_template chat_template_kwargs documents structured_outputs guided_json guided_regex guided_choice
-    guided_grammar grammar json_schema mirostat prompt messages max_completion_tokens session_id rebuild
-    expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
-    xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
-    logits_processors lora moderation background conversation context_management previous_response_id""".split(),  # noqa: SIM905
-    (False, "", [], {}),
-)
-UNSUPPORTED |= {"prompt_logprobs": (), "add_special_tokens": ()}
 # Values that other servers take for "off" or "no limit". Here they count as no field.
 OFF: dict[str, tuple[Any, ...]] = {
     "max_tokens": (-1, -2),
@@ -60,16 +30,6 @@ OFF: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (0,),
     "stop": ("",),
     "logit_bias": ([],),
-}
-REMEDIES = {
-    "n": "send one request for each reply",
-    "functions": "send them as tools",
-    "function_call": "send it as tool_choice",
-    "conversation": "use previous_response_id",
-    "context_management": "the policy bounds the cache, so leave it out",
-    "session_id": "a chat is found by its history, and /generate has named sessions",
-    "pin": "it is a field of a message",
-    "recall": "it is a parameter of the policy, as in sink:window=256,recall=96",
 }
 
 
@@ -91,15 +51,13 @@ class OpenAIRoute(JsonRoute):
         return handle
 
 
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class StreamOptions(Tolerant):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = Field(default=None, description="With include_usage: usage in every chunk.")
 
 
-class CompletionFields(SamplingFields):
-    """The common fields. A null counts as no field. Others are tolerated, unless they ask for what kvkeep cannot do."""
+class CompletionFields(ConstraintFields, SamplingFields):
+    """The common fields. A null counts as no field. `fates.py` says what becomes of the others."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -123,26 +81,29 @@ class CompletionFields(SamplingFields):
             del given["logprobs"]
         return given
 
-    def refuse_unsupported(self) -> None:
-        extras = self.model_extra or {}
-        check_limit("body", len(extras), 64, "unknown fields", "leave them out")
-        for name, value in extras.items():
-            if name in UNSUPPORTED:
-                if value not in UNSUPPORTED[name]:
-                    remedy = REMEDIES.get(name, "leave it out")
-                    raise ApiError(400, "unsupported_parameter", f"this route cannot honour {name}; {remedy}", name)
-            elif meant := difflib.get_close_matches(name[:80], type(self).model_fields, 1, 0.85):
-                raise InputError(f"unknown field {name!r:.80}; did you mean {meant[0]!r}?", meant[0])
+    def check_unused(self) -> list[str]:
+        """Refuse the fields that kvkeep lacks and that would change the answer. Return the warnings for the others."""
+        extras = extras_of(self)
+        if isinstance(options := extras.get("prompt_cache_options"), dict):
+            extras["prompt_cache_options.prewarm"] = options.get("prewarm")
+        return check_fields(extras, type(self).model_fields, FATES)
 
     def request(
-        self, caller: Caller, max_tokens: int | None, logprobs: bool = False, top: int = 0, **more: Any
+        self,
+        caller: Caller,
+        warnings: Sequence[str],
+        max_tokens: int | None,
+        logprobs: bool = False,
+        top: int = 0,
+        **more: Any,
     ) -> Generate:
         """Make the request. `top` is the number of rivals for each logprob, and `more` has further fields."""
         model, max_tokens = caller.service.model, DEFAULT_REPLY_TOKENS if max_tokens is None else max_tokens
         generation = self.generation(model.generation_config, max_tokens, logprobs, top)
         sampling = replace(generation.sampling, logit_bias=self._biases(model.tokenizer.size))
         policies = [*caller.policies(self.policy), *filter(None, [spec_in_name(caller.service, self.model)])]
-        return Generate(generation=replace(generation, sampling=sampling), policies=policies, skim=self.skim, **more)
+        generation = replace(generation, sampling=sampling)
+        return Generate(generation=generation, policies=policies, skim=self.skim, warnings=warnings, **more)
 
     def served_name(self, caller: Caller) -> str:
         return served_name(caller.service, self.model)

@@ -148,7 +148,6 @@ def test_the_default_length_fits_the_context(server):
         ({"policy": "sink:window=9999"}, "policy", "context"),
         ({"n": 17}, "n", "16"),
         ({"moderation": {"model": "m"}}, "moderation", "cannot honour"),
-        ({"reasoning_effort": "high"}, "reasoning_effort", "does not think"),
         ({"tools": [{"type": "function"}]}, "tools", "tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "response_format"),
         ({"session_id": "a"}, "session_id", "/generate"),

@@ -70,13 +70,11 @@ def test_a_deleted_response_is_gone_and_the_last_one_takes_its_session_along(sdk
     first = sdk.responses.create(input="delete me", **GREEDY)
     second = sdk.responses.create(input="more", previous_response_id=first.id, **GREEDY)
     sdk.responses.delete(first.id)
-    for use in (
-        sdk.responses.retrieve,
-        sdk.responses.delete,
-        lambda id: sdk.responses.create(previous_response_id=id, input="a"),
-    ):
+    for use in (sdk.responses.retrieve, sdk.responses.delete):
         with pytest.raises(openai.NotFoundError, match="no response"):
             use(first.id)
+    with pytest.raises(openai.BadRequestError, match="no response"):
+        sdk.responses.create(model="m", previous_response_id=first.id, input="a")
     assert sdk.responses.retrieve(second.id).output_text == second.output_text
     sdk.responses.delete(second.id)
     assert server.get(f"/sessions/{first.session_id}").status_code == 404
@@ -145,7 +143,7 @@ def test_events_are_valid_numbered_and_add_up_to_the_response(server, model, mos
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools", "web_search"),
+        ({"tool_choice": {"type": "web_search_preview"}}, "tool_choice", "web_search"),
         ({"tools": [{"type": "function"}]}, "tools", "name"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input", "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "input_image"),

@@ -106,7 +106,8 @@ def test_a_schema_that_cannot_be_honoured_is_refused_with_the_cause(sdk, schema,
 def test_a_started_reply_cannot_be_constrained(sdk):
     with pytest.raises(openai.BadRequestError, match="started"):
         messages = [*ASK, {"role": "assistant", "content": "Well"}]
-        sdk.chat.completions.create(model="m", messages=messages, response_format={"type": "json_object"})
+        body = {"response_format": {"type": "json_object"}, "continue_final_message": True}
+        sdk.chat.completions.create(model="m", messages=messages, extra_body=body)
 
 
 def test_a_property_that_is_required_beside_a_reference_is_allowed(sdk, model):

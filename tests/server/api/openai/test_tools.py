@@ -190,13 +190,18 @@ def test_a_question_is_kept_until_the_next_one_as_far_as_it_fits(server):
     ("body", "param", "words"),
     [
         ({"tools": [CLOCK, CLOCK]}, "tools", "same name"),
-        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "tools", r"tools\[0\]"),
+        ({"tools": [{"type": "custom", "custom": {}}]}, "tools", r"tools\[0\].custom.name"),
         ({"tools": [tool("a b")]}, "tools", r"tools\[0\].function.name"),
         ({"tools": [tool(f"t{at}") for at in range(129)]}, "tools", "limit is 128"),
         ({"tools": [], "tool_choice": "required"}, "tool_choice", "add one"),
         ({"tool_choice": {"type": "function", "function": {"name": "nope"}}}, "tool_choice", "nope"),
         (
-            {"tools": [CLOCK, tool("odd", a={"uniqueItems": True})], "tool_choice": "required"},
+            {
+                "tools": [
+                    CLOCK,
+                    CLOCK | {"function": tool("odd", a={"uniqueItems": True})["function"] | {"strict": True}},
+                ]
+            },
             "tools",
             "of odd.*unique",
         ),

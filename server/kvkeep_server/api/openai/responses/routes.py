@@ -1,4 +1,4 @@
-"""Create, retrieve and delete a response."""
+"""Create, retrieve and delete a response, and list or count its input."""
 
 import asyncio
 import json
@@ -6,58 +6,65 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import TypeAdapter, ValidationError
+from fastapi import APIRouter, Query, Response
 
-from kvkeep.chat.history import History
-from kvkeep.chat.replies.fields import FormFields, definitions
+from kvkeep.chat.replies.fields import definitions
 from kvkeep.chat.replies.parts import Part
 from kvkeep.session.events import Done, Event, Started, Whole
-from kvkeep_server.api.caller import PlainCaller, PolicyCaller
+from kvkeep_server.api.caller import Caller, PlainCaller, PolicyCaller
 from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.api.openai.fields import OpenAIRoute
 from kvkeep_server.api.openai.responses import output
-from kvkeep_server.api.openai.responses.body import ResponseBody, Tool
-from kvkeep_server.errors import ApiError
+from kvkeep_server.api.openai.responses.body import Asked, ResponseBody
+from kvkeep_server.api.openai.responses.stored_items import input_page, with_references_resolved
+from kvkeep_server.api.openai.tools import Toolset
+from kvkeep_server.errors import ApiError, as_api_error
 from kvkeep_server.residents.exchanges import Receipt, StoredResponse
 from kvkeep_server.sessions.by_history import ChatTarget
 from kvkeep_server.store.base import Key
 from kvkeep_server.turns.job import Job
 
 router = APIRouter(prefix="/v1/responses", route_class=OpenAIRoute)
-TOOLS = TypeAdapter(list[Tool])
 
 
 @router.post("", responses=STREAMS)
 async def create_response(body: ResponseBody, caller: PolicyCaller) -> Response:
-    """OpenAI's Responses API, with text, function tools and structured output."""
-    body.refuse_unsupported()
+    """OpenAI's Responses API, with text, tools and structured output."""
     service, previous = caller.service, body.previous_response_id
-    earlier = await service.by_id.response(Key(caller.owner, previous), "previous_response_id") if previous else None
-    history, tools = History.of(body.history(earlier)), _tools(body)
-    request = body.chat_request(
-        caller,
-        history,
-        FormFields(body.format(), tools, body.choice(), body.parallel_tool_calls),
-        effort=None,
-        may_evict=body.truncation != "disabled",
-        continue_final_message=False,
-        max_tokens=body.max_output_tokens,
-    )
+    request, messages, tools, asked = await _read(body, caller)
     sampling, may_store = request.generation.sampling, body.store and service.settings.store_chats
-    asked = body.to_remember() | {"created_at": int(time.time()), "model": body.served_name(caller)}
+    asked |= {"created_at": int(time.time()), "model": body.served_name(caller)}
     asked |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "store": body.store}
     receipt = Receipt(json.dumps(asked))
-    pending = StoredResponse(history.messages, definitions(tools), receipt)
+    pending = StoredResponse(messages, definitions(tools.functions), receipt)
     stored = ChatTarget(caller.owner, may_store, receipt=receipt, previous=previous)
     job = caller.generate(stored if body.store else ChatTarget(caller.owner, may_store=False), request)
-    writer = _Writer(job, pending, None if body.store else f"resp_{secrets.token_hex(6)}")
+    writer = _Writer(job, pending, tools, body.store, f"resp_{secrets.token_hex(6)}")
     if body.stream:
         return await ResponseStream.start(caller.request, job, writer.events())
     return _json(writer.finished((await whole(job))[0]))
+
+
+@router.post("/input_tokens")
+async def count_input_tokens(body: ResponseBody, caller: PolicyCaller) -> dict[str, Any]:
+    """Count the tokens that the same body has as a prompt."""
+    count = await caller.run(caller.service.operations.count_tokens, (await _read(body, caller)).request)
+    return {"object": "response.input_tokens", "input_tokens": count}
+
+
+@router.get("/{response_id}/input_items")
+async def list_input_items(
+    response_id: str,
+    caller: PlainCaller,
+    order: Literal["asc", "desc"] = "desc",
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Response:
+    """List a stored response's whole history, which includes the responses that it went on from."""
+    stored = await caller.service.by_id.response(Key(caller.owner, response_id), "response_id")
+    return _json(await asyncio.to_thread(input_page, response_id, stored, order == "asc", after, limit))
 
 
 @router.get("/{response_id}")
@@ -75,13 +82,10 @@ async def delete_response(response_id: str, caller: PlainCaller) -> dict[str, An
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-def _tools(body: ResponseBody) -> list[Tool]:
-    """Check the tools only now, so that a built-in tool is refused by its type and not for its lack of a name."""
-    try:
-        return TOOLS.validate_python(body.tools)
-    except ValidationError as error:
-        faults = [each | {"loc": ("body", "tools", *each["loc"])} for each in error.errors()]
-        raise RequestValidationError(faults) from None
+async def _read(body: ResponseBody, caller: Caller) -> Asked:
+    id = body.previous_response_id
+    previous = await caller.service.by_id.response(Key(caller.owner, id), "previous_response_id") if id else None
+    return body.read(caller, await with_references_resolved(body.items, caller), previous)
 
 
 def _json(fields: dict[str, Any]) -> Response:
@@ -94,11 +98,13 @@ class _Writer:
 
     job: Job
     pending: StoredResponse  # without its reply
-    unstored_id: str | None
+    tools: Toolset
+    is_stored: bool
+    unstored_id: str  # also for a response that fails before it has begun
 
     @property
     def _id(self) -> str:
-        return self.unstored_id or str(self.job.exchange_id)
+        return self.job.exchange_id if self.is_stored and self.job.exchange_id else self.unstored_id
 
     def finished(self, reply: Whole) -> dict[str, Any]:
         done = reply.done
@@ -108,11 +114,18 @@ class _Writer:
         return output.response(self._id, stored, reply.message) | own
 
     async def events(self) -> AsyncIterator[dict[str, Any]]:
-        items, events = output.Items(self._id), list[Event]()
-        async for _, event in self.job.stream():
-            events.append(event)
-            for each in self._format(items, event):
-                yield each
+        items, events = output.Items(self._id, self.tools), list[Event]()
+        try:
+            async for _, event in self.job.stream():
+                events.append(event)
+                for each in self._format(items, event):
+                    yield each
+        except Exception as error:
+            failure, begun = as_api_error(error), output.response(self._id, self.pending, None)
+            if not events:  # OpenAI's SDK takes no other event before this one
+                yield {"type": "response.created", "response": begun}
+            yield {"type": "response.failed", "response": output.failed(begun, items.done, failure)}
+            raise failure from None
         finished = self.finished(Whole.of(events))
         yield {"type": f"response.{finished['status']}", "response": finished}
 
