@@ -1,6 +1,6 @@
-"""Speculation: guess a turn's next tokens from its own log, so that one step can check several at once.
+"""Speculative decoding: guess a turn's next tokens from its own log, so that one step can check several at once.
 
-A guess is kept only if it is the very token that sampling gives, so the output is the same as without.
+A guess is kept only if sampling gives that same token, so speculation never changes the output.
 """
 
 from array import array
@@ -21,7 +21,7 @@ class Drafter:
         self._misses = self._rest = 0
 
     def draft(self, tokens: "array[int]", most: int) -> list[int]:
-        """Return what followed the last time that the stream ended as it does now."""
+        """Return at most `most` draft tokens: those that followed an earlier occurrence of the stream's last tokens."""
         self._rest = max(0, self._rest - 1)
         if self._rest or most < 1 or len(tokens) <= SHORTEST_MATCH:
             return []
@@ -33,13 +33,16 @@ class Drafter:
         return tokens[source : source + min(most, count)].tolist()
 
     def learn(self, accepted: int) -> None:
-        """Note how many drafted tokens were right. After a miss the drafter rests, and longer each time."""
+        """Record how many draft tokens were accepted.
+
+        If none was, drafting backs off exponentially with each miss in a row.
+        """
         self._source += accepted + 1
         self._misses = 0 if accepted else self._misses + 1
         self._rest = 0 if accepted else min(LONGEST_REST, 2 ** (self._misses - 1))
 
     def _search(self, tokens: "array[int]") -> int:
-        """The position after the newest earlier occurrence of the stream's last tokens. 0 if there is none."""
+        """Return the position after the latest earlier occurrence of the stream's last tokens, or else 0."""
         if not self._known:
             self._first = self._known = max(0, len(tokens) - FURTHEST_BACK)
         self._text += tokens[self._known :]

@@ -43,7 +43,7 @@ class Engine:
                 raise turn.error
 
     def step(self) -> None:
-        """Read some tokens of each turn, and sample the next token for each turn that has read all of its own."""
+        """Run one forward pass over the running turns, and sample a token for each that has read its whole log."""
         counts = self._schedule()
         try:
             with self.model.decoder.in_use:
@@ -106,7 +106,7 @@ class Engine:
 
 
 def _isolated(turn: Turn, action: Callable[..., T], *arguments: object) -> T | None:
-    """Do some of one turn's own work. If it raises, that turn fails and the others go on."""
+    """Call `action` and return its result. If it raises, fail only this turn and return None."""
     try:
         return action(*arguments)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A session's log: the tokens and events from which its cache can always be made again."""
+"""A session's log: the tokens and events from which its cache can always be rebuilt."""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -15,9 +15,10 @@ from kvkeep.spans import Position, Span, Spans, clipped
 
 @dataclass(frozen=True)
 class Switch:
-    """A change of policy or pins, which holds from position `at` on.
+    """An event that changes the policy or the pins, from position `at` on.
 
-    A rebuild reads the stream from its start under them, without the earlier recalls and skims.
+    If `kind` is "rebuild", the stream is read again from its start under the new policy and pins, and earlier recalls
+    and skims no longer apply.
     """
 
     at: Position
@@ -36,7 +37,10 @@ class Switch:
 
 @dataclass(frozen=True)
 class Recall:
-    """Text that is read again before position `at`. `tokens` are the text of `spans`, and whatever frames it."""
+    """An event that reads evicted text again, just before position `at`.
+
+    `tokens` are the text of `spans`, together with any framing around that text.
+    """
 
     at: Position
     spans: Spans
@@ -46,7 +50,7 @@ class Recall:
 
 @dataclass(frozen=True)
 class Skim:
-    """The positions from `at` to `end` are passed over without being read."""
+    """An event that skips the positions from `at` to `end`: they stay in the stream, but are not read."""
 
     at: Position
     end: Position
@@ -68,7 +72,7 @@ class RoleStart(NamedTuple):
 
 
 class TurnEnd(NamedTuple):
-    """How a turn left the log. A rewind to this position restores it."""
+    """The state of the log at the end of a turn. A rewind to this position restores that state."""
 
     position: Position
     events: Position  # the number in the log
@@ -103,7 +107,7 @@ class Log:
 
     @property
     def nbytes(self) -> int:
-        """Roughly the size of a copy, whose lists share their items with this log."""
+        """The approximate bytes that a copy of this log takes. A copy shares its lists' items with the original."""
         return 4 * len(self.tokens) + 8 * (len(self.events) + len(self.roles) + len(self.turn_ends))
 
     @property
@@ -112,7 +116,7 @@ class Log:
         return self.switch_before(len(self.events)) if self.events else None
 
     def switch_before(self, applied: int) -> Switch:
-        """The switch that holds once so many events have been applied."""
+        """Return the switch that is in force once the log's first `applied` events have been applied."""
         return next(event for at in reversed(range(applied)) if isinstance(event := self.events[at], Switch))
 
     @property
@@ -126,7 +130,7 @@ class Log:
         return clipped(switch.question, position) if (switch := self.switch) else ()
 
     def skims(self, since: int | None = None) -> list[Span]:
-        """What the events from index `since` on pass over. Default: those since the last rebuild."""
+        """Return the spans skimmed by the events from index `since` on, or by default since the last rebuild."""
         events = self.events[self.last_rebuild() if since is None else since :]
         return [event.span for event in events if isinstance(event, Skim)]
 
@@ -139,7 +143,10 @@ class Log:
         return None
 
     def plain_end(self) -> int:
-        """The position up to which reading this log only appends the stream's tokens to the cache."""
+        """Return the position up to which reading this log only appends the stream's tokens to the cache.
+
+        That ends at the first recall, skim or change of policy, or where the policy starts to evict or sum attention.
+        """
         origin = self.last_rebuild() or 0
         policy = self.switch_before(origin + 1).policy
         for event in islice(self.events, origin + 1, None):
@@ -148,11 +155,11 @@ class Log:
         return policy.plain_entries
 
     def unread_at(self, end: int) -> int:
-        """How many of the last tokens the last turn left unread, if it ended at position `end`."""
+        """Return how many tokens the last turn left unread, or 0 if that turn did not end at position `end`."""
         return self.turn_ends[-1].unread if self.turn_ends and self.turn_ends[-1].position == end else 0
 
     def role_at(self, position: int) -> str | None:
-        """The role of the message that has this position. None for plain text that comes before any message."""
+        """Return the role of the message that contains this position, or None for plain text before any message."""
         index = bisect_right(self.roles, position, key=lambda role: role.at)
         return self.roles[index - 1].role if index else None
 
@@ -160,7 +167,7 @@ class Log:
         return self.roles[: bisect_left(self.roles, position, key=lambda role: role.at)]
 
     def size_at(self, position: int) -> LogSize:
-        """The size that the log had when its stream ended at `position`."""
+        """Return the size that the log had when its stream ended at `position`."""
         turn_ends = bisect_right(self.turn_ends, position, key=lambda end: end.position)
         last = self.turn_ends[turn_ends - 1] if turn_ends else TurnEnd(0, 0, 0)
         events = last.events
@@ -174,9 +181,11 @@ class Log:
         return Log(self.tokens[:tokens], self.events[:events], self.roles[:roles], self.turn_ends[:turn_ends])
 
     def cut(self, size: LogSize, is_final: bool) -> "Log":
-        """Copy the log's start. If that ends within a turn which skimmed its newest tokens, they are to be read.
+        """Return a copy of the log up to `size`, shortening a skim that would hide the copy's newest tokens.
 
-        Unless the cut `is_final`, more text will follow it, and so it is enough that the stream ends after the skim.
+        That can happen only if the cut falls inside a turn. With `is_final`, the skim is made to end at least twice the
+        policy's limit before the cut. Otherwise more text will follow, so the skim is shortened only if it reaches the
+        cut.
         """
         log = self.copy(size)
         last, policy = log.events[-1] if log.events else None, log.policy
@@ -191,6 +200,6 @@ class Log:
         del self.roles[size.roles :], self.turn_ends[size.turn_ends :]
 
     def last_rebuild(self, since: int = 0, until: int | None = None) -> int | None:
-        """The index of the last rebuild among events[since:until]."""
+        """Return the index of the last rebuild among events[since:until], or None if there is none."""
         indexes = reversed(range(since, len(self.events) if until is None else until))
         return next((index for index in indexes if self.events[index].kind == "rebuild"), None)

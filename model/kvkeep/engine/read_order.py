@@ -13,14 +13,17 @@ RECALLED = -1  # the position given for a recalled token, which is not part of t
 
 
 def as_spans(positions: Integers) -> list[Span]:
-    """Join rising positions into ranges. Recalled tokens are left out."""
+    """Join ascending positions into [start, end) spans. Recalled tokens are left out."""
     positions = positions[positions != RECALLED]
     starts, lasts = np.diff(positions, prepend=-2) != 1, np.diff(positions, append=-1) != 1
     return list(zip(positions[starts].tolist(), (positions[lasts] + 1).tolist(), strict=True))
 
 
 class ReadOrder:
-    """What a cache has read, as a list of runs. A run is a stretch of the stream, or the tokens of one recall."""
+    """The order in which a cache read its tokens, which maps between positions and read indices.
+
+    The order is a list of runs. A run is a stretch of the stream, or the tokens of one recall.
+    """
 
     def __init__(self) -> None:
         # For each run: its first read index, the position at which it begins, and its recall if it is one.
@@ -30,7 +33,7 @@ class ReadOrder:
 
     @classmethod
     def of(cls, log: Log, applied: int) -> "ReadOrder":
-        """The order of a cache that has applied this many of the log's events."""
+        """Return the read order of a cache that has applied the log's first `applied` events."""
         order = cls()
         for event in log.events[log.last_rebuild(until=applied) : applied]:
             if isinstance(event, Recall | Skim):
@@ -56,7 +59,7 @@ class ReadOrder:
             self._add_run(start + len(event.tokens), event.at, None)
 
     def read_index(self, position: int) -> int:
-        """Convert a position to a read index. A position that was skimmed gets that of the next token read."""
+        """Convert a position to a read index. A skimmed position gets the index of the next token that was read."""
         return self._index_in_run(bisect_right(self._positions, position) - 1, position)
 
     def read_ranges(self, span: Span) -> list[range]:
@@ -65,7 +68,7 @@ class ReadOrder:
         return [range(*(self._index_in_run(run, edge) for edge in span)) for run in runs if not self._is_recall[run]]
 
     def recalled_spans(self, read_indices: Integers) -> list[Span]:
-        """The parts of the stream that the recalled tokens among these may be copies of."""
+        """Return the source spans of every recall that has a token among these read indices."""
         recalls = (self._recalls[run] for run in np.unique(self._runs(read_indices)).tolist())
         return merged(span for recall in recalls if recall for span in recall.spans)
 
@@ -75,7 +78,7 @@ class ReadOrder:
         return np.where(np.frombuffer(self._is_recall, bool)[runs], RECALLED, read_indices + offsets)
 
     def spans(self, read_indices: Integers) -> list[Span]:
-        """The parts of the stream that these rising read indices cover."""
+        """Convert ascending read indices to spans of positions, leaving out recalled tokens."""
         return as_spans(self.positions(read_indices))
 
     def tokens(self, read_indices: Integers, log: Log) -> list[int]:

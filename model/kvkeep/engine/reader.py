@@ -32,7 +32,8 @@ class Reader:
     def __init__(self, backend: Backend, log: Log, start: Start | None = None, takes_cache: bool = False) -> None:
         """Begin at `start`, or else at the log's last rebuild.
 
-        With `takes_cache`, the reader goes on in the snapshot's own K/V, and so that snapshot must not be used again.
+        With `takes_cache`, the reader uses the snapshot's K/V in place instead of copying it, so that snapshot must not
+        be used again.
         """
         start = start or best_start(log, 0, ())
         loaded = start.snapshot.loaded if start.snapshot else None
@@ -91,7 +92,7 @@ class Reader:
 
     @property
     def backlog(self) -> int:
-        """The tokens left to read, not counting those of events that are still to come."""
+        """The number of tokens left to read, ignoring recalls and skims that have not been applied yet."""
         return len(self.log.tokens) - self.position + self.inserted
 
     @property
@@ -104,7 +105,7 @@ class Reader:
         return self.order.is_plain and cache.entries == cache.tokens_read == cache.table_row
 
     def snapshot(self) -> Snapshot:
-        """The reader's state, with its own K/V. The snapshot is valid only until the reader next moves."""
+        """Return a snapshot that shares the reader's K/V. It is valid only until the reader next moves."""
         assert self.at_rest
         own = {self.position: self._save_state()} if self.backend.state_bytes and self.hidden is not None else {}
         states = own | self._checkpoints if self.can_cut_back else own
@@ -112,7 +113,7 @@ class Reader:
         return Snapshot(self.log, self.position, self.applied, self.cache.entries, self.can_cut_back, loaded, states)
 
     def keep_checkpoints(self, rule: CheckpointRule, most: int) -> None:
-        """From now on, take and drop state checkpoints as the rule says."""
+        """From now on, take and drop state checkpoints as `rule` says, keeping at most `most` of them."""
         self._choose_checkpoints = partial(rule.choose, most=most)
         self._thin_checkpoints()
 
@@ -147,7 +148,10 @@ class Reader:
         return self.cache.room(self._state_room(wanted))
 
     def _state_room(self, wanted: int) -> int:
-        """How many of `wanted` tokens the fixed state can take in one chunk, which ends at the next checkpoint."""
+        """Return how many of `wanted` tokens the fixed state can take in one chunk.
+
+        A chunk also ends where the next state checkpoint is due.
+        """
         if not wanted or not self.backend.state_bytes:
             return wanted
         if not self._state:
@@ -186,7 +190,10 @@ class Reader:
         return cache.stage(self._recalled[:count] or self.log.tokens[self.position : self.position + count])
 
     def accept(self, chunk: Chunk, hidden: Floats) -> None:
-        """Move past the chunk that the model has just read. `hidden` has a row for each token that is kept."""
+        """Add the chunk that the model has just read to the cache, and advance.
+
+        `hidden` has a row for each token that is kept. Rejected drafts have none.
+        """
         self.cache.accept(chunk, len(hidden))
         if self._state:
             self._state.accept(chunk, len(hidden))
@@ -204,7 +211,10 @@ class Reader:
 
     @property
     def shares(self) -> Shares | None:
-        """The session's shares. With the next two methods, this makes the reader its cache's `SessionFacts`."""
+        """The session's shares, or None if it has none that fit this model's heads.
+
+        This property, `token_ids` and `roles` implement the `SessionFacts` protocol for the cache.
+        """
         # A log can be replayed by any model with the same tokens, whose heads may be others.
         shares = self._switch.shares
         return shares if len(shares or ()) == self.backend.shape.cache_heads else None
@@ -261,7 +271,7 @@ class Reader:
 
 
 def copy_of(snapshot: Snapshot) -> Snapshot:
-    """Copy a snapshot together with its K/V. Its fixed state never changes, and so is shared."""
+    """Copy a snapshot together with its K/V. Its saved fixed state is immutable, so the copy shares that."""
     assert snapshot.loaded
     start = Start(snapshot.position, snapshot.applied, snapshot.entries, snapshot)
     return Reader(snapshot.loaded.cache.backend, snapshot.log, start).snapshot()

@@ -1,4 +1,4 @@
-"""Estimates the shares of a model that has not been calibrated, so that `fade` needs no step by hand.
+"""Estimates the shares of a model that has not been calibrated, so that `fade` works without calibration.
 
 The model reads a short text twice. The heads that look back to the first copy are the ones that need many entries.
 docs/fade.md compares the result with even and with calibrated shares.
@@ -56,7 +56,10 @@ def with_shares(model: Model) -> Model:
 
 
 def estimate_shares(model: Model) -> Shares | None:
-    """None if the model cannot read the text, or if no head looks back to its first copy."""
+    """Estimate each KV head's share from the attention that it pays to the first copy of a repeated text.
+
+    Returns None if the model cannot read the text, or if no head attends to the first copy.
+    """
     length = min(COPY_TOKENS, model.shape.context // 2)
     try:
         first, second = (model.tokenizer.encode(TEXT, opening=opening)[:length] for opening in (True, False))

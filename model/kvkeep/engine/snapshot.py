@@ -1,4 +1,4 @@
-"""A cache part way through a log, and the choice of the best one to start reading from.
+"""Snapshots, which are caches that have read part of a log, and the choice of the best one to start a turn from.
 
 Every way to avoid reading text again is a `Snapshot`: a session's own cache, its checkpoint, a prefix that other
 requests may share, the cache in the store, and the one that the choices of an `n` > 1 request share.
@@ -20,7 +20,7 @@ from kvkeep.spans import common_start
 
 
 class Loaded(NamedTuple):
-    """The part of a snapshot that takes memory."""
+    """The part of a snapshot that exists only while the snapshot is in memory."""
 
     cache: Cache
     order: ReadOrder
@@ -29,7 +29,7 @@ class Loaded(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """The result of reading `log` up to `position`, with `applied` of its events."""
+    """A cache that has read `log` up to `position`, and has applied the log's first `applied` events."""
 
     log: Log
     position: int
@@ -47,21 +47,27 @@ class Snapshot:
         return bytes_of([self])
 
     def within(self, size: int) -> "Snapshot":
-        """Drop as many of its state checkpoints as it takes to fit in `size` bytes, or else all of them."""
+        """Return the snapshot without its least useful state checkpoints, so that it fits in `size` bytes.
+
+        The fixed state at the snapshot's own position always stays, so the result may still be larger.
+        """
         snapshot = self
         while len(snapshot.states) > 1 and snapshot.nbytes > size:
             snapshot = replace(snapshot, states=dict(islice(snapshot.states.items(), len(snapshot.states) - 1)))
         return snapshot
 
     def last_cut(self, same_tokens: int, limit: int) -> int:
-        """The last position to which it can be cut back, if `same_tokens` are unchanged. See `best_start`."""
+        """Return the last position, at most `limit`, to which this snapshot can be cut back for another log.
+
+        `same_tokens` is the length of the prefix that the two logs share.
+        """
         if not self.states:
             return min(same_tokens, limit - 1)  # one token is read again, to get the state that predicts the next
         return max((at for at in self.states if at <= min(same_tokens, limit)), default=0)
 
 
 def bytes_of(snapshots: Iterable[Snapshot]) -> int:
-    """The memory that snapshots take together. A state checkpoint that several of them share counts once."""
+    """Return the total bytes of these snapshots. A state checkpoint that several of them share counts once."""
     size, states = 0, dict[int, int]()
     for snapshot in snapshots:
         if cache := snapshot.loaded.cache if snapshot.loaded else None:
@@ -81,9 +87,9 @@ class Start(NamedTuple):
 
 
 def best_start(log: Log, limit: int, snapshots: Iterable[Snapshot | None]) -> Start:
-    """Find the snapshot from which the least of `log` is left to read. Of equal ones, the first is taken.
+    """Return the start from which the least of `log` is left to read. The first snapshot wins a tie.
 
-    The start is not past `limit`, and the state that predicts the token there is known or still to be computed.
+    The start is never past `limit`. It is at `limit` only if the hidden state that predicts the token there is known.
     """
     best = Start(0, (log.last_rebuild() or 0) + 1)
     for snapshot in snapshots:
@@ -126,6 +132,9 @@ def _act_alike(one: Event, other: Event, position: int) -> bool:
 
 
 def _has_same_size(snapshot: Snapshot, log: Log) -> bool:
-    """Whether both are under one policy, apart from the parameters that follow from their system messages."""
+    """Whether the snapshot's policy has the same name and size as the policy under which `log` begins.
+
+    Parameters that are derived from the system message may differ.
+    """
     first_switch = log.switch_before((log.last_rebuild() or 0) + 1)
     return snapshot.log.switch_before(snapshot.applied).policy.name_and_size == first_switch.policy.name_and_size

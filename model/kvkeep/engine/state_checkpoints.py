@@ -23,7 +23,10 @@ RECENT_MESSAGES, NOTE_DEPTH = 4, 12
 
 
 class StateCheckpoint(NamedTuple):
-    """All that a reader needs, beside the K/V, to go on from one position. It never changes, so copies share it."""
+    """The fixed state and the last hidden state at one position.
+
+    With the K/V, that is all a reader needs to resume there. It is immutable, so snapshots share it.
+    """
 
     state: Bytes  # from `FixedState.save`
     hidden: Floats
@@ -35,20 +38,26 @@ class Choice(NamedTuple):
 
 
 class CheckpointRule:
-    """Chooses the positions of one turn's state checkpoints. It works on numbers alone."""
+    """Chooses the positions of one turn's state checkpoints. It never touches a model or cache."""
 
     def __init__(self, log: Log, unsettled_from: int | None = None) -> None:
-        """`log` ends with the turn's prompt. The next request is likely to change it from `unsettled_from` on."""
+        """Find the likely edit positions in `log`, which ends with the turn's prompt.
+
+        `unsettled_from` is a position from which the next request is likely to change the log.
+        """
         self._prompt_end, self.plain_end = len(log.tokens), log.plain_end()
         self._likely_edits = [at for at in _likely_edits(log, unsettled_from) if NEAR < at <= self.plain_end + NEAR]
 
     def most_wanted(self, end: int) -> int:
-        """An upper bound on the number of checkpoints that it keeps at once, until the stream has `end` tokens."""
+        """Return an upper bound on the number of checkpoints kept at once, until the stream has `end` tokens."""
         fine = [at for at in self._fine_positions() if at <= self.plain_end]
         return min(len(set(self._likely_edits)), MOST_LIKELY_EDITS) + len(fine) + most_spaced(min(end, self.plain_end))
 
     def choose(self, position: int, existing: Collection[int], most: int) -> Choice:
-        """Choose for a reader that has come to `position`, and has memory for `most` checkpoints."""
+        """Return which `existing` checkpoints to keep, and where to take the next one.
+
+        The reader is at `position`, and has memory for `most` checkpoints.
+        """
 
         def can_be_had(at: int) -> bool:
             return at <= self.plain_end and (at > position or at in existing)
@@ -70,7 +79,10 @@ class CheckpointRule:
 
 
 def spaced_positions(end: int) -> list[int]:
-    """The multiples of SPACING that keep their checkpoints in a stream of `end` tokens. The next to go is last."""
+    """Return the multiples of SPACING that keep their checkpoints in a stream of `end` tokens.
+
+    Those that are nearest the end of their lifetime come last.
+    """
     ages: dict[int, float] = {}
     for step in _steps(end):
         odd_multiples = range(step, end + 1, 2 * step)[-LIFETIME:]
@@ -79,7 +91,7 @@ def spaced_positions(end: int) -> list[int]:
 
 
 def most_spaced(end: int) -> int:
-    """An upper bound on the number of `spaced_positions`, in a stream of up to `end` tokens."""
+    """Return an upper bound on the number of `spaced_positions`, in a stream of up to `end` tokens."""
     return sum(min(len(range(step, end + 1, 2 * step)), -(-LIFETIME // 2)) for step in _steps(end))
 
 
@@ -88,7 +100,7 @@ def _steps(end: int) -> Iterator[int]:
 
 
 def _likely_edits(log: Log, unsettled_from: int | None) -> list[int]:
-    """The positions from which the next requests are likely to differ from this log. The likeliest is first."""
+    """Return the positions from which the next requests are likely to differ from this log, likeliest first."""
     roles = log.roles
     newest = [role.at for role in reversed(roles[-RECENT_MESSAGES:])]
     opening_end = next((role.at for role in roles if role.role != "system"), 0)  # other chats begin the same way

@@ -18,7 +18,7 @@ STOP_SECONDS = 5
 
 
 class EngineThread:
-    """The thread ends at `stop`, or when this object is freed, or when Python exits."""
+    """Runs an `Engine` on a background thread, which ends at `stop`, when this object is freed, or at exit."""
 
     def __init__(self, model: Model, speculate: bool = False) -> None:
         self._loop, self._submitting = _Loop(Engine(model, speculate)), threading.Lock()
@@ -32,7 +32,7 @@ class EngineThread:
             self._loop.inbox.put(lambda: engine.add(turn))
 
     def call(self, action: Callable[[], T]) -> Future[T]:
-        """Run `action` between two steps."""
+        """Run `action` on the engine's thread between two steps, and return a future of its result."""
         future: Future[T] = Future()
 
         def run() -> None:
@@ -46,7 +46,7 @@ class EngineThread:
         return future
 
     def stalled_seconds(self) -> float:
-        """How long the present step has taken so far."""
+        """Return the seconds that the current step has taken so far: 0 if idle, and infinity if the thread has died."""
         if not self._loop.thread.is_alive():
             return float("inf")
         since = self._loop.busy_since
@@ -82,7 +82,7 @@ class _Loop:
         self.engine.run([])
 
     def _empty_inbox(self) -> bool:
-        """Do all that is in the inbox, and wait for more while no turn is running. Returns False when told to stop."""
+        """Run the inbox's actions, and wait for more while no turn is running. Returns False when told to stop."""
         while not self.engine.turns or not self.inbox.empty():
             self.busy_since = None
             action = self.inbox.get()

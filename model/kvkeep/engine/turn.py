@@ -1,4 +1,4 @@
-"""One turn in the engine: it reads a plan's log from some start, and then samples tokens."""
+"""One turn in the engine: it reads the unread part of a plan's log, and then samples tokens."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -30,12 +30,12 @@ Observer = Callable[[int, Floats], None]
 
 
 class Turn:
-    """Runs a plan on a log and a cache of its own, so that a turn which fails leaves nothing to undo.
+    """One request as the engine runs it. It works on its own log and cache, so a failure leaves nothing to undo.
 
-    Its owner sets the attributes of the first group before the turn is added to the engine. The callbacks run on the
-    engine's thread.
+    The caller configures it through the attributes from `start` to `on_leave`, before adding it to the engine. The
+    callbacks run on the engine's thread.
 
-    A turn pauses, and leaves the engine, once its reply has `granted_tokens`. Its owner then finds more memory, raises
+    A turn pauses, and leaves the engine, once its reply has `granted_tokens`. The caller then finds more memory, raises
     that number and adds the turn again. If its reader was dropped meanwhile, it replays its log from `start`.
     """
 
@@ -62,9 +62,9 @@ class Turn:
         self.tokens: list[Token] = []
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
-        self.state: CacheState | None = None  # at its last pause or its end. None if it leaves no trace.
+        self.state: CacheState | None = None  # at its last pause or its end. None if it failed or added nothing.
         self.reused = 0  # how many of the stream's tokens the cache had already read when the turn began
-        self.skims: list[tuple[int, int]] = []  # what it passes over from there on, in earlier turns too
+        self.skims: list[tuple[int, int]] = []  # the spans skimmed after its start, by earlier turns too
         self.restarts = self.drafted = self.drafts_kept = 0
         self.has_drafts = False  # in the chunk that it has staged
         self.created_at = self.began_at = self.ended_at = time.perf_counter()
@@ -81,19 +81,22 @@ class Turn:
         return self.reader
 
     def snapshot(self) -> Snapshot | None:
-        """The turn's own cache, if it can be used. While the turn runs, only the engine's thread may call this."""
+        """Return a snapshot of the turn's cache, or None if that is empty or not at rest.
+
+        While the turn runs, only the engine's thread may call this.
+        """
         reader = self.reader
         return reader.snapshot() if reader and reader.at_rest and reader.position else None
 
     def release(self) -> None:
-        """Let go of all K/V, once the turn has ended."""
+        """Drop the turn's references to K/V, so that the memory can be freed. Call it once the turn has ended."""
         self.reader = self.checkpoint = self.relative = None
         self.start = self.start._replace(snapshot=None)
 
     def peak_bytes(self, reply_tokens: int | None = None) -> int:
-        """The most that the turn allocates, checkpoint included, until its reply has so many tokens.
+        """Return the most bytes that the turn and its checkpoint take, until the reply has `reply_tokens` tokens.
 
-        The default is the tokens that it has been granted. State checkpoints are left out, since it can do without.
+        The default is `granted_tokens`. State checkpoints are not counted, since a turn can run without them.
         """
         backend, reader, context = self.model.backend, self.reader, self.model.shape.context
         end = len(self.plan.log.tokens) + (self.granted_tokens if reply_tokens is None else reply_tokens)
@@ -116,7 +119,7 @@ class Turn:
         return peak + max(self.checkpoint.nbytes if self.checkpoint else 0, peak * takes_checkpoint)
 
     def wanted_for_states(self) -> int:
-        """The most bytes that its state checkpoints would take, until its reply has the tokens that it was granted."""
+        """Return the most bytes that the turn's state checkpoints would take, until the reply has `granted_tokens`."""
         has_lost_text = not self.reader.can_cut_back if self.reader else self.start.entries != self.start.position
         if not self._rule or not self.plan.is_continued or has_lost_text:
             return 0
@@ -130,7 +133,7 @@ class Turn:
     # ---- The engine calls these. ----
 
     def begin(self) -> None:
-        """Start to read, or go on after a pause."""
+        """Set the turn up to read, as it enters the engine for the first time or resumes after a pause."""
         if not self.reader:
             other = best_start(self.log, self.plan.latest_start, [self.relative.snapshot() if self.relative else None])
             if other.position > self.start.position:
@@ -151,10 +154,10 @@ class Turn:
         self._pauses = sorted(at for at in reached if at >= reader.position)
 
     def demand(self) -> Demand:
-        """Say how much the turn could read in the next step. A room of 0 means that it has read everything."""
+        """Return how much the turn could read in the next step. A `room` of 0 means that it has read everything."""
         reader, pauses = self._reader, self._pauses
         room, read_end = 0, len(self.log.tokens) - self.plan.unread
-        # A copy is taken only where the reader goes on afterwards, since otherwise the cache itself is as good.
+        # A copy is taken only where the reader continues afterwards, since otherwise the cache itself is as good.
         while pauses and pauses[0] < read_end and not (room := reader.prepare(pauses[0], before_events=True)):
             self._copy_at(pauses.pop(0))
         room = room or reader.prepare(self._stop_at)
@@ -206,7 +209,10 @@ class Turn:
         self._add([self._writer.write(logits)], self._reader.cache.entries)
 
     def check_drafts(self, chunk: Chunk, hidden: Floats, logits: Floats) -> None:
-        """Sample after each of the chunk's tokens, for as long as that gives the next. The cache takes only those."""
+        """Verify a chunk's drafts: sample at each of its tokens, until a sample differs from the next draft.
+
+        The cache keeps only the tokens before the first wrong draft.
+        """
         written, entries = list[Token](), self._reader.cache.entries + 1
         for row, draft in zip(logits, [*chunk.tokens[1:], None], strict=True):
             written.append(self._writer.write(row))
@@ -219,7 +225,10 @@ class Turn:
         self._add(written, entries)
 
     def _add(self, written: list[Token], first_entries: int) -> None:
-        """Add tokens to the stream. The cache had `first_entries` when the first was sampled, unless it was full."""
+        """Append sampled tokens to the log and report them. Finish the turn if the last one ends the reply.
+
+        `first_entries` is the cache's entry count when the first was sampled, unless the cache was full.
+        """
         reader, now, self.state = self._reader, time.perf_counter(), None
         for index, token in enumerate(written):
             entries = min(reader.cache.entries, first_entries + index)
@@ -253,9 +262,10 @@ class Turn:
         self._end(outcome)
 
     def abort(self) -> None:
-        """End a cancelled turn, keeping the tokens read so far. If it has read and generated none, it leaves no trace.
+        """End a cancelled turn, keeping the tokens read so far.
 
-        Tokens can be kept only while `reader.at_rest`. Until then this does nothing, and the next step calls it again.
+        If it has read no new token and generated none, the session stays unchanged. Tokens can be kept only while
+        `reader.at_rest`. Until then this does nothing, and the next step calls it again.
         """
         reader, log = self._reader, self.log
         if not self.tokens and reader.position <= max(self.plan.prompt_start, self.reused):
