@@ -19,7 +19,7 @@ from kvkeep.session.toolkit import FEWER_MESSAGES, Toolkit
 
 @dataclass(frozen=True)
 class Splicer:
-    """Makes the `Splice` of one request on one state."""
+    """Builds the `Splice` for one request: how much of the session's stream is kept, and which tokens follow."""
 
     toolkit: Toolkit
     state: State
@@ -28,9 +28,9 @@ class Splicer:
 
     @cached_property
     def has_outdated_tools(self) -> bool:
-        """Whether the stream shows its tools in kvkeep's own format, although the model's own is known.
+        """Whether the stream describes its tools in kvkeep's generic format, although the model's format is known.
 
-        A session that an earlier release stored may do so. Its next messages have it rendered anew.
+        A session stored by an earlier release may do so. It is rendered again when its next messages arrive.
         """
         state, toolkit = self.state, self.toolkit
         if not (state.setup.tools and state.first and state.transcript and toolkit.renderer.tool_style.has_tools):
@@ -42,7 +42,7 @@ class Splicer:
         )
 
     def from_message(self, history: History, known: int, start: int, is_started: bool, may_copy: bool) -> Splice:
-        """Keep the first `known` messages, which end at position `start`, and render the others.
+        """Return a splice that keeps the first `known` messages, which end at position `start`, and renders the rest.
 
         With `may_copy`, long runs of messages that the session has elsewhere are copied, and not tokenised again.
         """
@@ -72,7 +72,10 @@ class Splicer:
         return self.toolkit.template.used_kwargs(self.request.template_kwargs, system)
 
     def addition(self) -> Splice:
-        """Splice a plain prompt, or new messages. Those are a history whose shared part is the whole transcript."""
+        """Return the splice that appends a plain prompt or new messages to the session.
+
+        New messages are treated as a history that begins with the session's whole transcript.
+        """
         state, request, transcript = self.state, self.request, self.state.transcript
         given = request.input.messages if isinstance(request.input, NewMessages) else []
         is_started = ends_in_started_reply(given, request.continue_final_message)

@@ -1,4 +1,4 @@
-"""The typed events in which a turn's reply comes up from the engine. A whole reply is their fold.
+"""The typed events that make up a turn's reply as it is generated. `Whole` collects them into a complete reply.
 
 A reply is one `Started`, then for each token its parts and a `Generated`, and at last a `Done`. The parts are `Text`,
 `Reasoning`, `CallStarted` and `Arguments`.
@@ -19,7 +19,7 @@ __all__ = ["Arguments", "CallStarted", "Done", "Event", "Generated", "Reasoning"
 
 @dataclass(frozen=True)
 class Started:
-    """The turn has read its prompt."""
+    """The first event of a reply, sent once the turn has read its prompt."""
 
     prompt: PromptCounts
     # Only if the prompt was scored: for each of its tokens after the first, its logprob and the likeliest tokens.
@@ -40,7 +40,7 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True)
 class Generated:
-    """One more token. It follows the parts that it has completed."""
+    """The event for one generated token. It comes after the parts of the reply that the token completed."""
 
     token: Token
     # The tokens whose text has now been sent, so that logprobs describe that text and no other. Those of a stop
@@ -55,7 +55,7 @@ class Generated:
 
 @dataclass(frozen=True)
 class Done:
-    """The turn has ended, and has been stored if its session is."""
+    """The last event of a reply, sent once the turn has ended and any write to the store is done."""
 
     finish_reason: Literal["stop", "length"]
     has_calls: bool
@@ -73,7 +73,7 @@ Event = Started | Part | Generated | Done
 
 @dataclass(frozen=True)
 class Whole:
-    """A whole reply."""
+    """A complete reply, collected from its events."""
 
     started: Started
     generated: list[Generated]
@@ -87,7 +87,7 @@ class Whole:
         return cls(started, [each for each in events if isinstance(each, Generated)], message_of(events), done)
 
     def reply(self, logprobs: bool) -> Reply:
-        """The reply as /generate and the library give it."""
+        """Convert to the `Reply` that /generate and the library return."""
         done, tokens = self.done, [each.token for each in self.generated]
         usage = TurnUsage(
             prompt_tokens=done.new_prompt_tokens,

@@ -1,4 +1,4 @@
-"""A session in memory: its state, and the K/V and the index that can be made again from that."""
+"""A session in memory: its state, and the K/V and recall index that are derived from that state."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,7 +30,7 @@ class LiveSession:
 
     @property
     def nbytes(self) -> int:
-        """The memory of its snapshots and its index."""
+        """The bytes of the session's snapshots and its recall index."""
         return bytes_of(filter(None, self.snapshots)) + self.index.nbytes
 
     @property
@@ -40,7 +40,7 @@ class LiveSession:
         return bytes_of(snapshots) - bytes_of(each.within(0) for each in snapshots)
 
     def unload(self) -> None:
-        """Free all that can be made again from the log. A turn that is running must be out of the engine."""
+        """Free the caches and the index, which the log can rebuild. A running turn must not be in the engine now."""
         self.cache, self.checkpoint, self.index = None, None, Index()
         if self.running:
             self.running.reader = self.running.checkpoint = None
@@ -53,17 +53,20 @@ class LiveSession:
         return copy
 
     def lend_to(self, turn: Turn, others: Iterable[Snapshot | None] = ()) -> None:
-        """Choose the turn's start, among the session's own snapshots and these others. It may be chosen again."""
+        """Start the turn from the best of the session's snapshots and `others`, and lend it the checkpoint.
+
+        Calling this again chooses the start afresh.
+        """
         turn.start = best_start(turn.log, turn.plan.latest_start, [*self.snapshots, *others])
         turn.takes_cache = self.cache is not None and turn.start.snapshot is self.cache
         turn.checkpoint, self.checkpoint, self.running = self.snapshots[1], None, turn
 
     def hand_over(self) -> None:
-        """Give up the cache, as the turn enters the engine."""
+        """Drop the session's reference to its cache, as the turn enters the engine and may change that cache."""
         self.cache = None
 
     def take_back(self, turn: Turn, state: State | None) -> None:
-        """End a turn, with the state that it leads to. With None, the session stays as it was."""
+        """Take back an ended turn's cache and checkpoint, and adopt `state`. With None, the state is unchanged."""
         self.state, self.running = state or self.state, None
         self.cache, self.checkpoint = self._if_of_use(turn.snapshot() or self.cache), self._if_of_use(turn.checkpoint)
         turn.release()

@@ -17,7 +17,10 @@ from kvkeep.spans import Span, clipped, common, without
 
 
 def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, ...]:
-    """The pins after a turn. A message's pin reaches to the next message, so it has the tokens that close it."""
+    """Return the pinned spans after a turn.
+
+    A message's pin extends to the start of the next message, so that it covers the tokens that close the message.
+    """
     kept, places = splice.kept_tokens, [*splice.places, splice.rendered.reply] if splice.rendered else []
     first_new = next((place.start for place in places if place.start >= kept), kept)
     pins = {start: end for start, end in state.log.pins_before(min(first_new, state.position)) if start < kept}
@@ -34,9 +37,10 @@ def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, .
 
 
 def plan_pin(shape: Shape, state: State, start: int, end: int | None, skim: int | None) -> Plan:
-    """Pin the message that has the position `start`, or else the text from there to `end`.
+    """Plan a turn that pins the span from `start` to `end`, or without `end` the message that contains `start`.
 
-    If the cache has lost some of that text, the turn is a rebuild, which reads only so much as `skim` says.
+    If the cache has lost some of that text, the turn is a rebuild. It then reads only the pinned text and the last
+    `skim` tokens, or everything if `skim` is 0.
     """
     span, switch = _span_to_pin(state, start, end), _present_switch(state)
     assert switch
@@ -54,7 +58,7 @@ def plan_pin(shape: Shape, state: State, start: int, end: int | None, skim: int 
 
 
 def plan_unpin(shape: Shape, state: State, start: int) -> Plan:
-    """Let go of the pin that begins at this position."""
+    """Plan a turn that removes the pin that begins at position `start`."""
     switch = _present_switch(state)
     if not switch or start not in dict(switch.all_pins):
         starts = ", ".join(str(each) for each, _ in (switch.all_pins[:20] if switch else ())) or "nowhere"

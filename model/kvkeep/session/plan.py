@@ -1,4 +1,4 @@
-"""A planned turn, as a value. Planning changes nothing, so a plan that fails or is not wanted is simply dropped."""
+"""A planned turn, as a value. Planning has no side effects, so a failed or unwanted plan is simply dropped."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from kvkeep.text.tokenizer import Tokenizer
 
 
 class PromptCounts(NamedTuple):
-    """The tokens of a request's prompt or whole history, by what the turn did with them."""
+    """Token counts for a request's prompt or whole history: in total, found in the cache, and skimmed."""
 
     total: int
     cached: int
@@ -32,15 +32,18 @@ class Plan:
     change: Change | None  # None: the session stays as it is
 
     def state_after(self, turn: Turn) -> State | None:
-        """The session after the turn. None if that failed, or was stopped before it had added anything."""
+        """Return the session's state after the turn, or None if the turn failed or changes nothing."""
         return replace(self.state, log=turn.log, cache=turn.state) if turn.state and self.change else None
 
     def sent_spans(self, start: int, end: int) -> list[Span]:
-        """The positions of the request's own tokens, if its prompt runs from `start` to `end`."""
+        """Return the spans of the tokens that the request sent, given that its prompt runs from `start` to `end`."""
         return [(start, end)]
 
     def prompt_counts(self, turn: Turn) -> PromptCounts:
-        """Count the prompt of a turn that has begun. If it was stopped early, only the part that it got to counts."""
+        """Count a started turn's prompt tokens.
+
+        If the turn was stopped early, only the tokens that it reached count.
+        """
         end = len(turn.plan.log.tokens) if turn.state or not turn.outcome else turn.plan.prompt_start
         sent = self.sent_spans(turn.plan.prompt_start, min(end, len(turn.log.tokens)))
         return PromptCounts(total(sent), total(common(sent, [(0, turn.reused)])), total(common(sent, turn.skims)))
@@ -52,7 +55,7 @@ def plan_reading(state: State) -> Plan:
 
 
 def plan_rewind(tokenizer: Tokenizer, state: State, position: int | None, messages: int | None) -> Plan:
-    """Go back to a position, or to the end of so many messages."""
+    """Plan a turn that cuts the session back to `position` tokens, or to its first `messages` messages."""
     if (position is None) == (messages is None):
         raise InputError("give either position or messages: the number of tokens or of messages to keep", "position")
     param, count, held = "position", position or 0, state.position

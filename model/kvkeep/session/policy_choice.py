@@ -1,4 +1,4 @@
-"""Decides which policy a turn runs under: the session's own, or one that is resolved for it."""
+"""Decides which policy a turn runs under: the session's current policy, or a newly resolved one."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from kvkeep.session.toolkit import Toolkit
 
 
 class PolicyChoice(NamedTuple):
-    """A resolved policy, and what a session must remember of how it came about."""
+    """A resolved policy, with the shares and the spec that it was resolved from."""
 
     policy: Policy
     shares: Shares | None  # see `Switch.shares`
@@ -24,14 +24,17 @@ class PolicyChoice(NamedTuple):
 
 
 def spec_text(toolkit: Toolkit, specs: Sequence[Spec]) -> str:
-    """The parameters that a request gives, in one form however it wrote them. Empty if it names no policy."""
+    """Return a request's policy specs as canonical JSON, one a line. The text is empty if it names no policy."""
     given = (toolkit.policies.parse(spec) for spec in specs)
     fields = ({"name": each.name} | each.model_dump(mode="json", exclude_unset=True) for each in given)
     return "\n".join(sorted({json.dumps(each, sort_keys=True) for each in fields}))
 
 
 def keeps_policy(toolkit: Toolkit, state: State, request: Generate) -> bool:
-    """Whether a history asks for the policy that its chat has. Without a spec, that is one which was the default."""
+    """Whether the request asks for the policy that the chat already has.
+
+    A request without a spec asks for the default, so it matches a chat that was itself given the default.
+    """
     try:
         if not state.cache or spec_text(toolkit, request.policies) == state.spec:
             return bool(state.cache)
@@ -41,10 +44,10 @@ def keeps_policy(toolkit: Toolkit, state: State, request: Generate) -> bool:
 
 
 def choose_policy(toolkit: Toolkit, state: State, request: Generate, new_opening: Opening | None) -> PolicyChoice:
-    """Choose a turn's policy. `new_opening` is given if the turn starts the stream, or starts it anew.
+    """Choose a turn's policy. `new_opening` is given if the turn starts the stream, or replaces it from its start.
 
-    A session keeps its policy if the request names none or the same again, and so `auto` keeps its allowance. It also
-    keeps the shares that it first had, or its lack of them, until it is rebuilt.
+    A session keeps its policy if the request names none or repeats the spec, so `auto` keeps its allowance. The session
+    also keeps its first shares, even if it had none, until it is rebuilt.
     """
     model, own, specs = toolkit.model, state.cache.policy if state.cache else None, request.policies
     spec: str | None = spec_text(toolkit, specs)

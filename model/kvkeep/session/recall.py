@@ -23,7 +23,7 @@ from kvkeep.spans import Span, common, merged, total, without
 
 @dataclass(frozen=True)
 class RecallPlan:
-    """A search that a turn needs before it can run."""
+    """The inputs of the recall search that must be done before a turn runs."""
 
     log: Log  # with the prompt
     transcript: Transcript
@@ -54,7 +54,7 @@ def plan_recall(
     cache: CacheState | None,
     skims: Sequence[Span],
 ) -> RecallPlan | None:
-    """Plan the search of a turn whose log and messages are in `state`. None if it has nothing to gain from one."""
+    """Plan the recall search for a turn whose log and messages are in `state`. Returns None if recall cannot help."""
     log, end, switch = state.log, splice.end, state.log.switch_before(len(state.log.events))
     policy = switch.policy
     may_recall = request.may_recall and policy.recall_tokens and splice.prompt
@@ -86,11 +86,11 @@ def plan_recall(
 
 
 def held_after(log: Log, cache: CacheState | None, skims: Sequence[Span], recalled: int = 0) -> list[Span]:
-    """Predict the positions that the cache holds once it has read the log and so many recalled tokens.
+    """Predict the positions that the cache will hold once it has read the log and `recalled` recalled tokens.
 
-    `cache` describes it before the log's last turn, and `skims` are that turn's. The policy must be one that evicts.
-    The result is exact for a positional policy. For a scored one it is an estimate: what every head holds now, or only
-    the newest text if the prompt evicts.
+    `cache` describes the cache before the log's last turn, and `skims` are that turn's. The policy must be one that
+    evicts. The result is exact for a positional policy. For a scored policy it is an estimate: what every head holds
+    now, or only the newest text if reading the prompt causes evictions.
     """
     switch, end, skimmed = log.switch_before(len(log.events)), len(log.tokens), list(skims)
     policy, pins = switch.policy, switch.all_pins

@@ -1,4 +1,4 @@
-"""What a session gives back. The library returns these objects, and the HTTP routes send them as JSON."""
+"""The results of operations on a session. The library returns these objects, and the routes send them as JSON."""
 
 from typing import Any, Literal, Self
 
@@ -10,12 +10,12 @@ from kvkeep.engine.cache_state import CacheState
 
 
 def unless_absent(description: str) -> Any:
-    """A field that is left out of the JSON when it is None."""
+    """Return an optional pydantic field that is left out of the JSON when it is None."""
     return Field(None, exclude_if=lambda value: value is None, description=description)
 
 
 class CacheReply(BaseModel):
-    """The session after a turn."""
+    """The policy and the statistics of a session's cache after a turn."""
 
     policy: dict[str, Any]
     position: int = Field(description="The tokens in the session's stream.")
@@ -109,7 +109,7 @@ class ScoreReply(BaseModel):
 
 
 class TranscriptMessage(BaseModel):
-    """A message of a session, and what has become of it."""
+    """A message of a session, with its place in the stream and whether the cache still holds it."""
 
     role: str
     content: str

@@ -33,12 +33,12 @@ def plan_score(toolkit: Toolkit, state: State, request: Generate) -> Plan:
     policy = policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy
     switch = Switch(0, policy, "switch", shares, log.pins_before(start), log.question_before(start))
     turn = plan_turn(toolkit.model.shape, log, state.cache, switch, tokens)
-    # The session goes on from the checkpoint afterwards.
+    # The session resumes from the checkpoint afterwards.
     return Plan(replace(turn, observe_from=start or 1, checkpoint_at=start - log.unread_at(start) or None), state, None)
 
 
 def score_reply(turn: Turn) -> ScoreReply:
-    """The result of a turn that `plan_score` planned."""
+    """Return the loss, perplexity and logprobs of a finished turn that `plan_score` planned."""
     assert turn.scorer and turn.state
     logprobs, restarts = turn.scorer.logprobs, turn.restarts if turn.model.shape.learned_positions else None
     loss, cache = -sum(logprobs) / len(logprobs), CacheReply.of(turn.state, restarts=restarts)

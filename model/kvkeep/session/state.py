@@ -1,4 +1,4 @@
-"""A session between two turns: all that must be saved to have it again."""
+"""A session between two turns: everything that must be saved in order to restore it."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from kvkeep.spans import Span, merged
 
 @dataclass(frozen=True)
 class State:
-    """A session's state. Nothing in it ever changes, so any thread may read it, even during the next turn."""
+    """A session's state. It is immutable, so any thread may read it, even during the next turn."""
 
     log: Log = field(default_factory=Log)
     transcript: Transcript = field(default_factory=Transcript)
@@ -38,7 +38,10 @@ class State:
 
     @property
     def read_position(self) -> int:
-        """How far the cache has read. The last sampled token, for one, is read only by the next turn."""
+        """The position up to which the cache has read.
+
+        It can be short of `position`: the last sampled token, for example, is read only by the next turn.
+        """
         return self.cache.kept[-1][1] if self.cache and self.cache.kept else 0
 
     @property
@@ -47,17 +50,17 @@ class State:
         return bool(self.cache and (self.cache.evicted or self.cache.kept[1:]))
 
     def held(self) -> list[Span]:
-        """The spans that every head holds, and the tokens still to be read."""
+        """Return the spans that every head holds, extended by the tokens that are still to be read."""
         kept = self.cache.kept if self.cache else []
         return [*kept[:-1], (kept[-1][0], self.position)] if kept else [(0, self.position)]
 
     def pinned(self) -> list[Span]:
-        """What the policy and the requests have pinned."""
+        """Return the spans that the policy and the requests have pinned."""
         cache = self.cache
         return merged([*cache.policy.pinned, *cache.pins]) if cache else []
 
     def kept_messages(self) -> list[int]:
-        """The indexes of the messages that are wholly in the cache, in a history that lacks the trimmed ones."""
+        """Return the indexes of the messages that are wholly in the cache, not counting trimmed messages."""
         trimmed = self.trimmed
         kept = (index for span in self.held() for index in self.transcript.within(span) if index not in trimmed)
         return [index - len(trimmed) if index >= trimmed.stop else index for index in kept]

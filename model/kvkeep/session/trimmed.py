@@ -1,4 +1,4 @@
-"""Recognises a history whose client has dropped its oldest messages, and checks that the cache has too."""
+"""Recognises a history whose client has dropped its oldest messages, and checks whether the cache still holds them."""
 
 from bisect import bisect_left
 
@@ -19,9 +19,10 @@ MOST_PLACES = 8  # tried for a history's first message, if the chat has that mes
 
 
 def put_back_trimmed(state: State, history: History) -> History:
-    """Return the history with any messages that its client has dropped from this chat's start.
+    """Return the history with the messages restored that its client has dropped from this chat's start.
 
-    The caller has made sure that the history is this chat's. Without a name it must have the same system messages.
+    The caller has made sure that the history belongs to this chat. Unless the history names its chat, nothing is
+    restored if their system messages differ.
     """
     transcript, opening = state.transcript, opening_length(history.messages)
     theirs, own, start = transcript.fingerprints, history.fingerprints, opening_length(transcript.messages)
@@ -40,7 +41,7 @@ def put_back_trimmed(state: State, history: History) -> History:
 
 
 def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
-    """Find the longest start of `wanted`, and return its place and length. Of equal ones the earliest counts."""
+    """Return the index and length of the longest prefix of `wanted` in `within`. The earliest wins a tie."""
     places = np.flatnonzero(within == wanted[0]).tolist()
     if len(places) > MOST_PLACES:
         # If the history continues the chat, its match begins about `len(wanted)` messages from the end.
@@ -50,7 +51,7 @@ def _longest_run(within: Integers, wanted: Integers) -> tuple[int, int]:
 
 
 def has_let_go(shape: Shape, state: State, history: History, start: Start | None, is_edit: bool) -> bool:
-    """Whether no head and no fixed state holds any of the history's trimmed text, if the turn goes on from `start`."""
+    """Whether the history's trimmed text is gone from every head and the fixed state, for a turn from `start`."""
     places, log, cache = state.transcript.places, state.log, state.cache
     assert cache
     loaded = start.snapshot.loaded if start and start.snapshot and not start.is_cut else None
@@ -75,6 +76,9 @@ def has_let_go(shape: Shape, state: State, history: History, start: Start | None
 
 
 def _in_fixed_state(shape: Shape, tokens_read: int) -> Integers:
-    """The read indices of the tokens that the fixed state holds. A convolution's few are never trimmed ones."""
+    """Return the read indices of the tokens that the fixed state holds.
+
+    Convolutions are ignored: they hold only the last few tokens, which are never trimmed.
+    """
     reach = tokens_read if shape.has_delta_layers else shape.sliding.longest_distance if shape.sliding else 0
     return np.arange(max(0, tokens_read - reach), tokens_read)

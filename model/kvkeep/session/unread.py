@@ -1,4 +1,4 @@
-"""Makes sessions without running the model: out of messages alone, or as a copy that lacks some."""
+"""Builds session states without running the model: from messages alone, or as a copy without the trimmed messages."""
 
 import json
 from array import array
@@ -18,7 +18,7 @@ from kvkeep.spans import common
 
 
 def unread_state(toolkit: Toolkit, messages: Sequence[Message], setup: Setup) -> State:
-    """A session under the default policy that has these messages, and whose next turn reads them."""
+    """Return a state that has these messages under the default policy, and an empty cache. Its next turn reads them."""
     is_reply, kwargs = messages[-1].role == "assistant", json.loads(setup.template_kwargs or "{}")
     rendered = toolkit.renderer.render(messages, is_started=is_reply, template_kwargs=kwargs, tools_json=setup.tools)
     places = [*rendered.places, rendered.reply][: len(messages)]
@@ -32,7 +32,10 @@ def unread_state(toolkit: Toolkit, messages: Sequence[Message], setup: Setup) ->
 
 
 def without_trimmed(toolkit: Toolkit, state: State) -> State:
-    """A copy in which the messages that the client has trimmed are spaces, so that all positions stay the same."""
+    """Return a copy of the state without the messages that the client has trimmed.
+
+    Their tokens are overwritten with spaces, so that all positions stay the same.
+    """
     log, transcript, trimmed = state.log.copy(), state.transcript, state.trimmed
     start, end = transcript.places[trimmed.start].start, transcript.places[trimmed.stop].start
     space = array("I", toolkit.model.tokenizer.encode(" ")[-1:] or [0])

@@ -1,4 +1,4 @@
-"""Checks that a session from a file is one that the engine can replay. Each raises ValueError with the reason."""
+"""Checks that a session from a file can be replayed by the engine. A failed check raises ValueError with the reason."""
 
 import json
 from collections.abc import Iterable
@@ -73,7 +73,7 @@ def _check_events(log: Log, shape: Shape) -> None:
 
 
 def _check_order(events: list[Event], length: int) -> None:
-    """Check that a reader can come to each event in turn, and has a token to read after each skim."""
+    """Check that the events are in an order that a reader can follow, and that a token follows each skim."""
     reached = asked_at = 0  # they differ after a rebuild, until the reader is back where that was asked for
     for event in events:
         earliest = reached if isinstance(event, Skim) else max(reached, asked_at)

@@ -16,7 +16,7 @@ FORMAT = 2
 
 
 def encode_file(toolkit: Toolkit, state: State) -> bytes:
-    """Write a line with the format, a line with the summary, one record, and the CRC-32 of all that."""
+    """Return a session file's bytes: a line with the format, a line with the summary, one record, and a CRC-32."""
     summary = encode_summary(toolkit, state).encode()
     data = b"\n".join([b"kvkeep session %d" % FORMAT, summary, encode_record(state, Change())])
     return sealed(data)

@@ -71,12 +71,15 @@ def encode_summary(toolkit: Toolkit, state: State) -> str:
 
 
 def read_summary(summary_json: str | bytes) -> Summary:
-    """Parse a summary whose policy may be unknown here. That policy is of use only for its `spec`."""
+    """Parse a summary without loading its policy, which may be unknown here. Only the policy's `spec()` works."""
     return Summary.model_validate_json(summary_json, context=lambda spec: SimpleNamespace(spec=lambda: spec))
 
 
 def encode_record(state: State, change: Change) -> bytes:
-    """Encode what `state` has beyond `change`, as a line of JSON followed by the tokens as little-endian uint32."""
+    """Encode a turn's record: the part of `state` after the unchanged start that `change` marks.
+
+    A record is a line of JSON, followed by the tokens as little-endian uint32.
+    """
     log, start, transcript = state.log, change.size, state.transcript
     header = Header.model_construct(
         id=uuid.uuid4().hex,
@@ -91,7 +94,7 @@ def encode_record(state: State, change: Change) -> bytes:
 
 
 def decode_state(toolkit: Toolkit, summary_json: str | bytes, records: Iterable[bytes]) -> State:
-    """Put a session together again. Raises ValueError if the summary or a record is malformed."""
+    """Rebuild a session's state from its summary and records. Raises ValueError if any of them is malformed."""
     owner = read_summary(summary_json)
     if owner.reads != toolkit.reads:
         problem = f"this session belongs to the model {owner.model!r:.200}, whose tokens or context differ"

@@ -34,7 +34,10 @@ def upgraded_header(line: bytes) -> Any:
 
 
 def upgraded_state(state: State, context: int) -> State:
-    """Fill in what those formats did not record, and drop the empty system message that only carried the setup."""
+    """Convert a state saved in an earlier format to the present one.
+
+    This fills in the spec, and drops the empty system message that served only to carry the setup.
+    """
     transcript, trimmed = state.transcript, state.trimmed
     if any(state.setup) and transcript.messages[:1] == [Message("system", "")]:
         transcript = Transcript().extended(transcript.messages[1:], transcript.places[1:])
