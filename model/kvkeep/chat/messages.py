@@ -19,7 +19,7 @@ class Call(NamedTuple):
     id: str = ""  # only the client needs it
 
     def parsed_arguments(self) -> Any:
-        """The arguments as a value, or their text if that is not JSON."""
+        """Return the arguments parsed from JSON, or their raw text if that is not valid JSON."""
         try:
             return json.loads(self.arguments)
         except (ValueError, RecursionError):
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What the chat template gets beside a chat's messages. Both are JSON, or empty."""
+    """The tools and variables that the chat template gets with a chat's messages. Each field is JSON, or empty."""
 
     tools: str = ""
     template_kwargs: str = ""
@@ -46,12 +46,15 @@ class Message(NamedTuple):
 
 
 def opening_length(messages: Sequence[Message]) -> int:
-    """The number of system messages at the start."""
+    """Return the number of system messages at the start of the chat."""
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
 def opening_of(first: int, messages: Sequence[Message], setup: Setup) -> Opening:
-    """Describe a stream that begins with these messages, and has `first` tokens before the first that is spoken."""
+    """Return the `Opening` of a chat: its length, and whether the request or the template supplied its system text.
+
+    `first` is the number of tokens before the first message that is not a system message.
+    """
     if setup.tools or (messages and messages[0].role == "system"):
         return Opening(first, "request")
     return Opening(first, "template" if first > DEFAULT_FIRST else "nobody")

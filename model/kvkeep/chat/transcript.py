@@ -55,7 +55,10 @@ class Transcript:
         return Transcript([*self.messages, *messages], [*self.places, *places], hashes)
 
     def up_to(self, tokens: Sequence[int], tokenizer: Tokenizer) -> "Transcript":
-        """The messages that a stream of just these tokens has. If it ends inside one, that one is cut short."""
+        """Return the transcript of a stream that was cut back to `tokens`.
+
+        A message that spans the cut is shortened.
+        """
         whole = bisect_right(self.places, len(tokens), key=lambda place: place.end)
         if whole == len(self) or (place := self.places[whole]).content_start >= len(tokens):
             return self.first(whole)
@@ -64,22 +67,28 @@ class Transcript:
         return self.first(whole).extended([message], [place._replace(end=len(tokens), is_clean=True)])
 
     def as_history(self, trimmed: range = range(0)) -> History:
-        """The messages as a client has them that has dropped the `trimmed` ones."""
+        """Return the messages as the history that a client would send after dropping the `trimmed` ones."""
         return History(self.messages, self.fingerprints, trimmed).as_sent()
 
     def within(self, span: Span) -> range:
-        """The indexes of the messages that lie wholly in the span."""
+        """Return the indexes of the messages that lie wholly in the span."""
         first = bisect_left(self.places, span[0], key=lambda place: place.start)
         return range(first, bisect_right(self.places, span[1], key=lambda place: place.end))
 
     def through_last_reply(self, count: int, fewest: int = 0) -> int:
-        """Count the messages, among the first `count`, up to the last reply at which the stream can be cut."""
+        """Reduce `count` until the first `count` messages end in a reply at which the stream can be cut, and return it.
+
+        The count is not reduced below `fewest`.
+        """
         while count > fewest and not (self.messages[count - 1].role == "assistant" and self.places[count - 1].is_clean):
             count -= 1
         return count
 
 
 def state_of(place: Place, held: Sequence[Span]) -> MessageState:
-    """Say how much of a message is within `held`, the spans that the cache holds or has yet to read."""
+    """Return whether a message is kept, partly kept or evicted.
+
+    `held` are the spans that the cache holds or has yet to read.
+    """
     inside = sum(max(0, min(end, place.end) - max(start, place.start)) for start, end in held)
     return "kept" if inside == place.end - place.start else "partly" if inside else "evicted"

@@ -1,4 +1,4 @@
-"""The text that a model writes around its calls' names and arguments."""
+"""The format of tool calls: the text that a model writes around each call's name and arguments."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,10 @@ JSON_PUNCTUATION = "{}[]:,"
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A reply's calls are: opening, NAME, middle, ARGUMENTS, any number of (between, NAME, middle, ARGUMENTS), closing.
+    """The text that a model writes around the names and arguments of its tool calls.
 
-    Each field lists the spellings that a model may use. The first is the usual one.
+    A reply's calls are: opening, NAME, middle, ARGUMENTS, any number of (between, NAME, middle, ARGUMENTS), closing.
+    Each of those fields lists the spellings that a model may use, the usual one first.
     """
 
     openings: tuple[str, ...]
@@ -29,23 +30,26 @@ class CallFormat:
 
     @property
     def marks(self) -> str:
-        """A text that contains the name of each special token in the format."""
+        """All the format's fixed text in one string, which can be searched for the names of special tokens."""
         return " ".join([*self.openings, *self.middles, *self.betweens, *self.closings, self.notation.marks])
 
     @property
     def tags(self) -> list[str]:
-        """The tags with which openings begin. Once a model has written one, it has begun a call."""
+        """The tags that begin this format's openings, such as `<tool_call>`. Writing such a tag starts a call."""
         return list(dict.fromkeys(tag[0] for opening in self.openings if (tag := LEADING_TAG.match(opening))))
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Write calls, each a name and its arguments, in the usual way."""
+        """Return the text of these (name, arguments) calls, in the format's usual spelling."""
         opening, closing = self.openings[0], self.closings[0]
         between = self.betweens[0] if self.betweens else f"{closing}\n{opening}"
         written = (name + self.middles[0] + self.notation.write(arguments) for name, arguments in calls)
         return opening + between.join(written) + closing
 
     def steps(self, text: str, gap: str = ANY_GAP) -> list[str]:
-        """Return a regular expression for each character of one of the format's texts, and for each gap in it."""
+        """Split one of the format's texts into regular expressions, one for each character.
+
+        A loose format drops the text's spaces, and allows a `gap` of whitespace around JSON punctuation instead.
+        """
         if not self.is_loose:
             return list(map(escaped, text))
         steps, previous = [], "a"
@@ -55,9 +59,10 @@ class CallFormat:
         return steps
 
     def untagged_start(self, names: Sequence[str]) -> str:
-        """Return a regular expression for the start of a call of these tools that has no tag, or "" if none can.
+        """Return a regular expression for the start of a call to one of these tools that has no leading tag.
 
-        Such a call can be told from other text only where its arguments begin.
+        It reaches to where the arguments begin, since only there can such a call be told from plain text. It is "" if
+        every opening has a tag, or there are no tools.
         """
 
         def any_of(texts: Iterable[str]) -> str:

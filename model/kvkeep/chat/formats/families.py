@@ -15,7 +15,7 @@ from kvkeep.text.thought import Thought
 
 
 class ThoughtFormat(NamedTuple):
-    """How a family of models thinks."""
+    """How a family of models marks its reasoning, and how that reasoning is turned off."""
 
     sign: str  # a template that contains this text has the format
     marks: Thought

@@ -16,7 +16,7 @@ QUOTE = '<|"|>'
 
 
 class GemmaArguments:
-    """The notation. A call's middle has the opening brace."""
+    """Gemma 4's notation for a call's arguments. The opening brace belongs to the `CallFormat`'s middle."""
 
     marks = QUOTE
 

@@ -16,7 +16,7 @@ _UNFINISHED_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]?|u[0-9a-fA-F]{0,3}|U[0-9a-fA-F
 
 
 class LiteralReader:
-    """Reads the members of an object that has been opened, up to its closing bracket.
+    """Translates an object's members to JSON as they stream in, from after its opening bracket to its closing one.
 
     Strings in single or double quotes have Python's escapes. Those between two `raw_quote` marks have none.
     """
@@ -37,7 +37,10 @@ class LiteralReader:
         return written, None if self._depth else self._pending
 
     def _outside_string(self) -> tuple[int, str]:
-        """Return how many characters to take, and their JSON. It takes none while their meaning is open."""
+        """Translate the next piece of pending text outside a string. Returns its length and its JSON.
+
+        The length is 0 if more text is needed to tell what the piece is.
+        """
         text = self._pending
         if quote := next(filter(text.startswith, self._quotes), ""):
             self._quote = quote

@@ -1,4 +1,4 @@
-"""The interface of a notation for a call's arguments, and the notations that are JSON."""
+"""The interfaces for writing and reading a tool call's arguments, and their implementations for JSON."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ class ArgumentReader(Protocol):
     """Translates one call's arguments to JSON as they are generated."""
 
     def take(self, text: str) -> tuple[str, str | None]:
-        """Return more of the JSON, and the text that follows the arguments, or None while they go on."""
+        """Consume more generated text, and return the JSON for it and the text that follows the arguments.
+
+        The second value is None until the arguments have ended.
+        """
 
 
 class Notation(Protocol):
@@ -22,7 +25,10 @@ class Notation(Protocol):
     marks: str  # contains the name of each special token that the notation uses
 
     def rules(self, name: str, schema: Mapping[str, Any], is_lenient: bool, tags: Tags) -> str:
-        """Write the grammar's rule `name`. With `is_lenient`, keywords that cannot be enforced are skipped."""
+        """Return the grammar rule `name` for arguments that fit `schema`, with the rules that it uses.
+
+        With `is_lenient`, keywords that cannot be enforced are skipped.
+        """
 
     def reader(self, schema: Mapping[str, Any]) -> ArgumentReader: ...
 
@@ -55,7 +61,7 @@ class LooseJson(Json):
 
 
 class JsonReader:
-    """Passes JSON on, up to the brace that closes its object."""
+    """Reads arguments that are already JSON. It passes them through, up to the brace that closes their object."""
 
     def __init__(self) -> None:
         self._depth, self._in_string, self._is_escaped = 0, False, False

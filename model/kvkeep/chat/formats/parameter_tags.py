@@ -21,7 +21,7 @@ STARTS |= dict.fromkeys(("integer", "number"), tuple("-0123456789"))
 
 
 class ParameterTags:
-    """The notation. It includes the `</function>` that ends the arguments."""
+    """Qwen's `<parameter=...>` notation for a call's arguments. It includes the `</function>` that ends them."""
 
     marks = ""
 
@@ -68,7 +68,10 @@ class _Rules(LiteralRules):
 
 
 class _Reader:
-    """Passes a string on as it comes. Any other value waits for its closing tag."""
+    """Translates `<parameter=...>` arguments to JSON as they are generated.
+
+    A string is emitted piece by piece. Any other value is held back until its closing tag.
+    """
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._schema, self._pending, self._opening, self._comma = schema, "", "{", ""
@@ -120,7 +123,7 @@ class _Reader:
 
 
 def _as_literal(text: str, types: set[str]) -> str | None:
-    """Return the JSON of a value that is not a string, or None if the text is no value of one of these types."""
+    """Return the text as a JSON value of one of these types other than string, or None if it is no such value."""
     text = WORDS.get(text, text)
     try:
         value = json.loads(text, parse_constant=int)  # int refuses NaN and Infinity

@@ -18,7 +18,10 @@ NEEDS_ESCAPE = regex(r"['\\]")
 
 
 class PythonArguments:
-    """The notation. A call's middle has the opening parenthesis."""
+    """Python's keyword notation for a call's arguments.
+
+    The opening parenthesis belongs to the `CallFormat`'s middle.
+    """
 
     marks = ""
 

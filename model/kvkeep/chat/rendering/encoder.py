@@ -26,7 +26,7 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
-        """`template` is the chat template's source."""
+        """Copy the tokenizer, and add an alias for each control token. `template` is the chat template's source."""
         self._inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
         self._inner.encode_special_tokens = True
         added = self._inner.get_added_tokens_decoder()
@@ -81,15 +81,19 @@ class Encoder:
 
 
 def _is_control(token: tokenizers.AddedToken, template: str) -> bool:
-    """Whether a token frames messages. Some tokenizers, such as DeepSeek's, do not call their role tokens special."""
+    """Whether a token is a control token, which frames messages.
+
+    The `special` flag is not enough: some tokenizers, such as DeepSeek's, do not set it on their role tokens.
+    """
     is_written = token.content in template and not token.content.isspace() and not token.content.isalnum()
     return token.special or (token.content not in TAGS and (is_written or bool(CONTROL.fullmatch(token.content))))
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """Return a regular expression for the longest of the names.
+    """Return a regular expression that matches any of the names, preferring the longest.
 
-    Names that begin alike share a branch. Some vocabularies have thousands, which would otherwise be tried in turn.
+    Names with a common prefix share a branch, as in a trie. Some vocabularies have thousands, which would otherwise be
+    tried one by one.
     """
     branches = []
     for _, alike in groupby(sorted(set(names), reverse=True), key=lambda name: name[:1]):

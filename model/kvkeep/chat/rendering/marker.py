@@ -36,7 +36,10 @@ class Marker:
     keeps_space: bool  # a reply keeps its trailing whitespace
 
     def mark(self, messages: Sequence[Message], tools: list[Any]) -> Fields:
-        """Mark the messages. `tools` are those that the template has no variable for. The system message gets them."""
+        """Convert messages to the template's dictionaries, with marks around each message's content.
+
+        `tools` are given only if the template has no variable for them, and go into the system message.
+        """
         marked, results = list[dict[str, Any]](), 0
         for index, message in enumerate(messages):
             marked.append(
@@ -74,7 +77,10 @@ class Marker:
         return self.reasoning_place.add(fields, space + opening + self.encoder.escape(thought))
 
     def _arguments(self, call: Call) -> Any:
-        """A call that was cut short has text for its arguments, which only a format in JSON can show."""
+        """Return a call's arguments for the template.
+
+        Those of a call that was cut short are raw text, which only a JSON notation can show. Other notations get `{}`.
+        """
         arguments = call.parsed_arguments()
         return arguments if isinstance(arguments, dict) or isinstance(self.style.format.notation, Json) else {}
 

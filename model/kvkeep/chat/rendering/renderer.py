@@ -71,7 +71,7 @@ class Renderer:
         self._closing_tokens = {*self._end_tokens, *map(self._tokenizer.inner.token_to_id, closers)} - {None}
 
     def _system_closer(self, plain_chat: str) -> str:
-        """Return the token that ends only a system message, as `[/SYSTEM_PROMPT]` does, or "" if there is none."""
+        """Return the token that closes only system messages, such as `[/SYSTEM_PROMPT]`, or "" if there is none."""
         text = self._template.probe([{"role": "system", "content": "some_rule"}, {"role": "user", "content": "a"}])
         found = self._encoder.special.match(text.partition("some_rule")[2])
         return found[0] if found and plain_chat.count(found[0]) < 2 else ""
@@ -128,9 +128,9 @@ class Renderer:
         return Rendered(tokens[closed:], places[lacks_system:-1], places[-1], max(DEFAULT_FIRST, first), closer)
 
     def _closed_by(self, after: int | None, closing: list[int]) -> tuple[int, int | None]:
-        """Count the tokens of a message's `closing` that the token `after` has done the work of.
+        """Return how many of a message's `closing` tokens to skip, because the stream's last token `after` closed it.
 
-        Also returns the template's own token, if `after` is another that should give way to it.
+        Also returns the template's own end token if that should replace `after`, and otherwise None.
         """
         if after in self._closing_tokens and after in closing:
             return closing.index(after) + 1, None
@@ -140,9 +140,9 @@ class Renderer:
         return closing.index(own) + 1, None if after == self._tokenizer.inner.token_to_id(LASTING_END) else own
 
     def _missing_prompt(self, ending: str, kwargs: dict[str, Any]) -> str:
-        """Return the generation prompt, if the `ending` after a result closes the model's turn and opens no other.
+        """Return the generation prompt if the template left it out after a tool result, and otherwise "".
 
-        Gemma 4's template does that when the calls came with text.
+        `ending` is the text after the result. Gemma 4's template leaves the prompt out when the calls came with text.
         """
         if self._closer.split(ending)[-1] or not ending:
             return ""
@@ -150,7 +150,10 @@ class Renderer:
         return self._closer.split(text[edges[0][1] :])[-1]
 
     def _empty_thought(self, header: str) -> str:
-        """The text that keeps a model from thinking, if its template has no switch that did so in this header."""
+        """Return an empty thought to append to a reply's `header`, which keeps the model from thinking.
+
+        Returns "" if the model does not think, or if the template has already turned thinking off in this header.
+        """
         format = self._template.thought_format
         if not format or (state := format.marks.after_header(header).state) == "off":
             return ""
@@ -192,7 +195,7 @@ class Renderer:
     def _render(
         self, messages: Sequence[Message], kwargs: dict[str, Any], tools: list[Any] | None = None
     ) -> tuple[str, Edges]:
-        """Return the text, and where each message's content is in it."""
+        """Render messages to text. Returns the text, and the character range of each message's content in it."""
         style = self.tool_style
         has_tools = style.has_tools and (
             tools is not None or any(each.calls or each.role == "tool" for each in messages)
@@ -221,7 +224,10 @@ class Renderer:
         return text, edges[::-1]
 
     def _apply(self, marked: Fields, kwargs: dict[str, Any], has_tools: bool) -> str:
-        """Run the template. If it refuses, try again with roles that alternate, and with tools that lack no field."""
+        """Run the template.
+
+        If it raises, retry with alternating roles, and with the tools' missing fields filled in.
+        """
         try:
             return self._template.render(marked, kwargs, has_tools)
         except InputError:
@@ -234,9 +240,10 @@ class Renderer:
 
 
 def _stand_in(earlier: Sequence[Message]) -> list[Message]:
-    """Return a short history that ends as the real one does, to render what follows that in a time that does not grow.
+    """Return a short dummy history that ends in the same roles as `earlier`.
 
-    Open calls are the real ones, since some templates name a call's tool in its result.
+    New messages are rendered after the dummy, so the cost does not grow with the real history. The last reply's calls
+    are the real ones, since some templates name a call's tool in its result.
     """
     results = len(list(takewhile(lambda each: each.role == "tool", reversed(earlier))))
     last = earlier[-results - 1] if len(earlier) > results else REPLY

@@ -1,4 +1,4 @@
-"""Rearranges messages whose roles a chat template would drop or refuse. Every message's text stays, in its order."""
+"""Rearranges messages whose roles a chat template would drop or refuse. All their text is kept, in order."""
 
 from dataclasses import dataclass
 from itertools import takewhile
@@ -10,7 +10,7 @@ from kvkeep.chat.rendering.tool_style import RESULT_CLOSING, RESULT_OPENING, Too
 
 @dataclass(frozen=True)
 class ShownRoles:
-    """The places in which a template shows a message. Elsewhere kvkeep gives its text to another role."""
+    """Which system messages and tool results a template renders. kvkeep gives the others another role."""
 
     system: bool  # at the start
     second_system: bool
@@ -34,7 +34,10 @@ class ShownRoles:
         )
 
     def arrange(self, messages: Fields, style: ToolStyle) -> Fields:
-        """Give the user the messages that the template would not show. Join the first system messages if need be."""
+        """Turn the messages that the template would not render into user messages.
+
+        Leading system messages are merged if the template renders only one.
+        """
         arranged: Fields = []
         is_opening, follows_call, follows_result = True, False, False
         for message in _one_call_each(messages) if style.has_calls and not style.format.betweens else messages:
@@ -57,9 +60,10 @@ class ShownRoles:
 
 
 def alternating(messages: Fields, blank: str) -> Fields:
-    """Make the user and the assistant take turns, beginning with the user. Calls and results are part of a turn.
+    """Return the messages with user and assistant roles alternating, user first, as some templates require.
 
-    The user's messages in a row are joined. Where a turn is missing, it gets a message whose content is `blank`.
+    Consecutive user messages are merged. A missing message is filled in with the content `blank`. Tool calls and their
+    results count as part of the assistant's reply.
     """
     arranged: Fields = []
     is_users_turn = True
@@ -82,7 +86,10 @@ def _join(arranged: Fields, message: dict[str, Any], separator: str) -> None:
 
 
 def _one_call_each(messages: Fields) -> Fields:
-    """Put each call of a reply before its own result, for a template that has room for one call in a message."""
+    """Split a reply with several calls into one message for each, followed by that call's result.
+
+    This is for templates that allow only one call in a message.
+    """
     split: Fields = []
     later_calls: list[Any] = []
     for index, message in enumerate(messages):

@@ -20,7 +20,10 @@ Render = Callable[[Sequence[Message], int | None, Sequence[Message], bool], Rend
 
 
 class Run(NamedTuple):
-    """Messages that both have, in the same order. The run follows a reply and ends with one, in both."""
+    """Consecutive messages that are in both the new history and the known transcript.
+
+    `own` and `known` are the run's first index in each. In both, the run follows a reply and ends with a reply.
+    """
 
     own: int
     known: int
@@ -69,7 +72,7 @@ def assemble(
     earlier: Sequence[Message],
     is_started: bool,
 ) -> Rendered:
-    """Copy the runs from the known stream, and render what lies between them."""
+    """Render `messages` by copying each run's tokens from the known stream, and rendering only the rest."""
     tokens, places, done, parts = array("I"), list[Place](), 0, list[Rendered]()
 
     def add(start: int, stop: int | None, ends_in_reply: bool) -> Rendered:

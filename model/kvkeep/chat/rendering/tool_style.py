@@ -1,4 +1,4 @@
-"""How a model is told of tools and how it writes its calls. Both are found by trying its chat template."""
+"""How tools are described to a model, and how it writes its calls. Both are found by probing its chat template."""
 
 import json
 import re
@@ -40,7 +40,10 @@ class ToolStyle:
 
 
 def call_id(index: int) -> str:
-    """The id that the model sees for a reply's call. So a client that changes ids has not changed its history."""
+    """Return the id that the model sees for a reply's `index`th call.
+
+    The client's own ids are never rendered, so a client that changes them has not changed its history.
+    """
     return f"call{index:05}"  # Mistral's templates want nine letters or digits
 
 
@@ -53,7 +56,10 @@ def instructions(tools: Sequence[Mapping[str, Any]]) -> str:
 
 
 def completed(tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Return the tools for a template that fails on a missing field, or on a default that is not a string."""
+    """Return the tools in a form that strict templates accept.
+
+    Missing descriptions and parameters are filled in, and the default of an `enum` or `oneOf` becomes a string.
+    """
 
     def with_text_default(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -122,7 +128,7 @@ def _probe_call(format: CallFormat) -> str:
 
 
 def _json_format(header: str, one: str, two: str, closer: str) -> CallFormat | None:
-    """Find the frame around JSON arguments, in a chat with `one` call and in a chat with `two`.
+    """Infer a JSON call format from two rendered chats, with `one` call and with `two`. Returns None if none fits.
 
     The calls begin after `header`, where a plain reply's text would, and end at the token that closes the message.
     """

@@ -1,4 +1,4 @@
-"""The parts of a reply, as they are generated. A whole message is their fold."""
+"""The parts of a reply, as they are generated. `message_of` joins them into a whole message."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from kvkeep.chat.messages import Call, Message
 
 @dataclass(frozen=True)
 class Text:
-    """More of the answer."""
+    """The next piece of the reply's answer."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """More of the thought before the answer."""
+    """The next piece of the model's reasoning."""
 
     text: str
 
@@ -31,7 +31,7 @@ class CallStarted:
 
 @dataclass(frozen=True)
 class Arguments:
-    """More of a call's arguments, which are JSON."""
+    """The next piece of a tool call's arguments, which are JSON."""
 
     index: int
     text: str
@@ -53,7 +53,7 @@ def message_of(parts: Iterable[object]) -> Message:
 
 
 def parts_of(message: Message) -> Iterator[Part]:
-    """The inverse of `message_of`."""
+    """Split a message into parts. This is the inverse of `message_of`."""
     if message.reasoning:
         yield Reasoning(message.reasoning)
     if message.content:

@@ -20,7 +20,9 @@ MOST_BRANCHES = 4096
 
 
 def branches(schema: Any, root: Mapping[str, Any], is_lenient: bool) -> list[Branch]:
-    """Split a part of the schema `root`. Each value of an `enum` becomes a branch with a `const`.
+    """Return the single-type branches of `schema`, which is a part of the schema `root`.
+
+    Each value of an `enum` becomes a branch with a `const`.
 
     A keyword that cannot be split stays in the branches. With `is_lenient`, `oneOf` counts as `anyOf`.
     """

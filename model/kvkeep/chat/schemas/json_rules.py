@@ -21,7 +21,7 @@ DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 
 
 class JsonRules:
-    """Writes the rule `name`, and the rules that it uses.
+    """Builds the grammar rule `name` for a JSON schema, and the rules that it uses.
 
     With `is_lenient`, keywords that cannot be enforced are skipped, and otherwise they are an error. With
     `keeps_order`, required properties keep the schema's order, and only optional ones may come anywhere.
@@ -50,7 +50,7 @@ class JsonRules:
         return any(map(self._has_free_order, schema.values()))
 
     def _value(self, schema: Any) -> str:
-        """Add the rules for one value, and return the name of the first."""
+        """Add the rules for a value that fits `schema`, and return the name of the top rule."""
         keys = schema.keys() - ANNOTATIONS if isinstance(schema, Mapping) else set()
         if keys == {"$ref"} and schema["$ref"] in self._definitions:
             return self._definitions[schema["$ref"]]
@@ -92,7 +92,7 @@ def as_json(schema: Any, root: Mapping[str, Any], is_lenient: bool) -> str:
 
 
 def can_take_apart(root: Mapping[str, Any]) -> bool:
-    """Whether each part of the schema means the same in a rule of its own."""
+    """Whether the schema can be split into one rule for each part without changing its meaning."""
     references = re.findall(r'"\$ref": "([^"]*)"', json.dumps(root))
     return not _combines(root) and all(_definition(root, each) is not None for each in references)
 
@@ -118,7 +118,10 @@ def _is_plain_object(schema: Mapping[str, Any]) -> bool:
 
 
 def _closed(schema: Any) -> Any:
-    """Forbid the properties that an object does not list. A schema allows them by default, but nobody wants them."""
+    """Return the schema with unlisted properties forbidden in its objects.
+
+    JSON Schema allows them by default, but clients do not want the model to invent any.
+    """
     if not isinstance(schema, Mapping):
         return schema
     closed, listed, required = dict(schema), schema.get("properties"), schema.get("required", [])
@@ -139,7 +142,10 @@ def _closed(schema: Any) -> Any:
 
 
 def _combines(schema: Any) -> bool:
-    """Whether any object gets its properties from several places. Closing one of them could rule out the others'."""
+    """Whether any object gets its properties from several subschemas, as with `allOf`.
+
+    Forbidding unlisted properties in one subschema could then rule out those of the others.
+    """
     if isinstance(schema, Mapping):
         extends = {"$ref", "anyOf"} & schema.keys() and {"properties", "required", "minProperties"} & schema.keys()
         return bool(extends) or "allOf" in schema or any(map(_combines, schema.values()))

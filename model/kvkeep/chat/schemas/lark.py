@@ -22,12 +22,12 @@ def regex(pattern: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Return a regular expression for the text, which means the same to Python and to llguidance."""
+    """Escape text for a regular expression, in a way that both Python and llguidance understand."""
     return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
 def lacking(terminal: str) -> str:
-    """Return a terminal for any text that does not contain the given one."""
+    """Return a terminal for any text that contains no match of `terminal`."""
     return f"{ANY} & ~({ANY} ({terminal}) {ANY})"
 
 
@@ -40,11 +40,11 @@ def any_order(
     keeps_order: bool = False,
     other: str = "",
 ) -> list[str]:
-    """Write the rule `name` for an object's members, in any order, and its closing.
+    """Return the rule `name` and its helpers, which match an object's members in any order and then `closing`.
 
-    The first `required` members must come, and with `keeps_order` in their order. `other` may come any number of times.
-    The rules' parameter has a bit for each member that has been written. Members past `MOST_PROPERTIES` have none, and
-    so may be repeated.
+    The first `required` members must appear, and with `keeps_order` in their order. `other` may appear any number of
+    times. The rules' parameter has a bit for each member that has been written. Members past `MOST_PROPERTIES` have no
+    bit, and so may be repeated.
     """
     options = []
     for bit, member in enumerate(members[:MOST_PROPERTIES]):
@@ -68,7 +68,10 @@ class Tags:
     plain: Mapping[str, int] = field(default_factory=dict)  # those that are not special, and may be part of free text
 
     def literal(self, text: str, write: Callable[[str], str] = quoted) -> str:
-        """Return the grammar for a text in which each tag is one token. `write` gives it for what is between them."""
+        """Return the grammar that matches `text`, with each tag in it as a single token.
+
+        `write` makes the grammar for the text between the tags.
+        """
         names = sorted((name for name in self.ids if name in text), key=len, reverse=True)
         parts = filter(None, re.split(f"({'|'.join(map(re.escape, names)) or '(?!)'})", text))
         return " ".join(f"<[{self.ids[part]}]>" if part in names else write(part) for part in parts) or '""'

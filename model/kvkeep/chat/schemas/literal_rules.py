@@ -22,7 +22,9 @@ Member = Callable[[str | list[str], Any], str]
 
 
 class LiteralRules:
-    """Writes the rule `name`, and the rules that it uses. A subclass changes how strings, keys and words are spelled.
+    """Builds the grammar rule `name` for a call's arguments, and the rules that it uses.
+
+    A subclass changes how strings, keys, booleans and null are spelled.
 
     With `is_lenient`, keywords that cannot be enforced are skipped, and otherwise they are an error.
     """
@@ -55,7 +57,7 @@ class LiteralRules:
         return self.other_than(JSON_STRING, list(map(quoted, key)))
 
     def value(self, schema: Any) -> str:
-        """Add the rules for one value, and return the name of the first."""
+        """Add the rules for a value that fits `schema`, and return the name of the top rule."""
         if (text := json.dumps(schema)) not in self._values:
             name = self._values[text] = self._new_name()
             body = self.choice([self.branch(each) for each in self.branches(schema)])
@@ -86,7 +88,10 @@ class LiteralRules:
         return f"{self.key(key)} {COLON} {self.value(schema)}"
 
     def outer_members(self, schema: Any, member: Member, comma: str, closing: str) -> str:
-        """Return the grammar for arguments that have no braces of their own, and so cannot be left to llguidance."""
+        """Return the grammar for a call's top-level arguments, in a notation that does not write them as JSON.
+
+        llguidance's `%json` cannot be used for these, so the keywords in `INTRICATE` cannot be enforced on them.
+        """
         objects = [each for each in self.branches(schema) if each["type"] == "object"]
         intricate = (INTRICATE | {"const"}).intersection(key for each in objects for key in each)
         if intricate and not self.is_lenient:
@@ -94,7 +99,10 @@ class LiteralRules:
         return self.choice([self._members(each, member, comma, closing) for each in objects])
 
     def _members(self, schema: Branch, member: Member, comma: str, closing: str) -> str:
-        """Write the rules for an object's members and its closing. One that lists properties gets no others."""
+        """Return the grammar for an object's members and its closing.
+
+        By default, an object that lists its properties may have no others.
+        """
         listed = each if isinstance(each := schema.get("properties"), dict) else {}
         named = each if isinstance(each := schema.get("required"), list) else []
         required = list(dict.fromkeys(key for key in named if isinstance(key, str)))
@@ -135,7 +143,7 @@ class LiteralRules:
         return name
 
     def other_than(self, terminal: str, texts: list[str]) -> str:
-        """Return a terminal for all that the given one matches but these texts."""
+        """Return a terminal that matches what `terminal` does, except for these texts."""
         return self.terminal(f"({terminal}) & ~({' | '.join(map(quoted, texts))})" if texts else terminal)
 
     def _new_name(self) -> str:

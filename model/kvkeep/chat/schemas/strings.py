@@ -40,7 +40,10 @@ def is_free(schema: Mapping[str, Any]) -> bool:
 
 
 def bare_text(schema: Mapping[str, Any], is_lenient: bool) -> str:
-    """Return the terminal. An unknown format is skipped with `is_lenient`, and is otherwise an error."""
+    """Return a terminal for the unquoted text of a string that fits `schema`.
+
+    An unknown format is skipped with `is_lenient`, and is otherwise an error.
+    """
     if "const" in schema:
         return quoted(schema["const"])
     parts, name = [ANY], str(schema.get("format"))
@@ -57,7 +60,7 @@ def bare_text(schema: Mapping[str, Any], is_lenient: bool) -> str:
 
 
 def _anchored(pattern: str) -> str:
-    """Make a pattern for a whole string from a schema's, which may match anywhere in the string."""
+    """Convert a schema's `pattern`, which may match anywhere in a string, to a pattern for the whole string."""
     has_end = pattern.endswith("$") and (len(pattern) - len(pattern[:-1].rstrip("\\"))) % 2 == 1
     before, after = ("" if is_anchored else "(?s:.*)" for is_anchored in (pattern.startswith("^"), has_end))
     return f"{before}(?:{pattern[: -1 if has_end else None].removeprefix('^')}){after}"
