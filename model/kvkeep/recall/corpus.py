@@ -21,11 +21,11 @@ class Corpus:
     places: Sequence[Place] = ()
 
     def index_at(self, position: int) -> int:
-        """The index of the last message whose content begins at or before the position. -1 if there is none."""
+        """Return the index of the last message whose content begins at or before the position, or else -1."""
         return bisect_right(self.places, position, key=lambda place: place.content_start) - 1
 
     def speaker_at(self, position: int) -> str:
-        """A name, or else a role, such as "User". Empty for plain text."""
+        """Return who wrote the text at this position: a name, a role such as "User", or "" for plain text."""
         index = self.index_at(position)
         if index < 0 or position >= self.places[index].end:
             return ""

@@ -1,4 +1,4 @@
-"""The index of one stream's passages. It never changes: new text gives a new index that shares its segments."""
+"""The index of one stream's passages. It is immutable: new text gives a new index, which shares the old segments."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class Index:
         return sum(segment.nbytes for segment in self.segments)
 
     def column(self, name: str) -> NDArray[Any]:
-        """One of a segment's arrays, for all passages."""
+        """Return the segments' array `name`, concatenated over all passages."""
         return np.concatenate([getattr(segment, name) for segment in self.segments])
 
     def span(self, passage: int) -> Span:
@@ -40,7 +40,7 @@ class Index:
         return start, stop
 
     def passages_in(self, span: Span) -> range:
-        """The passages that have any of the span's tokens."""
+        """Return the indexes of the passages that overlap the span."""
         if span[0] >= span[1] or not self.segments:
             return range(0)
         every = range(len(self))
@@ -61,7 +61,7 @@ class Index:
         return np.split(in_order, np.bincount(every, minlength=len(keys)).cumsum()[:-1])
 
     def following(self, vocabulary: Vocabulary, corpus: Corpus) -> "Index":
-        """The index of `corpus`. What it shares with this one's stream is not cut again, nor embedded again."""
+        """Return an index of `corpus`, reusing this index's passages and vectors wherever the text is unchanged."""
         start = self._restart(vocabulary, corpus)
         count = self.passages_in((0, start)).stop
         whole, rest = divmod(count, SEGMENT_PASSAGES)
@@ -74,7 +74,7 @@ class Index:
         return Index((*segments[:whole], *_with_known_vectors(segments[whole:], self.segments[whole:])))
 
     def _restart(self, vocabulary: Vocabulary, corpus: Corpus) -> int:
-        """The position from which passages may have changed."""
+        """Return the position from which `corpus` must be cut into passages again, because they may have changed."""
         stream, same = np.frombuffer(corpus.tokens, np.uint32), 0
         for segment in self.segments:
             theirs = stream[same : segment.end]

@@ -51,7 +51,10 @@ def speaker_key(name: str) -> int:
 
 
 def owned_keys(text: str) -> list[int]:
-    """Make a key for each word after "my", so that "my name" matches better there than in "my dog's name"."""
+    """Return a key for each word that follows "my".
+
+    The query "my name" then matches "my name" better than it matches "my dog's name".
+    """
     return [key("my", _stem(word.casefold())) for word in OWNED.findall(text)]
 
 

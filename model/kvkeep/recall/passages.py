@@ -52,7 +52,7 @@ def cut(vocabulary: Vocabulary, corpus: Corpus, start: int) -> Iterator[Passage]
 
 
 def settled_before(vocabulary: Vocabulary, corpus: Corpus, position: int) -> int:
-    """The passages that end before the result stay as they are, whatever comes from `position` on."""
+    """Return a position such that passages ending before it are unaffected by any change from `position` on."""
     characters, earliest = 0, max(0, position - 4 * DECIDING_CHARACTERS)
     while position > earliest and characters < DECIDING_CHARACTERS:
         position -= 1

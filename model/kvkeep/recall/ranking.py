@@ -106,7 +106,11 @@ def rank(
 
 
 def _mixed(by_words: Floats, cosines: Floats) -> Floats:
-    """A cosine counts from the usual one up to the best. A passage that has none goes by its words alone."""
+    """Combine each passage's word score with its embedding's cosine.
+
+    Cosines are rescaled so that the mean gives 0 and the best gives 1. A passage that has no embedding uses its word
+    score in the cosine's place.
+    """
     if cosines.max() <= 0:
         return by_words
     usual = min(cosines[cosines > 0].mean(), cosines.max() - SMALLEST_SPREAD)
@@ -115,7 +119,10 @@ def _mixed(by_words: Floats, cosines: Floats) -> Floats:
 
 
 def _weigh_speakers(scores: Floats, traits: NDArray[np.uint8], by_named: list[Integers]) -> None:
-    """Favour the passages of the speakers whom the query names. `by_named` has each one's passages."""
+    """Scale scores in place by `TRAIT_WEIGHTS`, and to favour the speakers whom the query names.
+
+    `by_named` has the passages of each named speaker.
+    """
     for trait, weight in TRAIT_WEIGHTS.items():
         scores[traits & trait.value > 0] *= weight
     if by_named:
@@ -158,7 +165,10 @@ def _by_words(
 
 
 def _with_neighbours(scores: Floats, traits: NDArray[np.uint8]) -> Floats:
-    """An answer often shares no word with the query, and the message that asked for it does."""
+    """Return the scores with each message given a part of its neighbours' scores.
+
+    An answer often shares no word with the query, while the question before it does.
+    """
     is_message = traits & Trait.WHOLE_MESSAGE.value > 0
     own = np.pad(scores * is_message, 2)
     onward = own * np.pad(np.where(traits & Trait.ASKS.value, FROM_QUESTION, FROM_NEIGHBOUR), 2)
@@ -173,7 +183,7 @@ def _best(scores: Floats) -> list[int]:
 
 
 def _is_remark(query: str, topics: set[str], tokenizer: Tokenizer) -> bool:
-    """A short sentence of everyday words that asks for nothing, such as "Sleep tight!"."""
+    """Whether the query is a short sentence of everyday words that asks for nothing, such as "Sleep tight!"."""
     is_statement = query.rstrip().endswith((".", "!")) and not REQUEST.search(query) and not PERSONAL.search(query)
     return is_statement and len(topics) <= 2 and all(_is_rare(word, tokenizer) is False for word in topics)
 

@@ -48,7 +48,7 @@ class Lookup:
 
 
 class Recaller:
-    """Searches sessions' text. It keeps nothing of any session, and is thread-safe."""
+    """Searches sessions' text. It holds no state of any session, and is thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, embedder: Embedder | None = None) -> None:
         self._vocabulary, self.embedder = vocabulary, embedder
@@ -58,7 +58,10 @@ class Recaller:
         self.least_room = sum(map(len, self._plain)) + 1  # the fewest tokens in which anything can be recalled
 
     def look_up(self, index: Index, corpus: Corpus, query: str, barred: Sequence[Span] = ()) -> Lookup:
-        """Rank the corpus's passages, apart from those in `barred`. `index` is any earlier one, or an empty one."""
+        """Update `index` for the corpus, and rank the passages for the query, except those in `barred`.
+
+        `index` may be any earlier index, or an empty one.
+        """
         tokenizer, unembedded = self._vocabulary.tokenizer, 0
         index = index.following(self._vocabulary, corpus)
         if self.embedder and index.segments:
@@ -70,7 +73,10 @@ class Recaller:
     def choose(
         self, found: Lookup, corpus: Corpus, query: Query, barred: Sequence[Span], room: int, held: Held
     ) -> tuple[list[Span], list[int]]:
-        """Choose the spans to read again in `room` tokens. Returns them, and their tokens with a frame around them."""
+        """Choose the spans to recall within `room` tokens.
+
+        Returns the spans, and their tokens with a frame around them.
+        """
         opening, separator, closing = self._frame(query, room)
         room -= len(opening) + len(closing)
         out_of_reach = {passage for span in barred for passage in found.index.passages_in(span)}
@@ -87,7 +93,7 @@ class Recaller:
         return spans, [*opening, *(token for tokens in framed for token in tokens), *closing]
 
     def _frame(self, query: Query, room: int) -> Sequence[list[int]]:
-        """The tokens before the recalled text, after each of its spans, and after all of it."""
+        """Return the tokens that go before the recalled text, after each of its spans, and after all of it."""
         is_labelled = query.is_in_chat and asks(query.text) and room >= 4 * sum(map(len, self._for_a_question))
         opening, separator, closing = self._for_a_question if is_labelled else self._plain
         if not query.repeated:

@@ -1,4 +1,4 @@
-"""A run of indexed passages. Chunks are never changed, so forks share them, and each is stored as one part."""
+"""A segment: consecutive passages of an index. It is immutable, so forks share it, and it is stored as one part."""
 
 import hashlib
 import re
@@ -66,7 +66,7 @@ class Segment:
 
     @classmethod
     def of(cls, passages: Sequence[Passage], corpus: Corpus, start: int) -> Self:
-        """Index these passages. `start` is where the segment before ends."""
+        """Build a segment from these passages. `start` is the position at which the previous segment ends."""
         words = [terms(passage.text) for passage in passages]
         keys = list(map(_keys, passages, words))
         every_key = np.fromiter(chain.from_iterable(keys), np.uint32)
@@ -109,7 +109,10 @@ class Segment:
         return segment
 
     def encode(self, embedder: str) -> bytes:
-        """A safetensors file and its CRC-32. In place of the tokens it has their number and CRC-32."""
+        """Serialise the segment as a safetensors file followed by its CRC-32.
+
+        The tokens are not stored, only their count and checksum.
+        """
         check = np.array(
             [FORMAT, len(self.tokens), zlib.crc32(self.tokens.data), zlib.crc32(embedder.encode())], np.uint32
         )
@@ -120,7 +123,10 @@ class Segment:
 
     @classmethod
     def decode(cls, data: bytes, corpus: Corpus, start: int, embedder: str) -> Self | None:
-        """Read a segment. None if it is damaged or not the stream's. Another embedder's vectors are dropped."""
+        """Deserialise a segment, or return None if it is damaged or does not match the corpus's tokens.
+
+        Vectors that another embedder made are dropped.
+        """
         if len(data) < 12 or not is_intact(data):
             return None
         arrays = safetensors.numpy.load(data[:-4])

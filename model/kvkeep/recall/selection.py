@@ -60,7 +60,10 @@ class Selector:
         return sum(len(self.label(start)) + stop - start + self.joint for start, stop in merged(spans))
 
     def _label(self, start: int) -> list[int]:
-        """The tokens that go before a span, and say who spoke. None are needed if its text does."""
+        """Return the tokens of a "Speaker: " label for the span at `start`.
+
+        The list is empty for plain text, and for text that already begins with the label.
+        """
         speaker, tokenizer = self.corpus.speaker_at(start), self.vocabulary.tokenizer
         if not speaker:
             return []
