@@ -1,4 +1,4 @@
-"""Reads request bodies, within limits on each one's size and time, and on the bytes of all that are in flight."""
+"""Reads request bodies, with limits on each body's size and upload time, and on the total bytes in flight."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,10 @@ class Bodies:
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request, limit: int, remedy: str) -> AsyncIterator[bytes]:
-        """Give the body, which counts as in flight until the block ends. It is refused as soon as it passes a limit."""
+        """Read and yield the request's body, which counts as in flight until the `with` block ends.
+
+        Raises as soon as the body passes a limit.
+        """
         check_limit("body", int(request.headers.get("content-length", 0)), limit, "bytes", remedy)
         received, counted = bytearray(), 0
         try:

@@ -50,7 +50,7 @@ class ErrorDetail(BaseModel):
 
 
 class ErrorReply(BaseModel):
-    """The shape that both OpenAI's and Anthropic's clients read."""
+    """The body of an error response, in a form that both OpenAI's and Anthropic's clients can read."""
 
     type: Literal["error"]
     error: ErrorDetail
@@ -73,7 +73,10 @@ class ApiError(HTTPException):
 
 
 class OverflowApiError(ApiError):
-    """An `OverflowingError`, for which the /v1 routes have OpenAI's code."""
+    """The API's form of an `OverflowingError`.
+
+    It has its own class so that the /v1 routes can give it OpenAI's code.
+    """
 
 
 def long_lane_full() -> ApiError:

@@ -19,7 +19,10 @@ UNREAD_SECONDS = 120  # that a client may leave what was sent to it unread, or u
 
 
 class TimedConnection(HttpToolsProtocol):
-    """uvicorn times only the silence between two requests. This also closes a connection whose headers never end."""
+    """An HTTP connection that is closed if a request's headers take too long to arrive.
+
+    uvicorn itself times only the silence between two requests.
+    """
 
     def __init__(self, read_seconds: float, **options: Any) -> None:
         super().__init__(**options)
@@ -43,7 +46,7 @@ class TimedConnection(HttpToolsProtocol):
             self._timer.cancel()
 
     def shutdown(self) -> None:
-        """A request that has not arrived whole has no turn to finish."""
+        """Shut down as uvicorn does, but close at once if a request's body is still arriving."""
         super().shutdown()
         if self.cycle and self.cycle.more_body:
             self.transport.close()

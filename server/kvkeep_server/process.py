@@ -1,4 +1,4 @@
-"""Settings of the whole process, which only a server may change."""
+"""Tunes the allocator and thread switching. These affect the whole process, so only the server changes them."""
 
 import asyncio
 import sys

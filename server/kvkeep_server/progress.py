@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[..., None]]:
-    """Gives `advance(count, note="")`. The bar goes to stderr, so that stdout holds only results."""
+    """Show a progress bar, and yield its `advance(count, note="")` function.
+
+    The bar goes to stderr, so that stdout holds only results.
+    """
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 

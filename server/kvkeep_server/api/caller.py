@@ -47,7 +47,10 @@ class JsonRequest(Request):
 
 
 def _containers_in(containers: list[Any]) -> list[Any]:
-    """The lists and objects that lie directly in these. A long history passes through with no loop in Python."""
+    """Return the lists and objects that are direct children of these containers.
+
+    The common cases avoid a Python-level loop, which would be slow for a long history.
+    """
     if set(map(type, containers)) == {dict}:
         values = list(chain.from_iterable(map(dict.values, containers)))
     else:
@@ -60,9 +63,9 @@ def _containers_in(containers: list[Any]) -> list[Any]:
 
 
 class JsonRoute(APIRoute):
-    """Reads the body as JSON whatever its content type says, since `curl -d` calls it a form.
+    """A route that parses the body as JSON whatever its content type says, since `curl -d` labels it a form.
 
-    A browser must send the right type. Otherwise any web page could post to a server on its reader's machine.
+    A browser must still send the right type. Otherwise any web page could post to a server on its visitor's machine.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -80,7 +83,7 @@ class JsonRoute(APIRoute):
 
 
 class Caller:
-    """The service as one request sees it."""
+    """One request's handle on the service. It knows the request's owner and policy specs, and starts its jobs."""
 
     def __init__(self, request: Request, specs: list[str]) -> None:
         self.request, self._specs = request, specs
@@ -93,7 +96,7 @@ class Caller:
         return [spec for spec in (in_body, *self._specs) if spec is not None]
 
     def generate(self, target: Target, request: Generate) -> Job:
-        """Start a reply. `whole` waits for it, and an `EventStream` sends it as it comes."""
+        """Start generating a reply, and return its job. `whole` waits for the job, and an `EventStream` streams it."""
         limits.check_generation(request.generation)
         return self._start(lambda job: self.service.replies.generate(job, target, request), request.choices)
 
@@ -108,7 +111,10 @@ class Caller:
             job.cancel()
 
     def _start(self, work: Callable[[Job], Awaitable[Any]], turns: int = 1) -> Job:
-        """Start a job, which is cancelled if the client leaves. ASGI tells a handler of that only if it asks."""
+        """Start a job, and a task that cancels it if the client disconnects.
+
+        ASGI reports a disconnect only to a handler that is waiting on `receive`.
+        """
         job = self.service.start(work, self.owner, self.size, turns)
 
         async def listen() -> None:

@@ -31,7 +31,7 @@ async def whole(job: Job) -> list[Whole]:
 
 
 class EventStream(StreamingResponse):
-    """Sends each of `events` and then [DONE]. If they raise, it sends an error event instead."""
+    """A server-sent event response that sends each of `events` and then [DONE], or an error event if they raise."""
 
     ENDING = "data: [DONE]\n\n"
     KEEP_ALIVE = ": keep-alive\n\n"
@@ -43,7 +43,7 @@ class EventStream(StreamingResponse):
 
     @classmethod
     async def start(cls, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> "EventStream":
-        """Wait until the turn is in the queue, so that a refusal has its own status."""
+        """Return the stream once the job has been accepted, so that a refusal can still get its own HTTP status."""
         try:
             await job.accepted(KEEP_ALIVE_SECONDS)
         except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""The names in a request: a model's, which can carry a policy, and a chat's."""
+"""Parses the names in a request: the model's name, which can carry a policy spec, and the chat's name."""
 
 import hashlib
 import re
@@ -12,7 +12,10 @@ VERSION = re.compile(r"v?\d[\w.-]*|latest|default|main")
 
 
 def spec_in_name(service: Service, model: str) -> str | None:
-    """The SPEC of NAME@SPEC. Other services put a version after an @, or begin a name with one. Those are no specs."""
+    """Return the SPEC of a model name of the form NAME@SPEC, or None if it has none.
+
+    Other services' names may have a version after an @, or begin with an @. Neither counts as a spec.
+    """
     if model.startswith(own := f"{service.model.name}@"):
         return model.removeprefix(own)
     name, _, spec = model.rpartition("@")
@@ -22,7 +25,7 @@ def spec_in_name(service: Service, model: str) -> str | None:
 
 
 def served_name(service: Service, model: str) -> str:
-    """The model's name in the reply to a request that asked for `model`."""
+    """Return the model name for a reply: the served model's, with any @SPEC from the requested `model`."""
     return "@".join(filter(None, [service.model.name, spec_in_name(service, model)]))
 
 

@@ -27,7 +27,10 @@ def serve(**flags: Any) -> None:
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Flags are taken as text and left to Settings, so that they are checked exactly as variables are."""
+    """Return the command-line flag for one field of `Settings`.
+
+    Values are taken as text and validated by `Settings`, so that flags and environment variables are checked alike.
+    """
     default = field.default
     option = typer.Option(
         help=field.description,

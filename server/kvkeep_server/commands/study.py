@@ -25,7 +25,7 @@ def study(
     device: options.Device = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Measure what a window loses, and whether keeping the first positions wins it back."""
+    """Measure the loss that a sliding window adds, and whether keeping the first positions removes it."""
     from kvkeep.evaluation.report import check_writable, write_report
     from kvkeep.evaluation.study.experiment import LENGTH, POLICIES
     from kvkeep.evaluation.study.plot import study_plot

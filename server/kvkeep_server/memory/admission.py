@@ -1,9 +1,9 @@
-"""The queue. A turn is admitted with the memory for its prompt and the start of its reply.
+"""The admission queue. A turn is admitted with the memory for its prompt and the start of its reply.
 
-A longer reply pauses and asks for more, a step at a time. If paused turns hold so much that the oldest could never go
-on, the youngest give up their caches, and replay their logs when there is room again.
+A longer reply pauses to ask for more, REPLY_STEP tokens at a time. If paused turns hold so much memory that the oldest
+could never resume, the youngest are preempted: they lose their caches, and replay their logs when there is room again.
 
-Turns with much to read wait in a lane of their own, so that a flood of them cannot hold up short ones.
+Turns with long prompts wait in a separate lane, so that a flood of them cannot hold up short ones.
 """
 
 import asyncio
@@ -78,7 +78,7 @@ class Admission:
         self.wake()
 
     def pause(self, ticket: Ticket) -> None:
-        """Have a running turn wait for the memory of its reply's next step. `admitted` is resolved again then."""
+        """Queue a paused turn for the memory to generate more tokens. `ticket.admitted` resolves when it may resume."""
         ticket.admitted = asyncio.get_running_loop().create_future()
         _grant_step(ticket.turn)
         insort(self._paused, ticket, key=lambda each: each.turn.created_at)
@@ -96,7 +96,7 @@ class Admission:
         self.wake()
 
     def add_prefix(self, ticket: Ticket, owner: str, prefix: Snapshot) -> None:
-        """Move a running turn's copy from its reservation to the kept prefixes."""
+        """Keep a running turn's copy of its cache as a prefix, and deduct its bytes from the turn's reservation."""
         size = min(prefix.nbytes + prefix.log.nbytes, ticket.prefix_bytes)
         ticket.prefix_bytes -= size
         self._memory.charge(ticket.resident, ticket.resident.charged - size)
@@ -144,7 +144,7 @@ class Admission:
         return max(peak, min(self._memory.capacity, peak + ticket.copy_bytes + ticket.resident.session.index.nbytes))
 
     def _next(self, passed: set[Ticket]) -> Ticket | None:
-        """The ticket to serve now, or None if all must wait."""
+        """Return the next ticket to admit, skipping those in `passed`, or None if all must wait."""
         lanes = self._short, self._long
         short, long = ([each for each in lane if each not in passed and not each.resident.saving] for lane in lanes)
         paused, memory = [each for each in self._paused if each not in passed], self._memory
@@ -225,7 +225,7 @@ class Admission:
 
 
 def _grant_step(turn: Turn) -> None:
-    """Let a turn generate one more step of its reply, or all of it if the rest takes no more memory."""
+    """Raise a turn's `granted_tokens` by REPLY_STEP, or to the whole reply if that takes no more memory."""
     step, whole = len(turn.tokens) + REPLY_STEP, turn.plan.generation.max_tokens
     turn.granted_tokens = step if turn.peak_bytes(step) < turn.peak_bytes(whole) else whole
 

@@ -1,4 +1,4 @@
-"""The cap on all K/V and indexes, and which of them are dropped to stay under it."""
+"""Enforces --cache-memory, the cap on all K/V and recall indexes, by choosing which idle ones to drop."""
 
 import asyncio
 from collections import OrderedDict
@@ -40,7 +40,7 @@ class Memory:
             self.residents.move_to_end(resident)
 
     def settle(self, resident: Resident) -> None:
-        """Charge the resident for what it holds now, and forget it if there is no more reason to keep it."""
+        """Set the resident's charge to the bytes that it holds now, and remove it from `named` if nothing needs it."""
         if not resident.exists:
             resident.session.unload()
         self.charge(resident, resident.session.nbytes)
@@ -62,12 +62,12 @@ class Memory:
         return counted and self.allocated - (resident.charged if resident else 0) + size <= self.capacity
 
     def keep_as_prefix(self, owner: str, snapshot: Snapshot) -> bool:
-        """Keep a cache that its session is giving up, if there is room for it without freeing any other."""
+        """Keep a session's discarded cache as a prefix, if it fits in free memory. Returns whether it was kept."""
         snapshot = snapshot.within(self.capacity - self.allocated - snapshot.log.nbytes)
         return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(owner, snapshot)
 
     def room_for(self, resident: Resident | None) -> int:
-        """The bytes that `resident` could have if all K/V that is not in use were dropped."""
+        """Return the bytes that `resident` could have if all K/V that is not in use were dropped."""
         return self.capacity - sum(each.charged for each in self.residents if each.in_use and each is not resident)
 
     def could_make_room(self, size: int, resident: Resident | None = None) -> bool:
@@ -94,7 +94,10 @@ class Memory:
         return True
 
     def shed_excess(self) -> None:
-        """An index's size is known only once it has been made, so it can take the total past the cap."""
+        """Free idle memory if the total is over the cap.
+
+        That can happen because a recall index's size is known only once it has been built.
+        """
         if self.allocated > self.capacity and self.residents:
             self.make_room(None, 0)
 

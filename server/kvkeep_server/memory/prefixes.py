@@ -35,16 +35,17 @@ class Prefixes:
         return next(iter(self._kept.values())).time if self._kept else None
 
     def like(self, owner: str, log: Log) -> list[Snapshot]:
-        """The owner's prefixes whose first tokens are the log's."""
+        """Return the owner's prefixes that begin with the same FEWEST_SAVED tokens as the log."""
         start = log.tokens[:FEWEST_SAVED]
         own = (each for each, use in self._kept.items() if use.owner == owner)
         return [each for each in own if each.log.tokens[:FEWEST_SAVED] == start]
 
     def plan_copies(self, owner: str, turn: Turn, start: int, first: int, skips_plain: bool) -> tuple[set[int], int]:
-        """Choose the positions from which another turn is likely to go on, and return them with their copies' size.
+        """Choose the positions at which to copy a turn's cache as prefixes. Returns them, and the bytes to reserve.
 
-        The turn reads from `start`, and its system message ends at `first`. With `skips_plain`, its session's own cache
-        will serve for as far as that can be cut back.
+        They are positions from which another turn is likely to start. The turn reads from `start`, and its system
+        message ends at `first`. With `skips_plain`, no copy is made where the session's own cache can be cut back
+        instead.
         """
         log, policy, end = turn.log, turn.plan.policy, turn.plan.read_end - 1
         alike = (min(common_start(each.log.tokens, log.tokens), each.position) for each in self.like(owner, log))
@@ -65,7 +66,10 @@ class Prefixes:
         return positions, max(size, min(size + len(positions) * turn.wanted_for_states(), self.capacity))
 
     def add(self, owner: str, prefix: Snapshot) -> bool:
-        """Keep a prefix in place of any that it makes needless. If that returns True, its K/V must never change."""
+        """Keep a prefix, dropping any that it makes redundant, and return whether it was kept.
+
+        If it was, its K/V must never be changed again.
+        """
         prefix = prefix.within(self.capacity - prefix.log.nbytes)
         if (size := prefix.nbytes + prefix.log.nbytes) > self.capacity or prefix.position < FEWEST_SAVED:
             return False
@@ -78,7 +82,7 @@ class Prefixes:
         return True
 
     def touch(self, snapshot: Snapshot | None) -> None:
-        """Note that a turn starts from this snapshot, if it is a prefix."""
+        """Mark the snapshot as recently used, if it is a prefix."""
         if snapshot and (use := self._kept.pop(snapshot, None)):
             self._kept[snapshot] = use._replace(time=time.time())
 

@@ -1,1 +1,1 @@
-"""Sessions in the server's memory, and their way to and from the store."""
+"""Sessions in the server's memory, and the code that loads them from the store and saves them to it."""

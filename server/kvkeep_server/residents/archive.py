@@ -34,7 +34,7 @@ def open_store(location: str, may_lose_turns: bool = False) -> Store:
 
 
 class Archive:
-    """Loads and commits sessions. The store's calls for that run in order, on one thread."""
+    """Loads sessions from the store and commits their turns. These store calls run in order, on one thread."""
 
     def __init__(self, store: Store, quota: Quota, toolkit: Toolkit, threads: Threads) -> None:
         self.store, self.quota, self._toolkit, self._threads = store, quota, toolkit, threads
@@ -61,7 +61,10 @@ class Archive:
         return await self._threads.store.run(attempt)
 
     async def refresh(self, resident: Resident) -> bool:
-        """Make the resident match the store, which another server may have changed. True if a session was loaded."""
+        """Reload the resident if the store has another version, as after another server's turn.
+
+        Returns True if a session was loaded.
+        """
         assert resident.key
         if await self.call(self.store.version, resident.key) == resident.version:
             return False

@@ -1,4 +1,4 @@
-"""Gives a chat from a store of format 2 its tree of exchanges, which that format did not have."""
+"""Builds the tree of exchanges for a chat from a store of format 2, which did not save such a tree."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from kvkeep_server.residents.exchanges import Added, Copied, Exchange, Receipt, 
 
 
 def tree_from_format_2(chat_id: str, state: State, records: Sequence[bytes]) -> Tree:
-    """Make an exchange of each reply that was generated here. All have the chat's own id as their `session_id`."""
+    """Build a format 2 chat's tree, with an exchange for each reply that the server generated.
+
+    Every exchange has the chat's own id as its `session_id`.
+    """
     saved: list[dict[str, Any]] = []
     for record in records:
         header = json.loads(record.partition(b"\n")[0])

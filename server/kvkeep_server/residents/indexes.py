@@ -19,7 +19,7 @@ logger = logging.getLogger("kvkeep")
 
 
 class Indexes:
-    """Reads and writes indexes, one segment to each part of a stored session."""
+    """Reads and writes recall indexes. Each segment is stored as one part of its session."""
 
     def __init__(self, store: Store, quota: Quota, toolkit: Toolkit, threads: Threads) -> None:
         self._store, self._quota, self._pool = store, quota, threads.recall

@@ -18,7 +18,7 @@ from kvkeep_server.store.snapshot_format import Stored
 
 
 class Holder(Protocol):
-    """A request that has a session to itself."""
+    """A request that holds a session's lock."""
 
     cancelled: bool
 
@@ -26,13 +26,16 @@ class Holder(Protocol):
 
 
 def opening_key(messages: Sequence[Message]) -> str:
-    """The start of the `chat_key` of every chat without a name that opens with these messages."""
+    """Return the prefix of the `chat_key` of every unnamed chat that begins like these messages.
+
+    It is a digest of the leading system messages and the first message after them.
+    """
     return f"={reply_digest(messages[: opening_length(messages) + 1])}="
 
 
 @dataclass(eq=False)
 class Resident:
-    """A session on this server, with what the server knows of it."""
+    """A session as this server holds it, with its lock, its charge against the memory cap, and its stored version."""
 
     session: LiveSession = field(default_factory=LiveSession)
     key: Key | None = None  # without one, the session lasts for a single turn
@@ -47,7 +50,7 @@ class Resident:
     is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
 
     version: Version | None = None  # the version in the store; None if it is not stored
-    has_unsaved_turns: bool = False  # a chat goes on when the store fails, and is then ahead of `version`
+    has_unsaved_turns: bool = False  # a chat continues when the store fails, and is then ahead of `version`
     stored: Stored | None = None  # the snapshot in the store, if this server has written it or looked it up
     snapshot_tried_at: int = 0  # the stream's length at the last attempt to take one
     saving: asyncio.Task[None] | None = None  # writes its snapshot, and then drops its K/V. No turn starts meanwhile.
@@ -62,14 +65,20 @@ class Resident:
         self.free.set()
 
     def chat_key(self, state: State) -> str | None:
-        """What the store finds a chat by, once it has this state: the digest of its name, or else its opening."""
+        """Return the key by which the store finds this chat once it has `state`, or None if this is not a chat.
+
+        It is the digest of the chat's name, or for an unnamed chat `opening_key` and the newest exchange's session id.
+        """
         if not self.is_chat:
             return None
         newest = self.tree.newest
         return opening_key(state.transcript.messages) + newest.session_id if newest else f"{self.name}:"
 
     def as_stored(self) -> "Resident | None":
-        """A stand-in through which another session can load this one's snapshot. None while a turn runs on it."""
+        """Return a stand-in resident through which another session can load this session's stored snapshot.
+
+        Returns None if this session is not stored, or a turn is running on it.
+        """
         if not self.version or self.session.running:
             return None
         return Resident(LiveSession(self.session.state), self.key, version=self.version)
@@ -85,5 +94,5 @@ class Resident:
 
     @property
     def exists(self) -> bool:
-        """Whether the session has had a turn. A name that is only being held, as during its first turn, has not."""
+        """Whether the session exists. It does not while its id is only locked, as during its first turn."""
         return self.version is not None or self.is_remembered

@@ -31,7 +31,7 @@ class Snapshots:
         self._store, self._quota, self._model, self._threads = store, quota, model, threads
 
     def unsaved_bytes(self, resident: Resident) -> int:
-        """About how much `save` would write."""
+        """Return about how many bytes `save` would write for this resident."""
         snapshot = _unsaved(resident, resident.session.cache)
         if not snapshot or not snapshot.loaded:
             return 0
@@ -59,7 +59,10 @@ class Snapshots:
             await self.save(resident)
 
     async def save(self, resident: Resident, origin: Resident | None = None) -> None:
-        """Save the resident's cache, or for a new fork that of its origin. No turn may run on it meanwhile."""
+        """Save the resident's cache as its snapshot. A new fork passes its `origin`, whose cache is saved instead.
+
+        No turn may run on that cache meanwhile.
+        """
         key, version, snapshot = resident.key, resident.version, _unsaved(resident, (origin or resident).session.cache)
         if not key or not version or not snapshot:
             return
@@ -74,7 +77,7 @@ class Snapshots:
             logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
 
     async def copy(self, origin: Resident, fork: Resident) -> None:
-        """Give a new fork a snapshot: of its origin's cache, or else a copy of the stored one, a shard at a time."""
+        """Give a new fork a stored snapshot: from its origin's cache in memory, or else by copying the stored one."""
         if _unsaved(fork, origin.session.cache):
             return await self.save(fork, origin)
         manifest, cache = await self._manifest(origin), origin.session.state.cache
@@ -137,7 +140,7 @@ class Snapshots:
             resident.stored = stored
 
     async def look_up(self, resident: Resident) -> None:
-        """Find out how far the stored snapshot has read, for a session that has no K/V in memory."""
+        """Read the stored snapshot's manifest into `resident.stored`, for a session that has no K/V in memory."""
         if resident.session.cache or (resident.stored and not self._quota.limit):  # under a limit it may have gone
             return
         resident.stored = None
@@ -145,7 +148,7 @@ class Snapshots:
             resident.stored, resident.snapshot_tried_at = manifest.stored, manifest.stored.snapshot.position + 1
 
     async def load(self, resident: Resident, start: int, room_for_states: int) -> Snapshot | None:
-        """Load the stored snapshot for a turn that goes on from position `start`. None if it cannot be used."""
+        """Load the stored snapshot for a turn that starts at position `start`. Returns None if it cannot be used."""
         key, version, manifest = resident.key, resident.version, await self._manifest(resident)
         resident.stored = None
         if not key or not version or not manifest:
@@ -181,7 +184,10 @@ class Snapshots:
             return _unusable(reason)
 
     async def _call(self, resident: Resident | None, action: Callable[..., T], *arguments: Any) -> T:
-        """Run an action on the thread for this resident's size of cache. None: it is quick, whatever that size."""
+        """Run an action on the thread for small or for large snapshots, according to the resident's cache size.
+
+        Pass None for a quick action, which always runs on the thread for small ones.
+        """
         cache = resident.session.state.cache if resident else None
         is_large = cache and cache.bytes > LARGE_BYTES
         pool = self._threads.large_snapshots if is_large else self._threads.small_snapshots
@@ -192,7 +198,7 @@ class Snapshots:
 
 
 def _unsaved(resident: Resident, snapshot: Snapshot | None) -> Snapshot | None:
-    """Return the snapshot if it is of the resident's stored log, and the store does not have it yet."""
+    """Return the snapshot if it matches the resident's stored log and is not in the store yet, or else None."""
     log, stored = resident.session.state.log, resident.stored.snapshot if resident.stored else None
     if not snapshot or snapshot.log is not log or not resident.version or resident.has_unsaved_turns:
         return None
@@ -202,14 +208,14 @@ def _unsaved(resident: Resident, snapshot: Snapshot | None) -> Snapshot | None:
 
 
 def _unchanged_tokens(stored: Stored | None, snapshot: Snapshot) -> int:
-    """How many of the tokens that the stored snapshot had read still have the same K/V in the new one."""
+    """Return how many of the tokens that the stored snapshot had read have the same K/V in the new snapshot."""
     start = best_start(snapshot.log, snapshot.position + 1, [stored.snapshot if stored else None])
     tokens = stored.tokens_read if stored and start.snapshot and not start.is_cut else start.position
     return tokens if snapshot.loaded and snapshot.loaded.cache.rewritten_at < tokens else 0
 
 
 def _unchanged_states(stored: Stored | None, snapshot: Snapshot) -> list[StoredState]:
-    """The stored states that the new snapshot would have too, if it had any at their positions."""
+    """Return the stored fixed states that are still valid for the new snapshot, and so need not be written again."""
     if not stored or not stored.states or not snapshot.can_cut_back:
         return []
     unchanged = _unchanged_tokens(stored, snapshot)

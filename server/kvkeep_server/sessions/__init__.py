@@ -1,1 +1,1 @@
-"""Which session a request is for, and who holds it."""
+"""Finds the session that a request is for, and locks it for that request."""

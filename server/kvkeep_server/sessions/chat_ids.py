@@ -1,7 +1,8 @@
 """The ids of /v1 chats and of their exchanges.
 
-A chat's key in the store is a kind, 16 hex digits for its family and 8 of its own. Chats of one family are branches
-that ran at the same time. An exchange's id is its chat's key, an underscore and 12 hex digits.
+A chat's id is a prefix for its kind, 16 hex digits for its family, and 8 hex digits of its own. The chats of one family
+are branches of a conversation that ran at the same time. An exchange's id is its chat's id, an underscore and 12 hex
+digits.
 """
 
 import re
@@ -28,6 +29,6 @@ def new_exchange(chat: Key) -> str:
 
 
 def chat_of(key: Key) -> Key | None:
-    """The chat that an id would belong to, or None if it does not have that form."""
+    """Return the key of the chat that a chat id or exchange id belongs to, or None if the id is neither."""
     found = ID.fullmatch(key.session_id)
     return Key(key.owner, found[1]) if found else None

@@ -42,7 +42,7 @@ class Directory:
     async def running(self, key: Key) -> Resident | None:
         """Return the session's resident if a turn is still running on it after GRACE_SECONDS, and otherwise None.
 
-        A cancelled turn, or a use that is not a turn, is waited for until it ends.
+        If the session is locked by a cancelled turn, or for something other than a turn, wait until that ends.
         """
         has_waited = False
         while (resident := self._memory.named.get(key)) and resident.busy:
@@ -99,7 +99,10 @@ class Directory:
             return True
 
     async def check_new(self, resident: Resident, must_be_stored: bool = False) -> None:
-        """Refuse a new session if the store has no place for it. A chat is refused only if it `must_be_stored`."""
+        """Raise a 429 if the session is new and --max-sessions leaves no room for it.
+
+        A chat is refused only if it `must_be_stored`.
+        """
         is_new = resident.key and not resident.exists and (must_be_stored or not resident.is_chat)
         if is_new and not await self.make_room_in_store(resident):
             problem = f"the store holds its limit of {self._settings.max_sessions} sessions"
@@ -175,7 +178,7 @@ class Directory:
         return keys
 
     def _clear(self, resident: Resident) -> None:
-        """Forget a session that is not in the store."""
+        """Reset the resident to an empty session and free its K/V. The session must not be in the store."""
         resident.version, resident.is_remembered, resident.is_chat = None, False, False
         self._memory.drop(resident)
         resident.session, resident.tree = LiveSession(), Tree()

@@ -1,1 +1,1 @@
-"""Where sessions last: their logs, and snapshots of their caches."""
+"""Persistent storage for sessions: their logs, and snapshots of their caches."""

@@ -1,4 +1,4 @@
-"""What a store does. It holds bytes and text, and knows nothing of models."""
+"""The interface of a session store. A store holds bytes and text, and knows nothing of models."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class ExchangeRow(NamedTuple):
 
 
 class Commit(NamedTuple):
-    """All that one write changes in a session."""
+    """Everything that one write to the store changes in a session."""
 
     version: Version
     record: bytes
@@ -64,8 +64,9 @@ class Usage(NamedTuple):
 class Store(Protocol):
     """A database of sessions. Each call is atomic, and any thread may make it.
 
-    A session has records and exchanges, which are the truth and have reached the disk when a call returns. It also has
-    parts, such as its snapshot. They only save time, and may be missing or damaged at any moment.
+    A session has records and exchanges, which are the source of truth and are on disk when a call returns. It also has
+    parts: named blobs, such as its snapshot's shards. Parts only save time, and may be missing or damaged at any
+    moment.
     """
 
     def version(self, key: Key) -> Version | None: ...
@@ -77,12 +78,12 @@ class Store(Protocol):
         """Add a record. Raises ConflictError unless its version directly follows the stored one, or is the first."""
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
-        """Does nothing unless the session still has this life."""
+        """Store a named part of a session. Does nothing if the session's `Version.life` is no longer `life`."""
 
     def load_part(self, key: Key, life: str, name: str) -> bytes | None: ...
 
     def keep_parts(self, key: Key, life: str, prefix: str, names: Collection[str]) -> bool:
-        """Delete the other parts whose names begin with `prefix`. Returns whether all of these exist."""
+        """Delete the parts whose names begin with `prefix`, except `names`. Returns whether all of `names` exist."""
 
     def drop_parts(self, key: Key, life: str) -> None: ...
 
@@ -90,12 +91,12 @@ class Store(Protocol):
         """Measure the store. This looks at every session, and so may be slow."""
 
     def free_bytes(self) -> int:
-        """How much more the disk, or Redis's memory, could hold."""
+        """Return how many more bytes the disk, or Redis's memory, could hold."""
 
     def delete(self, key: Key) -> bool: ...
 
     def page(self, owner: str, after: str, limit: int, chats: bool = False) -> list[tuple[str, Version]]:
-        """List the owner's named sessions, or else their chats, by id."""
+        """List up to `limit` of the owner's named sessions, or with `chats` the chats, by id from `after` on."""
 
     def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
         """Find the owner's chats whose `chat_key`, or the digest of one of whose exchanges, begins with a prefix."""
@@ -103,7 +104,7 @@ class Store(Protocol):
     def count(self) -> int: ...
 
     def expire(self, idle_seconds: float, spared: set[Key], chats_only: bool = False, most: int = 16) -> list[Key]:
-        """Delete the oldest of the sessions that have had no turn for so long, and return their keys."""
+        """Delete up to `most` sessions that have been idle for `idle_seconds`, oldest first, and return their keys."""
 
     def erase_deleted(self) -> None:
         """Remove what is left of deleted sessions from the store's files. It is called every few seconds."""

@@ -16,7 +16,7 @@ BLOCK = 4096
 
 
 class PartFiles:
-    """Keeps sessions' parts as files, in one folder for each life."""
+    """Keeps sessions' parts as files, in one folder for each session, named after its `Version.life`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -25,7 +25,7 @@ class PartFiles:
         return set(os.listdir(self.folder)) if self.folder.is_dir() else set()
 
     def sizes(self) -> dict[str, int]:
-        """The bytes of each life's files, as whole blocks of the disk."""
+        """Return the bytes in each session's folder, by `Version.life`. Files are rounded up to whole disk blocks."""
         sizes = {}
         for life in self.lives():
             with contextlib.suppress(OSError):  # it is being deleted

@@ -15,12 +15,14 @@ REFRESH_SECONDS = 60  # other servers may write to the store too
 
 
 class Quota:
-    """Measuring a store is slow. So each write is added to an estimate, which is too high if anything, and the store is
-    measured only when that reaches the limit. It is thread-safe.
+    """Tracks a store's size, and drops the oldest sessions' parts to keep it under the limit. It is thread-safe.
+
+    Measuring a store is slow. So each write is added to an estimate, which errs on the high side, and the store is
+    measured only when the estimate nears the limit, or every REFRESH_SECONDS.
     """
 
     def __init__(self, store: Store, limit: int | None) -> None:
-        """A `limit` of 0 is none, and None is the default."""
+        """Track `store` against `limit` bytes. A limit of 0 means no limit, and None chooses the default."""
         self._store, self.limit, self._lock = store, _default_limit(store) if limit is None else limit, threading.Lock()
         self._measured_logs = self.parts = 0
         self._appended = self._appended_when_measured = 0  # only the thread that commits adds to the first
@@ -36,7 +38,10 @@ class Quota:
         return bool(self.limit) and self.logs >= HIGH * self.limit
 
     def is_full(self) -> bool:
-        """Whether logs alone fill the store. While they do, it is measured again for a tenth of the time at most."""
+        """Whether logs alone fill the store.
+
+        While they do, measuring is throttled so that it takes at most a tenth of the time.
+        """
         with self._lock:
             is_due = time.monotonic() - self._measured_at > 10 * self._measuring_seconds
             if self.may_be_full and (is_due or self._measured_logs < HIGH * self.limit):
@@ -45,7 +50,7 @@ class Quota:
 
     @property
     def room(self) -> int:
-        """The bytes of parts that would fit if all others went."""
+        """The bytes of parts that would fit if all existing parts were dropped."""
         return int(LOW * self.limit) - self._measured_logs if self.limit else sys.maxsize
 
     def count_record(self, size: int) -> None:

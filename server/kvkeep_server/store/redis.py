@@ -49,7 +49,10 @@ class RedisStore:
             self._migrate()
 
     def _settings_to_change(self) -> list[str]:
-        """A hosted Redis may not answer CONFIG, and is then judged by what INFO says."""
+        """Return the settings that this Redis needs in order not to lose acknowledged writes.
+
+        A hosted Redis may refuse CONFIG, and is then judged by INFO alone.
+        """
         client: Any = self._client
         memory, config = client.info("memory"), {}
         with suppress(redis.ResponseError):
@@ -63,7 +66,10 @@ class RedisStore:
         return [setting for setting, is_wanted in is_unsafe.items() if is_wanted]
 
     def _migrate(self) -> None:
-        """The marker stays until every session is converted, so a start that is killed is finished by the next."""
+        """Upgrade the store's keys to the present format.
+
+        The MIGRATING key stays until every session is converted, so the next start finishes an interrupted upgrade.
+        """
         client: Any = self._client
         client.set(scripts.FORMAT, FORMAT, nx=True)
         check_format(found := int(client.get(scripts.FORMAT)), "in Redis")
@@ -197,7 +203,7 @@ class RedisStore:
         self._client.close()
 
     def _rewrite(self) -> None:
-        """The append-only file holds deleted sessions until Redis writes it anew."""
+        """Ask Redis to rewrite its append-only file, which holds deleted sessions until then."""
         self._rewritten_at = time.monotonic()
         try:
             if self._has_append_only_file:

@@ -1,4 +1,4 @@
-"""The Redis store's keys, and the Lua scripts that change them. A script makes a check and its change one step."""
+"""The Redis store's keys, and the Lua scripts that change them. A script makes a check and its change atomic."""
 
 from kvkeep_server.store.base import Key
 
@@ -23,7 +23,7 @@ def parts_hash(key: Key) -> str:
 
 
 def exchanges_hash(key: Key) -> str:
-    """The key of the hash that has a chat's exchanges, whose fields are named `DIGEST ID`."""
+    """Return the key of the Redis hash that holds a chat's exchanges. Its fields are named `DIGEST ID`."""
     return f"{PREFIX}exchanges:{member(key)}"
 
 

@@ -51,7 +51,7 @@ class StoredState(NamedTuple):
 
     @property
     def pieces(self) -> dict[str, slice]:
-        """The name of each part, and the bytes of the state that it has."""
+        """The name of each part that stores this state, with the slice of the state's bytes that the part holds."""
         starts = enumerate(range(0, self.size, STATE_PIECE_BYTES))
         return {f"{SHARD_PREFIX}{self.id:x}-{number}": slice(at, at + STATE_PIECE_BYTES) for number, at in starts}
 
@@ -71,7 +71,7 @@ class Stored(NamedTuple):
 
     @property
     def part_names(self) -> list[str]:
-        """The manifest is last."""
+        """The names of all the snapshot's parts, with the manifest last."""
         pieces = (name for state in self.states for name in state.pieces)
         return [*(shard.name for shard in self.shards), *pieces, MANIFEST]
 
@@ -79,7 +79,11 @@ class Stored(NamedTuple):
 def plan_shards(
     contents: Contents, earlier: Sequence[Shard], slot_bytes: int
 ) -> Iterator[tuple[Shard, Integers | None]]:
-    """Yield the shards that cover the contents: a new one with the indexes of its entries, an earlier one with None."""
+    """Yield (shard, indexes) for the shards that cover the cache's contents.
+
+    A new shard comes with the indexes of the entries to write. An `earlier` shard is reused if at least half of its
+    entries remain, and comes with None.
+    """
     read_indices = contents.all_read_indices()
     order = np.argsort(read_indices, kind="stable")
     rising, done = read_indices[order], 0
@@ -102,7 +106,7 @@ def plan_shards(
 
 
 def plan_states(snapshot: Snapshot, earlier: Sequence[StoredState]) -> Iterator[tuple[StoredState, Bytes | None]]:
-    """Yield the snapshot's states: a new one with its bytes, an earlier one with None."""
+    """Yield (state, bytes) for each of the snapshot's fixed states. The bytes are None for one in `earlier`."""
     by_position = {state.position: state for state in earlier}
     for position, checkpoint in snapshot.states.items():
         if position in by_position:
@@ -112,7 +116,7 @@ def plan_states(snapshot: Snapshot, earlier: Sequence[StoredState]) -> Iterator[
 
 
 def entry_keys(contents: Contents) -> Integers:
-    """Number the entries, in rising order, by their head and their read index."""
+    """Return an ascending integer key for each entry, which combines its head and its read index."""
     return np.repeat(np.arange(len(contents.counts)) << 40, contents.counts) + contents.all_read_indices()
 
 
@@ -144,7 +148,7 @@ def encode_manifest(snapshot: Snapshot, contents: Contents, stored: Stored, iden
 
 
 def with_identity(manifest: bytes, identity: str) -> bytes:
-    """Return the same manifest, for a copy of its session."""
+    """Return the manifest with its identity replaced, so that a fork of its session can use it."""
     tensors = safetensors.numpy.load(bytes(_unsealed(manifest)))
     return sealed(safetensors.numpy.save(tensors | {"identity": np.frombuffer(identity.encode(), np.uint8)}))
 
@@ -168,7 +172,10 @@ class Manifest:
         self.stored = Stored.of(snapshot, tokens_read, shards, states)
 
     def states_for(self, start: int, room: int) -> list[StoredState]:
-        """The states to load for a turn that goes on from `start`, and has `room` bytes for earlier checkpoints."""
+        """Return the fixed states to load for a turn that starts at `start`.
+
+        Those at `start` and at the snapshot's end are always loaded, and earlier ones while they fit in `room` bytes.
+        """
         chosen = []
         for state in self.stored.states:
             if state.position in (start, self.stored.snapshot.position):
@@ -179,9 +186,9 @@ class Manifest:
         return chosen
 
     def start_loading(self, backend: Backend, states: Collection[StoredState]) -> Snapshot:
-        """Return the snapshot with a cache and these states, which are still to be filled.
+        """Allocate the snapshot's cache and these states, and return the snapshot with them still unfilled.
 
-        `add_shard` must then have each of `stored.shards`, and `add_piece` each piece of the states.
+        The caller must then call `add_shard` for each of `stored.shards`, and `add_piece` for each piece of the states.
         """
         tensors, snapshot = self._tensors, self.stored.snapshot
         extras, carried = (

@@ -171,7 +171,9 @@ class SqliteStore:
         return [key for key, _ in oldest]
 
     def erase_deleted(self) -> None:
-        """Deleting overwrites a session in the database, but the write-ahead log has older copies until it is
+        """Empty the write-ahead log and shrink the database, if any session has been deleted.
+
+        Deleting a session overwrites it in the database, but the write-ahead log keeps older copies until it is
         emptied.
         """
         if not self._has_deleted:

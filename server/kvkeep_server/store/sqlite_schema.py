@@ -80,7 +80,7 @@ def _use_write_ahead_log(db: sqlite3.Connection) -> None:
 
 
 def _move_snapshots_out(db: sqlite3.Connection, parts: PartFiles) -> None:
-    """Format 1 kept each session's snapshot in a table."""
+    """Move snapshots out of the table in which format 1 kept them, and into part files."""
     db.execute("BEGIN")
     with db:
         if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'snapshots'").fetchone():

@@ -1,4 +1,4 @@
-"""The live measure of what eviction costs: some turns are scored again in idle time, with nothing evicted."""
+"""Measures what eviction costs on live traffic: some turns are scored again in idle time, with nothing evicted."""
 
 import asyncio
 import random

@@ -1,4 +1,4 @@
-"""A request while the server works on it."""
+"""A job: one request while the server works on it."""
 
 import asyncio
 import contextlib
@@ -12,15 +12,18 @@ from kvkeep_server.memory.admission import Admission, Ticket
 
 
 class Job:
-    """One request's work, which can be cancelled, and the queue in which its reply's events come up.
+    """One request's cancellable work, with the queue that delivers its reply's events.
 
-    The work has an asyncio task of its own, so a turn is still stored if the route's task is cancelled.
+    The work runs in its own asyncio task, so a turn is still stored if the route's task is cancelled.
     """
 
     task: asyncio.Task[Any]
 
     def __init__(self, admission: Admission, owner: str, size: int, turns: int = 1) -> None:
-        """`size` is that of the request's body, in bytes. Raises if the queue has no room for so many turns."""
+        """Reserve places in the admission queue for `turns` turns, or raise if it is full.
+
+        `size` is the size of the request's body, in bytes.
+        """
         admission.check_room(turns)
         admission.preparing += turns
         self._admission, self._places, self._tickets = admission, turns, list[Ticket]()
@@ -50,7 +53,7 @@ class Job:
             self.events.put_nowait(None)
 
     def join_queue(self, ticket: Ticket) -> None:
-        """Exchange one of the places that the job holds for a ticket in the queue."""
+        """Put a turn's ticket in the admission queue, using up one of the places that the job reserved."""
         if self._places:
             self._places, self._admission.preparing = self._places - 1, self._admission.preparing - 1
         if self.cancelled:
@@ -60,14 +63,14 @@ class Job:
         self.queued.set()
 
     def cancel(self, reason: ApiError | None = None) -> None:
-        """Stop the job's turns, unless they have ended. No reason means that the client has left."""
+        """Stop the job's turns, unless they have ended. Without a `reason`, the error says that the client left."""
         self.cancelled, self.cancel_reason = True, reason or self.cancel_reason
         for ticket in self._tickets:
             ticket.turn.cancelled = True
             self._admission.withdraw(ticket)
 
     async def accepted(self, patience: float) -> None:
-        """Wait until a turn enters the engine, or is in the queue and `patience` seconds have passed since it came.
+        """Wait until a turn enters the engine, or is queued and the request is `patience` seconds old.
 
         A refusal is raised here, while the HTTP status can still be set.
         """
@@ -91,7 +94,7 @@ class Job:
 
 
 async def wait_for(event: asyncio.Event, seconds: float) -> bool:
-    """Wait until the event is set, for so many seconds at most. Return whether it is set."""
+    """Wait at most `seconds` for the event, and return whether it is set."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -1,4 +1,4 @@
-"""A request to generate, from start to end: hold its session, plan its turn, run that, and store the result."""
+"""Handles a request to generate: locks its session, plans and runs its turn, and stores the result."""
 
 import asyncio
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ Target = Key | ChatTarget | None
 
 @dataclass(frozen=True)
 class Replies:
-    """Generates replies. Their events come up in the job's queue, whatever protocol the request has."""
+    """Generates replies for every protocol. A reply's events are put in its job's queue."""
 
     resources: Resources
     by_id: SessionsById
@@ -112,7 +112,7 @@ class Replies:
         return stream.turn
 
     async def _other_choice(self, job: Job, plan: ReplyPlan, first: Resident, number: int) -> None:
-        """Run a further choice, from the first one's cache once that has read the prompt."""
+        """Run an extra choice of an n > 1 request, starting from the first choice's cache once that has the prompt."""
         await job.has_output.wait()
         stream = ReplyStream(plan.other_choice(number), partial(_emit, job, number))
         async with self.by_id.hold(None, job) as resident:

@@ -28,7 +28,7 @@ class StartLostError(Exception):
 
 @dataclass(frozen=True)
 class Runner:
-    """Runs one turn. The session's state is not its concern: the caller swaps that, if the turn has succeeded."""
+    """Runs one turn. It never changes the session's state: the caller does that if the turn succeeds."""
 
     resources: Resources
     job: Job
@@ -40,9 +40,10 @@ class Runner:
 
     @contextlib.asynccontextmanager
     async def running(self, needs_its_start: bool = False) -> AsyncIterator[None]:
-        """Run the turn to its end. It keeps its memory during the `with` block, which stores the result.
+        """Run the turn to its end, and keep its memory reserved during the `with` block, which stores the result.
 
-        With `needs_its_start`, raise StartLostError instead of replaying the log.
+        With `needs_its_start`, raise StartLostError if the turn's starting snapshot was dropped while it was queued,
+        instead of replaying the log.
         """
         resident, turn, session, memory = self.resident, self.turn, self.resident.session, self.resources.memory
         session.lend_to(turn)
@@ -61,17 +62,17 @@ class Runner:
                 session.take_back(turn, None)
             resident.in_use = False
             memory.charge(resident, session.nbytes)
-            if unkept and not session.cache and self._may_share:  # a retry can go on from what it has read
+            if unkept and not session.cache and self._may_share:  # a retry can reuse what it has read
                 memory.keep_as_prefix(self.job.owner, unkept)
             self.resources.admission.leave(ticket)
 
     def _own_start(self) -> Start:
-        """The best start among the session's snapshots, in memory and in the store, and its lender's."""
+        """Return the best start among the session's snapshots and its lender's, in memory or in the store."""
         lent = [each for lender in (self.lender, self.stored_lender) if lender for each in lender.snapshots]
         return best_start(self.turn.log, self.turn.plan.latest_start, [*self.resident.snapshots, *lent])
 
     def _best_start(self) -> Start:
-        """The turn's own start, or a prefix if that saves enough to be worth copying."""
+        """Return `_own_start`, or a start from a shared prefix if that saves enough tokens to be worth copying."""
         own, turn, prefixes = self._own_start(), self.turn, self.resources.memory.prefixes
         if not self._may_share or turn.plan.read_end - own.position <= FEWEST_SAVED:
             return own
@@ -80,7 +81,7 @@ class Runner:
 
     @property
     def _may_share(self) -> bool:
-        """Whether it uses and leaves prefixes. Later turns under a `session_id` do not, and neither does scoring."""
+        """Whether the turn may use and create prefixes. Scoring may not, nor may later turns under a `session_id`."""
         is_like_others = not self.turn.plan.prompt_start or self.resident.is_chat or not self.resident.key
         return bool(self.resources.memory.prefixes.capacity) and is_like_others and not self.turn.observer
 

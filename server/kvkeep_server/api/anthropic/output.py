@@ -106,13 +106,13 @@ class MessageWriter:
 
 
 def _usage(event: Started | Done) -> Json:
-    """Anthropic's `input_tokens` leaves out those that came from the cache."""
+    """Return the event's `usage` in Anthropic's form, where `input_tokens` leaves out the cached tokens."""
     prompt, made = event.prompt, event.completion_tokens if isinstance(event, Done) else 0
     cached = {"cache_read_input_tokens": prompt.cached, "cache_creation_input_tokens": 0}
     return {"input_tokens": prompt.total - prompt.cached, "output_tokens": made} | cached
 
 
 def _input(call: Call) -> Json:
-    """A call's arguments, or none if the reply was cut short within them."""
+    """Return a call's arguments as an object, or `{}` if the reply was cut short within them."""
     arguments = call.parsed_arguments()
     return arguments if isinstance(arguments, dict) else {}

@@ -12,7 +12,7 @@ HEADERS = {"Content-Security-Policy": "default-src 'self'; frame-ancestors 'none
 
 
 class CheckedFiles(StaticFiles):
-    """A browser must ask before it reuses one of these, or after an upgrade it would mix old and new modules."""
+    """Static files that browsers must revalidate, so that they never mix old and new modules after an upgrade."""
 
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)

@@ -1,4 +1,4 @@
-"""The routes that pin text which a session has already, and let a pin go."""
+"""The routes that pin and unpin text that is already in a session."""
 
 from typing import Annotated
 
@@ -20,13 +20,13 @@ class PinBody(Strict):
 
 @router.post("/{session_id}/pins")
 async def add_pin(key: KeyInPath, body: PinBody, caller: PlainCaller) -> SessionReply:
-    """Never evict this text. If some of it has been evicted, the session is rebuilt to bring it back."""
+    """Pin text so that it is never evicted. If some has been evicted, the session is rebuilt to bring it back."""
     await caller.run(caller.service.operations.pin, key, body.start, body.end, body.skim)
     return await caller.service.listing.describe(key)
 
 
 @router.delete("/{session_id}/pins/{start}")
 async def remove_pin(key: KeyInPath, start: Annotated[int, Path(ge=0)], caller: PlainCaller) -> SessionReply:
-    """Let go of the pin that begins at this position."""
+    """Remove the pin that begins at this position."""
     await caller.run(caller.service.operations.unpin, key, start)
     return await caller.service.listing.describe(key)

@@ -34,7 +34,7 @@ async def list_sessions(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     chats: Annotated[bool, Query(description="List the chats of the /v1 routes too.")] = False,
 ) -> SessionPage:
-    """This API key's sessions, by id."""
+    """List this API key's sessions, ordered by id."""
     return await caller.service.listing.page(caller.owner, after or "", limit, chats)
 
 

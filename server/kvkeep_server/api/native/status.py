@@ -58,7 +58,7 @@ async def health(caller: PlainCaller) -> Health:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(caller: PlainCaller) -> Response:
-    """Prometheus's text format."""
+    """Return the server's metrics, in Prometheus's text format."""
     # A slow or failed store must not hide the other metrics, so its last count will do.
     with contextlib.suppress(TimeoutError, StoreError):
         await asyncio.wait_for(caller.service.directory.count(), 0.1)

@@ -1,4 +1,4 @@
-"""The routes for a session's past: its tokens and messages, rewinding, export and import."""
+"""The routes that read a session's tokens and messages, and that rewind, export and import a session."""
 
 import asyncio
 from functools import partial
@@ -66,7 +66,7 @@ async def get_messages(
 
 @router.post("/{session_id}/rewind")
 async def rewind_session(key: KeyInPath, body: RewindBody, caller: PlainCaller) -> SessionReply:
-    """Forget the end of a session. It is then as it was at that point."""
+    """Cut a session back to an earlier position or message. It is then as it was at that point."""
     await caller.run(caller.service.operations.rewind, key, body.position, body.messages)
     return await caller.service.listing.describe(key)
 

@@ -34,7 +34,7 @@ def heading(prefix: str, kind: str, model: str) -> dict[str, Any]:
 
 
 def usage(prompts: Sequence[Started], made: int) -> CompletionUsage:
-    """Count the tokens of these prompts. `made` is the number generated for all choices."""
+    """Return the `usage` of a request with these prompts. `made` is the number of tokens generated for all choices."""
     total, cached = sum(each.prompt.total for each in prompts), sum(each.prompt.cached for each in prompts)
     details = PromptDetails(cached_tokens=cached)
     return CompletionUsage(
@@ -49,10 +49,10 @@ async def chunks(
     format_choice: Callable[[int, list[Event]], Awaitable[dict[str, Any]]],
     extras: Callable[[Done], dict[str, Any]],
 ) -> AsyncIterator[dict[str, Any]]:
-    """Yield a chunk for each token, and one for each choice's end.
+    """Yield a streaming chunk for each token, and one for each choice's end.
 
-    `format_choice` gets a choice's number, and its events since its last chunk. `extras` gives kvkeep's own fields,
-    such as `cache`, which the first choice's end and the usage have.
+    `format_choice` gets a choice's number, and its events since its last chunk. `extras` returns kvkeep's own fields,
+    such as `cache`. They are added to the first choice's last chunk, and to the usage chunk.
     """
     pending, prompts, own, made = defaultdict[int, list[Event]](list), list[Started](), dict[str, Any](), 0
     async for index, event in job.stream():
