@@ -40,27 +40,33 @@ class Splice:
         return self.rendered.places if self.rendered else []
 
     def tokens_at(self, log: Log, start: int, end: int) -> list[int]:
-        """The tokens at these positions of the stream to be. `log` is the session's."""
+        """Return the tokens from `start` to `end` in the stream after this splice.
+
+        `log` is the session's current log.
+        """
         kept = self.kept_tokens
         return [*log.tokens[start : min(end, kept)], *self.prompt[max(0, start - kept) : max(0, end - kept)]]
 
     def start_of(self, index: int | None) -> int:
-        """The position of one of `messages`. None, or one past the last, is the reply. A plain prompt has none."""
+        """Return the position at which `messages[index]` starts.
+
+        None, or an index past the last, gives the reply's start. A plain prompt has no messages, and gives its end.
+        """
         if not self.rendered:
             return self.end
         return self.rendered.reply.start if index is None or index >= len(self.messages) else self.places[index].start
 
     def unsettled_from(self, recalls: bool) -> int:
-        """The position of the first message that the next request is likely to change or move.
+        """Return the position of the first message that the next request is likely to change or move.
 
-        Where a note follows the question, the next turn parts from this one only there, unless it needs the question's
-        place for recall.
+        That is the question or the first of the `notes`, whichever comes first. If there are notes, the question counts
+        only with `recalls`, since the next turn then needs its place for recalled text.
         """
         asked = len(self.messages) if self.question is None else self.question
         return self.start_of(min([*self.notes, asked] if recalls or not self.notes else self.notes))
 
     def keeping(self, log: Log, limit: int) -> "Splice":
-        """Keep as much more of the log as is the same as the prompt's start, up to position `limit`."""
+        """Return an equivalent splice that keeps more of the log, as far as the prompt repeats it, up to `limit`."""
         same = common_start(log.tokens[self.kept_tokens : limit], self.prompt)
         return replace(self, kept_tokens=self.kept_tokens + same, prompt=self.prompt[same:])
 
@@ -75,10 +81,11 @@ class Splice:
 
 
 def ends_in_started_reply(messages: Sequence[Message], continue_final_message: bool | None) -> bool:
-    """Whether the reply goes on with the last message.
+    """Whether the last message is the start of the reply, which the model should continue.
 
-    By default a second message of the assistant's in a row counts as finished, as an agent's report does. One that is
-    empty or ends in a colon, like the speaker's name in a group chat, is still a beginning.
+    By default that is true of a final assistant message, but a second assistant message in a row counts as finished, as
+    an agent's report does. If that second one is empty or ends in a colon, like a speaker's name in a group chat, it is
+    still continued.
     """
     is_reply = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
     if continue_final_message and not is_reply:
@@ -90,7 +97,10 @@ def ends_in_started_reply(messages: Sequence[Message], continue_final_message: b
 
 
 def last_question(messages: Sequence[Message], notes: Sequence[int] = ()) -> int | None:
-    """The index of the user's last message, unless a reply follows it. `notes` count only if there is no other."""
+    """Return the index of the last user message, or None if there is none after the last reply.
+
+    The messages at the indexes in `notes` count only if there is no other.
+    """
     found = []
     for index in reversed(range(len(messages))):
         if messages[index].role == "user":
