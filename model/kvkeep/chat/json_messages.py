@@ -23,13 +23,16 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_messages(given: Any, param: str = "messages", unseen: set[str] | None = None) -> list[Message]:
-    """Unknown fields are ignored, because clients send a reply back with all the fields that it came with.
+    """Convert a request's JSON messages to `Message`s. Raises InputError if one is malformed.
 
-    What is not text is refused, unless there is a set `unseen` to name it in. It is then refused only in a message of
-    the user's that ends the history. Elsewhere it would block the chat for good, since clients send it with each turn.
+    Unknown fields are ignored, because clients send a reply back with all the fields that it came with.
 
-    A client may send tens of thousands with each request. So the plain ones are read a column at a time, with no loop
-    in Python, and only the others one by one.
+    Content that is not text is refused, unless the set `unseen` is given. Such content is then left out and named in
+    that set, and is refused only in a user message that ends the history. Refusing it elsewhere would block the chat
+    for good, since clients resend it with each turn.
+
+    A request may have tens of thousands of messages. So plain ones are read a field at a time across all messages,
+    which avoids a Python-level loop, and only the others are read one by one.
     """
     if type(given) is not list or not set(map(type, given)) <= {dict}:
         raise InputError(f'{param} must be a list of objects, such as {{"role": "user", "content": "Hi"}}', param)
@@ -67,7 +70,11 @@ def read_messages(given: Any, param: str = "messages", unseen: set[str] | None =
 
 
 def in_order_of_calls(reply: Message, following: list[Message], given: list[Any]) -> list[Message]:
-    """Sort the results that follow a reply. The model sees no ids, so only the order says which call each answers."""
+    """Return `following` with its leading tool results sorted into the order of the reply's calls.
+
+    The model does not see the client's ids, so only the order says which call a result answers. `given` has the same
+    messages as JSON.
+    """
     ids = [call.id for call in reply.calls]
     role, results = next(groupby(following, key=lambda message: message.role), ("", ()))
     answered = [fields.get("tool_call_id") for fields in given[: len(list(results))]]
@@ -78,7 +85,7 @@ def in_order_of_calls(reply: Message, following: list[Message], given: list[Any]
 
 
 def custom_arguments(text: Any) -> str:
-    """Return the arguments that stand for a custom tool's input. To the model, that tool is a function of one text."""
+    """Wrap a custom tool's input as JSON arguments. The model sees such a tool as a function of one string, `input`."""
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
@@ -147,7 +154,10 @@ def _has_surrogate(text: str) -> bool:
 
 
 def _mended(message: Message, unseen: set[str]) -> Message:
-    """Replace each half of a character with U+FFFD. JavaScript leaves one where it cuts a text within an emoji."""
+    """Return the message with each lone surrogate replaced by U+FFFD, and note that in `unseen`.
+
+    JavaScript clients leave a lone surrogate where they cut a text in the middle of an emoji.
+    """
 
     def mend(text: str) -> str:
         if text.isascii() or not _has_surrogate(text):

@@ -60,7 +60,10 @@ class ChannelParser(ReplyParser):
             yield self._begin_call(calls[0]["tool"]) if calls else self._begin_message(is_thought)
 
     def _begin_message(self, is_thought: bool) -> Part:
-        """Return the empty line that parts this message from an earlier one of its kind, if there was one."""
+        """Switch to reading a thought or an answer, and return the first part for it.
+
+        That part is a blank line if an earlier message was of the same kind, and is otherwise empty.
+        """
         kind = Reasoning if is_thought else Text
         self._state = self._in_reasoning if is_thought else self._in_content
         part = kind("\n\n" if kind in self._kinds_begun else "")

@@ -30,7 +30,7 @@ class StructuredOutputs(BaseModel):
 
 
 class ConstraintFields(BaseModel):
-    """A request may have one of these, or a `response_format`."""
+    """The request fields that constrain a reply. A request may have one of them, or a `response_format`."""
 
     grammar: str | None = Field(None, description="Makes the reply fit a grammar, in GBNF or Lark.")
     json_schema: SchemaOrText | None = Field(None, description="Makes the reply JSON that fits this schema.")
@@ -41,7 +41,10 @@ class ConstraintFields(BaseModel):
     structured_outputs: StructuredOutputs | None = None
 
     def constraints(self) -> list["Constraint"]:
-        """List those that the request has. An empty text or list counts as none, as llama.cpp's clients expect."""
+        """Return the constraints that the request sets.
+
+        An empty text or list is ignored, as llama.cpp's clients expect.
+        """
         given = [Constraint(name, kind, getattr(self, name)) for name, kind in KINDS.items()]
         if outputs := self.structured_outputs:
             values = outputs.model_dump(by_alias=True, exclude={"json_object"})

@@ -1,4 +1,4 @@
-"""OpenAI's fields for structured output and tools, and the rules that they stand for."""
+"""OpenAI's request fields for structured output and tools, and their conversion to `ReplyRules`."""
 
 import json
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ def _schema_of(format: ResponseFormat | None) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class FormFields:
-    """What a request says of its reply's form."""
+    """A request's fields that decide the form of its reply: the response format, tools and constraints."""
 
     format: ResponseFormat | None = None
     tools: Sequence[Function] | None = None  # None: those that the session has
@@ -122,7 +122,7 @@ def _answer_format(fields: FormFields) -> AnswerFormat | None:
 
 
 def definitions(functions: Sequence[Function]) -> str:
-    """The tools as the model is to see them. See `Setup`."""
+    """Return the tools' definitions as the JSON that the model is shown, for `Setup.tools`."""
     if len(functions) > MOST_TOOLS:
         raise InputError(f"tools has {len(functions)} tools, and the limit is {MOST_TOOLS}; send fewer", "tools")
     shown = [{"type": "function", "function": each.model_dump(include=SHOWN, exclude_none=True)} for each in functions]
@@ -130,7 +130,10 @@ def definitions(functions: Sequence[Function]) -> str:
 
 
 def reply_rules(fields: FormFields, tools_json: str) -> ReplyRules:
-    """Check the fields against each other. `tools_json` has the definitions of the tools that the model sees."""
+    """Convert a request's fields to `ReplyRules`, raising InputError if they conflict.
+
+    `tools_json` has the definitions of the tools that the model sees.
+    """
     functions, choice, is_parallel = fields.tools, fields.choice, fields.is_parallel
     if functions is None:
         functions = [Function.model_validate(each["function"]) for each in json.loads(tools_json or "[]")]

@@ -13,10 +13,10 @@ MOST_CALLS = 16  # in one reply. A small model may repeat a call without end.
 
 
 def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
-    """The rule `name` for a call's arguments, which may come in any order.
+    """Return the grammar rule `name` for a call's arguments, which may come in any order.
 
-    Tools from other programs often have keywords that cannot be enforced. Only a strict tool is refused for them.
-    A required call is held to its exact schema, unless that has failed to compile.
+    Tools from other programs often have schema keywords that cannot be enforced. Those are skipped, unless the tool is
+    strict, or a call is required and the tool has not been loosened after failing to compile.
     """
     is_lenient = tool.is_loosened or (form.rules.calling != "required" and not tool.is_strict)
     try:
@@ -28,7 +28,7 @@ def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
 
 
 def with_answer(rules: str, answer: AnswerFormat) -> str:
-    """Complete a grammar that uses the rule `answer`."""
+    """Return the grammar `rules` together with a definition of the rule `answer`, which they use."""
     if answer.schema is not None:
         return f"{rules}\n{JsonRules('answer', answer.schema).write()}"
     # A request's own grammar stands apart, so that its names and options do not mix with the reply's.
@@ -40,7 +40,7 @@ class GrammarWriter:
     """Writes the grammar of a reply that is an optional thought, and then an answer or calls."""
 
     def __init__(self, form: ReplyForm, tags: Tags, has_space_prefix: bool) -> None:
-        """`has_space_prefix` says that the tokenizer begins every text with a space, and so may the model."""
+        """Set `has_space_prefix` if the tokenizer begins every text with a space, so that the model may do so too."""
         self._form, self._tags, self._has_space_prefix = form, tags, has_space_prefix
         rules = form.rules
         self._may_call, self._may_answer = rules.calling in ("auto", "required"), rules.calling != "required"
@@ -50,7 +50,7 @@ class GrammarWriter:
         return with_answer(rules, answer) if answer and self._may_answer else rules
 
     def _start(self) -> list[str]:
-        """The rule `start`, and the rules that it uses other than `answer` and those of `_calls`."""
+        """Return the rule `start` and the rules that it uses, other than `answer` and those from `_calls`."""
         form, tags = self._form, self._tags
         is_free = not form.rules.is_constrained
         bodies = " | ".join(["answer"] * self._may_answer + ["opening calls"] * self._may_call)
@@ -72,7 +72,7 @@ class GrammarWriter:
         return [f"start: {thought} body", "SPACE: /[ \\n]{1,2}/", *lines]
 
     def _calls(self) -> list[str]:
-        """The rules for the first call's opening, for what follows that, and for what follows its arguments."""
+        """Return the rules for tool calls: `opening` for the text before the first name, `calls` for the rest."""
         form, rules, format = self._form, self._form.rules, self._form.calls
         options = (f"{quoted(tool.name)} middle arguments_{at}" for at, tool in enumerate(rules.tools))
         has_more = rules.is_parallel and format.betweens
@@ -87,7 +87,7 @@ class GrammarWriter:
         ]
 
     def _free_text(self) -> list[str]:
-        """The rule `body` for free text. If that comes to the start of a call, calls must follow."""
+        """Return the rule `body` for free text, in which the start of a tool call must be followed by valid calls."""
         format, tags = self._form.calls, self._tags
         barred = format.tags if self._form.rules.calling else []
         text, plain = tags.text("TEXT", barred), tags.any_plain(barred)

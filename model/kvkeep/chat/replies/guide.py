@@ -79,7 +79,10 @@ class Guides:
         return lambda: Guide(Matcher(start, tokenizer, grammar, self._fallback), tokenizer, form)
 
     def prepare(self) -> None:
-        """Index the vocabulary. That holds the GIL for up to a second, so a server does it before its first turn."""
+        """Build llguidance's index of the vocabulary, if that has not been done.
+
+        This holds the GIL for up to a second, so a server does it before its first turn.
+        """
         with self._lock:
             if self._tokenizer is not None or self._fault:
                 return
@@ -118,7 +121,10 @@ def _call_start(form: ReplyForm) -> re.Pattern[bytes]:
 
 
 def _usable(tokenizer: LLTokenizer, tool: Tool, form: ReplyForm, tags: Tags) -> Tool:
-    """Loosen a tool that is not strict until it compiles: skip what cannot be enforced, or else allow any object."""
+    """Return the tool, with a looser schema if it is not strict and its own does not compile.
+
+    The looser schema skips what cannot be enforced. If that does not compile either, it allows any object.
+    """
 
     def compiles(each: Tool) -> bool:
         try:
@@ -133,7 +139,7 @@ def _usable(tokenizer: LLTokenizer, tool: Tool, form: ReplyForm, tags: Tags) -> 
 
 
 def _fault(tokenizer: LLTokenizer, form: ReplyForm, tags: Tags, whole: LLMatcher) -> InputError:
-    """Try the answer's format and each tool alone, to name the one that is at fault."""
+    """Return the error for a grammar that failed to compile, naming the answer's format or the tool at fault."""
     answer = form.rules.answer
     parts = [(answer.param, answer.param, with_answer("start: answer", answer))] if answer else []
     for tool in form.rules.tools:
@@ -149,6 +155,6 @@ def _param(form: ReplyForm) -> str:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    """llguidance's message, without its quotation of the grammar and its advice on options that users cannot set."""
+    """Return llguidance's error message, without its quote of the grammar and its advice on internal options."""
     message = re.split(r"\n +\d+ \| |\. Enable '", matcher.get_error())[0]
     return " ".join(message.rpartition("JSON schema: ")[2].split())[:300]

@@ -24,14 +24,17 @@ def compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 class Matcher:
-    """One reply's place in a grammar.
+    """Tracks one reply's position in a grammar, and finds the tokens that may come next.
 
-    Some grammars, such as `(\\S{1,30} ?){1,200}`, compile at once and then make the search of the whole vocabulary too
-    costly. From there on the likeliest tokens are tested one by one, so the reply still fits the grammar.
+    Some grammars, such as `(\\S{1,30} ?){1,200}`, compile quickly but make searching the whole vocabulary too costly.
+    From then on only the likeliest tokens are tested, one by one, so the reply still fits the grammar.
     """
 
     def __init__(self, start: LLMatcher, tokenizer: LLTokenizer, grammar: str, fallback: list[int]) -> None:
-        """`fallback` has tokens that can spell any text: those of one byte, the tags and the end tokens."""
+        """Begin from a copy of `start`.
+
+        `fallback` has tokens that can spell any text: the single bytes, the tags and the end tokens.
+        """
         self.inner, self._tokenizer, self._grammar, self._fallback = start.deep_copy(), tokenizer, grammar, fallback
         self._tokens: list[int] = []
         self._searches_all = True

@@ -1,4 +1,4 @@
-"""Takes a reply apart as it is generated: its reasoning, its content and its calls."""
+"""Splits a reply into its reasoning, its content and its tool calls, as it is generated."""
 
 import re
 import secrets
@@ -13,14 +13,17 @@ FIRST_SYMBOL = 0xD800  # a lone surrogate, which decoded text never has
 
 
 class Mark(NamedTuple):
-    """Regular expressions for a mark, and for its start at the end of a text."""
+    """A delimiter, such as `</think>`, as two regular expressions: for all of it, and for a prefix that ends a text."""
 
     whole: str
     start: str
 
     @classmethod
     def of(cls, spellings: Iterable[Sequence[str]]) -> "Mark":
-        """Make a mark from its spellings, each of which is a regular expression for every character."""
+        """Make a mark from its alternative spellings.
+
+        Each spelling is a list of regular expressions, one a character.
+        """
         pairs = [("".join(steps), "".join(rf"(?:{step}|\Z)" for step in steps)) for steps in spellings]
         return cls(*(f"(?:{'|'.join(pair[index] for pair in pairs) or '(?!)'})" for index in (0, 1)))
 
@@ -28,7 +31,8 @@ class Mark(NamedTuple):
 class ReplyParser:
     """Parses a reply token by token. Text that may begin a mark is held back, so token boundaries do not matter.
 
-    Each special token of the form is one symbol here. So text that only spells a token's name stays text.
+    Internally, each special token of the form is replaced by one placeholder character. So ordinary text that spells
+    such a token's name is never mistaken for the token.
     """
 
     def __init__(self, form: ReplyForm) -> None:
@@ -43,7 +47,7 @@ class ReplyParser:
         # The whitespace that follows a tag is dropped, but not that within a thought which the request has started.
         self._drops_space = form.thinking == "open" and not (form.thought and form.thought.pending)
         self._drops_space |= form.thinking != "open" and form.rules.schema is not None
-        # Each state takes what it can from `_pending`. The parser goes on for as long as that changes the state.
+        # Each state takes what it can from `_pending`. The parser repeats for as long as that changes the state.
         states = {"off": self._in_content, "possible": self._at_start, "open": self._in_reasoning}
         self._state: Callable[[], Iterator[Part]] = states[form.thinking]
         self._reader: ArgumentReader | None = None  # of the newest call's arguments
@@ -57,7 +61,10 @@ class ReplyParser:
         return parts
 
     def end(self) -> list[Part]:
-        """Release the text that was held back, unless it is the start of a mark that has a special token."""
+        """End the reply, and return the parts for the text that was held back.
+
+        That text is dropped if it is an unfinished mark that begins with a special token.
+        """
         self._is_over = True
         if self._pending.lstrip().startswith(tuple(self._symbols.values())):
             self._pending = ""
@@ -69,7 +76,10 @@ class ReplyParser:
         return text
 
     def _call_marks(self, openings: Sequence[str]) -> list[Mark]:
-        """Return the mark for all that precedes a call's arguments, if there can be one. Its group is the name."""
+        """Return the mark that matches a call up to its arguments, in a list that is empty if no call is possible.
+
+        The mark's group `tool` captures the tool's name.
+        """
         if not self._tools or not openings:
             return []
         format, names = self._form.calls, "|".join(map(re.escape, self._tools))
@@ -130,9 +140,10 @@ class ReplyParser:
         return CallStarted(self._calls - 1, f"call_{secrets.token_hex(11)}", name)
 
     def _up_to(self, marks: Sequence[Mark]) -> tuple[str, re.Match[str] | None]:
-        """Take the text before the first of the marks, and that mark. The whitespace before a mark is dropped.
+        """Consume pending text through the first of the marks. Returns the text before that mark, and its match.
 
-        If no mark has come, take the text that cannot turn out to be the start of one, or the whitespace before one.
+        Whitespace before a mark is dropped. If no mark has arrived, the match is None, and any ending that could start
+        a mark is held back, along with the whitespace before it.
         """
         pending, safe = self._pending, len(self._pending)
         found = re.search("|".join(mark.whole for mark in marks), pending) if marks else None

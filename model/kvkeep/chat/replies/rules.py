@@ -1,4 +1,4 @@
-"""What a request asks of its reply's form, and what that comes to for one model and prompt."""
+"""The rules that a request sets for its reply, and their combination with a model's own formats."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class ReplyRules:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether the reply is bound from its first token."""
+        """Whether the reply is constrained from its first token, by an answer format or a required call."""
         return self.answer is not None or self.calling == "required"
 
 

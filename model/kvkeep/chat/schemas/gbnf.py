@@ -21,7 +21,10 @@ Token = tuple[str, str]  # the name of its group in TOKEN, and its text
 
 
 def gbnf_as_lark(text: str) -> str:
-    """Raises ValueError for a text that is no grammar. llguidance finds other faults, such as an open bracket."""
+    """Translate a GBNF grammar to Lark. Raises ValueError if it cannot be tokenised or a rule is undefined.
+
+    Other faults, such as an unclosed bracket, are left for llguidance to find.
+    """
     rules = _rules(text)
     uses = {name: {used for kind, used in body if kind == "name"} for name, body in rules.items()}
     if undefined := {"root"}.union(*uses.values()) - rules.keys():
@@ -69,6 +72,6 @@ def _translated(body: list[Token], names: dict[str, str]) -> Iterator[str]:
 
 
 def _in_regex(character: str) -> str:
-    """Write one character of GBNF, which may be an escape, by its number."""
+    """Convert one GBNF character, which may be an escape, to a regular expression's hexadecimal escape."""
     code = int(character[2:], 16) if len(character) > 2 else ord(ESCAPES.get(character, character[-1]))
     return f"\\x{{{code:x}}}"

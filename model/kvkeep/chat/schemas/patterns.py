@@ -1,4 +1,4 @@
-"""Drops the patterns that llguidance cannot compile from a JSON schema, such as those that look ahead."""
+"""Removes from a JSON schema the patterns that llguidance cannot compile, such as those with lookahead."""
 
 from typing import Any
 
