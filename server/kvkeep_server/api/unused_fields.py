@@ -20,7 +20,10 @@ MOST_WARNINGS = 16  # about the tools of one request, or its items, or its parts
 
 @dataclass(frozen=True)
 class Fates:
-    """What becomes of a protocol's unused fields. A field that is in none of these is treated as a hint."""
+    """A protocol's unused fields, by treatment: ignored (`inert`), ignored with a warning (`hints`), or `refused`.
+
+    A field that is in none of these is treated as a hint.
+    """
 
     inert: Collection[str]  # such as a user's id, which only a bill would show
     # Each of these two maps a field to the values at which it asks for nothing.
@@ -30,7 +33,10 @@ class Fates:
 
 
 def check_fields(extras: Mapping[str, Any], known: Collection[str], fates: Fates) -> list[str]:
-    """Refuse a body's extra fields, or return the warnings for them. One that resembles a `known` field is a typo."""
+    """Return the warnings for a body's extra fields, or raise for one that is refused.
+
+    An unknown field that resembles a `known` one is taken for a typo, and refused too.
+    """
     check_limit("body", len(extras), 64, "unknown fields", "leave them out")
     warnings = []
     for name, value in extras.items():
@@ -47,7 +53,7 @@ def check_fields(extras: Mapping[str, Any], known: Collection[str], fates: Fates
 
 
 def extras_of(model: BaseModel, prefix: str = "") -> dict[str, Any]:
-    """Return a body's extra fields, and by dotted names those of the objects within it that ask for anything."""
+    """Return a body's undeclared fields, and under dotted names the non-empty ones of the objects nested in it."""
     extras = {
         prefix + name: each for name, each in (model.model_extra or {}).items() if not prefix or each not in EMPTY
     }

@@ -28,7 +28,7 @@ class Holder(Protocol):
 def opening_key(messages: Sequence[Message]) -> str:
     """Return the prefix of the `chat_key` of every unnamed chat that begins like these messages.
 
-    It is a digest of the leading system messages and the first message after them.
+    It is a digest of the first message that is not a system message, and of the system message just before that.
     """
     return f"={reply_digest(messages[: opening_length(messages) + 1])}="
 

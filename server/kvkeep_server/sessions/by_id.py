@@ -20,7 +20,10 @@ from kvkeep_server.store.base import Key
 
 
 class SessionsById:
-    """Serves the routes that have a session's id. A chat's id shows only what its holder sent and got."""
+    """Finds sessions for the routes that take a session id.
+
+    A chat's id gives access only to the messages that the client with that id sent and received.
+    """
 
     def __init__(self, chats: Chats) -> None:
         self._chats, self.directory = chats, chats.directory
@@ -29,8 +32,8 @@ class SessionsById:
     async def resolve(self, key: Key) -> Key | Resident:
         """Return the key of the session that an id stands for.
 
-        If the chat has gone on since that id, or holds text that the id's holder did not send, the result is a
-        temporary session that has just the id's own messages.
+        If the chat has had later exchanges, or holds text that the client with this id did not send, the result is
+        instead a temporary session with only that client's messages.
         """
         if not (chat := await self._chats.look_up(key)) or not chat.key:
             return key
@@ -48,7 +51,7 @@ class SessionsById:
     async def hold(
         self, key: Key | None, holder: Holder | None = None, will_change: bool = False
     ) -> AsyncIterator[Resident]:
-        """Hold the session that an id stands for. A name that is not in use, or None, gives a new and empty one."""
+        """Lock and yield the session that an id stands for. An unused id, or None, gives a new, empty session."""
         while not isinstance(found := key and await self.resolve(key), Resident):
             async with self.directory.hold(found, holder) as resident:
                 if not key or not resident.is_chat or self._is_whole(resident, key):  # or else a turn came in between
@@ -86,13 +89,16 @@ class SessionsById:
         return await asyncio.to_thread(unread_state, self._toolkit, messages, tree.setup(exchange))
 
     def _is_whole(self, chat: Resident, key: Key) -> bool:
-        """Whether the chat's session is just what the holder of this id sent and got."""
+        """Whether the chat's session holds exactly the messages that the client with this id sent and received."""
         if not (newest := chat.tree.newest):
             return key == chat.key
         return newest.session_id == key.session_id and (key == chat.key or not chat.session.state.trimmed)
 
     async def save(self, resident: Resident, state: State, change: Change) -> None:
-        """Store a session's next state. In a chat, what a rewind took back leaves the tree too."""
+        """Store a session's next state.
+
+        In a chat, the exchanges that a rewind removed are dropped from the tree too.
+        """
         resident.updated, tree = time.time(), resident.tree
         if not resident.key:
             return

@@ -1,4 +1,4 @@
-"""The /v1 chats that are in memory, and how others are brought there from the store.
+"""Keeps /v1 chats in memory, and loads others from the store.
 
 A chat has one session, which holds its newest exchange. Its tree has the earlier exchanges and the other branches.
 """
@@ -32,11 +32,11 @@ class Chats:
         self._chats = OrderedDict[Resident, None]()  # least recently used first
 
     def of(self, owner: str) -> list[Resident]:
-        """The owner's chats, most recently used first."""
+        """Return the owner's chats that are in memory, most recently used first."""
         return [chat for chat in reversed(self._chats) if chat.is_remembered and chat.key and chat.key.owner == owner]
 
     async def load(self, owner: str, prefixes: list[str], but: Key | None = None) -> bool:
-        """Bring into memory the stored chats that have one of these names or digests. True if there are any."""
+        """Load the stored chats whose key or digest begins with one of `prefixes`. Returns whether any were found."""
         try:
             keys = await self._archive.call(self._archive.store.find_chats, owner, prefixes, MOST_CANDIDATES)
         except StoreError as error:
@@ -49,7 +49,10 @@ class Chats:
         return bool(keys)
 
     def remember(self, resident: Resident, new_tokens: int = 0) -> None:
-        """Note that a chat is in use, and forget the oldest if there are too many. It is about to gain `new_tokens`."""
+        """Mark a chat as recently used, and drop the oldest chats from memory if there are too many.
+
+        `new_tokens` is the number of tokens that the chat is about to gain.
+        """
         resident.is_remembered, self._chats[resident] = True, None
         self._chats.move_to_end(resident)
         count, tokens = 0, new_tokens
@@ -61,7 +64,7 @@ class Chats:
                 self._memory.settle(chat)
 
     async def look_up(self, key: Key) -> Resident | None:
-        """The chat that an id would belong to, as it was after its last finished turn."""
+        """Return the chat that an id belongs to, as it was after its last finished turn, or None if there is none."""
         if not (chat_key := chat_ids.chat_of(key)):
             return None
         if not (resident := await self.directory.running(chat_key)):
@@ -80,7 +83,7 @@ class Chats:
         return chat, exchange
 
     async def relatives(self, chat: Key) -> set[Key]:
-        """The other chats of the same family, in memory and in the store."""
+        """Return the keys of the other chats in this chat's family (see `chat_ids`), in memory and in the store."""
         family, store = chat_ids.family_of(chat), self._archive.store
         ids = [each.key.session_id for each in self.of(chat.owner) if each.key]
         after = family

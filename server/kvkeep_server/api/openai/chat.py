@@ -97,7 +97,7 @@ class ChatReply(replies.Heading):
 
 @router.post("/chat/completions", response_model=ChatReply, responses=STREAMS)
 async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response:
-    """Reply to a chat. A history that continues one that the server holds goes on from its cache."""
+    """Generate a chat completion. A history that continues a chat on this server reuses its cache."""
     warnings = body.check_unused()
     if body.top_logprobs and not body.logprobs:
         raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
@@ -150,7 +150,7 @@ def _max_tokens(body: ChatBody) -> int | None:
 
 @dataclass(frozen=True)
 class _Writer:
-    """Formats the events of one request."""
+    """Formats one request's events as a chat completion's choices or streaming chunks."""
 
     body: ChatBody
     caller: Caller
@@ -172,7 +172,11 @@ class _Writer:
         return ToolCall(id=call.id, function=CalledFunction(name=call.name, arguments=call.arguments))
 
     async def delta(self, index: int, events: list[Event]) -> dict[str, Any]:
-        """Format one chunk. The role comes with the first token, since benchmarks take that chunk's time for it."""
+        """Convert a choice's new events to its part of one streaming chunk.
+
+        The role is sent with the first token, since benchmarks take the first chunk's arrival as the time to first
+        token.
+        """
         delta, calls, last = dict[str, Any](), dict[int, dict[str, Any]](), events[-1]
         for event in events:
             match event:

@@ -49,7 +49,10 @@ class ChatFields(CompletionFields):
         warnings: Sequence[str],
         **more: Any,
     ) -> Generate:
-        """Make the request. `warnings` are those about its fields and its history, and `more` has further fields."""
+        """Build the `Generate` for a chat.
+
+        `warnings` are about the body's fields and its history. `more` is passed on to `request`.
+        """
         choice = tools.choice(self.tool_choice)
         form = FormFields(format, tools.functions, choice, self.parallel_tool_calls, self.constraints())
         template, switches = caller.service.toolkit.template, self._thinking_switches()
@@ -64,7 +67,7 @@ class ChatFields(CompletionFields):
         return self.request(caller, [*warnings, *tools.warnings, *hints], **more)
 
     def _thinking_switches(self) -> dict[str, bool | str]:
-        """Return those that the request has, each with its effort or with whether it is on."""
+        """Return the thinking fields that the request sets, each with its effort or a bool. Raises if they disagree."""
         switches = {
             "reasoning_effort": self.reasoning_effort,
             "reasoning": self.reasoning.effort or self.reasoning.enabled,

@@ -24,7 +24,7 @@ from kvkeep_server.turns.job import Job
 router = APIRouter(prefix="/v1", route_class=OpenAIRoute)
 MOST_PROMPTS = 128
 AT_ONCE = 8  # so that one request does not fill the queue
-MOST_LOGPROBS = 1 << 19  # in one reply, rivals included
+MOST_LOGPROBS = 1 << 19  # in one reply, top logprobs included
 
 
 class CompletionBody(CompletionFields):
@@ -137,7 +137,7 @@ class _Writer:
         self._body, self._prompt, self._vocabulary, self._offset = body, prompt, caller.service.toolkit.vocabulary, 0
 
     def add(self, events: Sequence[Event]) -> dict[str, Any]:
-        # For each token: its name, its text, its logprob and its rivals.
+        # For each token: its name, its text, its logprob and its top logprobs.
         rows: list[tuple[str, str, float | None, Sequence[tuple[int, float]]]] = []
         if self._body.echo and isinstance(started := events[0], Started):
             pieces = zip(map(self._name, self._prompt), self._vocabulary.tokenizer.pieces(self._prompt), strict=True)
@@ -163,7 +163,11 @@ class _Writer:
         return choice | ({"finish_reason": last.finish_reason} if isinstance(last := events[-1], Done) else {})
 
     def _name(self, token: int) -> str:
-        """A token's name. A part of a character is written as OpenAI does, so that two such tokens are not one key."""
+        """Return a token's text for `logprobs`.
+
+        A partial character is written as `bytes:` and hex escapes, as OpenAI does, so that such tokens get distinct
+        keys.
+        """
         data = self._vocabulary.utf8(token)
         try:
             return data.decode()

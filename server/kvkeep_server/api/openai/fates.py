@@ -1,4 +1,4 @@
-"""What becomes of the fields of OpenAI, vLLM, SGLang, llama.cpp and /generate that a /v1 route lacks.
+"""How a /v1 route treats each field of OpenAI, vLLM, SGLang, llama.cpp or /generate that it does not support.
 
 A name with dots is a field within an object, or within each object of a list.
 """

@@ -1,4 +1,4 @@
-"""What every /v1 request has."""
+"""The body fields and the route class that OpenAI's generating routes share."""
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
@@ -57,7 +57,10 @@ class StreamOptions(Tolerant):
 
 
 class CompletionFields(ConstraintFields, SamplingFields):
-    """The common fields. A null counts as no field. `fates.py` says what becomes of the others."""
+    """The fields that completions, chat completions and responses share.
+
+    A null counts as an absent field. `fates.py` says how unsupported fields are treated.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -82,7 +85,7 @@ class CompletionFields(ConstraintFields, SamplingFields):
         return given
 
     def check_unused(self) -> list[str]:
-        """Refuse the fields that kvkeep lacks and that would change the answer. Return the warnings for the others."""
+        """Raise for an unsupported field that would change the answer. Returns warnings for the other unused fields."""
         extras = extras_of(self)
         if isinstance(options := extras.get("prompt_cache_options"), dict):
             extras["prompt_cache_options.prewarm"] = options.get("prewarm")
@@ -97,7 +100,10 @@ class CompletionFields(ConstraintFields, SamplingFields):
         top: int = 0,
         **more: Any,
     ) -> Generate:
-        """Make the request. `top` is the number of rivals for each logprob, and `more` has further fields."""
+        """Build the `Generate` for this body.
+
+        `top` is the number of top logprobs to report for each token, and `more` has further fields of `Generate`.
+        """
         model, max_tokens = caller.service.model, DEFAULT_REPLY_TOKENS if max_tokens is None else max_tokens
         generation = self.generation(model.generation_config, max_tokens, logprobs, top)
         sampling = replace(generation.sampling, logit_bias=self._biases(model.tokenizer.size))

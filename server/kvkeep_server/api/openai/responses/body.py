@@ -63,7 +63,10 @@ class ResponseBody(ChatFields):
         return super().check_unused() + [left_out(f"{each!r:.80} in include") for each in unknown[:MOST_WARNINGS]]
 
     def read(self, caller: Caller, items: list[dict[str, Any]], previous: StoredResponse | None) -> "Asked":
-        """Make the request. `items` are the input, with the stored items in place of the references to them."""
+        """Convert this body to a request to generate.
+
+        `items` are the input items, with references to stored items already resolved.
+        """
         warnings, reader, unseen = self.check_unused(), ItemReader(items), set[str]()
         history, added = History.of(self._history(reader.messages, previous, unseen)), _tools_in_input(reader.tools)
         tools, given = Toolset(self.tools, added), self.text.format
@@ -80,7 +83,10 @@ class ResponseBody(ChatFields):
         return Asked(request, history.messages, tools, self._repeated(tools, added))
 
     def _history(self, given: list[dict[str, Any]], previous: StoredResponse | None, unseen: set[str]) -> list[Message]:
-        """Make the whole history. The previous response's instructions and tools are not carried over."""
+        """Return the whole history: the instructions, the previous response's messages, and then the `given` ones.
+
+        The previous response's instructions and tools are not carried over.
+        """
         messages = without_instructions(previous.messages, previous.receipt) if previous else []
         if given:
             new = read_messages(given, "input", unseen)
@@ -94,7 +100,10 @@ class ResponseBody(ChatFields):
         return [Message("system", "\n\n".join([self.instructions, *own])), *messages]
 
     def _repeated(self, tools: Toolset, added: Sequence[ResponseTool]) -> dict[str, Any]:
-        """The fields that a response repeats. The instructions and plain functions are not there: its chat has them."""
+        """Return the request's fields that its response object echoes, for storing in the receipt.
+
+        The instructions and plain function tools are left out, since the chat already stores them.
+        """
         given = self.model_dump(include={"tool_choice": True, "text": {"format"}}, by_alias=True, exclude_unset=True)
         format = given.get("text", {}).get("format") or {"type": "text"}
         own = {
@@ -112,7 +121,7 @@ class ResponseBody(ChatFields):
 
 
 class Asked(NamedTuple):
-    """What a body comes to."""
+    """A parsed body of POST /v1/responses: the request to generate, and what is needed to format its response."""
 
     request: Generate
     messages: list[Message]

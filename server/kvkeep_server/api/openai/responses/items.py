@@ -1,6 +1,6 @@
-"""Reads a response's input items as a chat's messages.
+"""Converts a response's input items to a chat's messages.
 
-A reply's reasoning, text and calls are items of their own there, and one message in a chat.
+In the Responses API, a reply's reasoning, text and calls are separate items. In a chat they are one message.
 """
 
 import json
@@ -26,7 +26,7 @@ def kind_of(item: Json) -> str:
 
 
 class ItemReader:
-    """Reads one request's items. One that the model cannot read is left out, and named in `warnings`."""
+    """Converts one request's items to `messages`. An item that the model cannot read is left out, with a warning."""
 
     def __init__(self, items: list[Json]) -> None:
         self.messages: list[Json] = []  # in the form of a chat completion's

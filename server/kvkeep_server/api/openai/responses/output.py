@@ -47,7 +47,7 @@ def response(id: str, stored: StoredResponse, reply: Message | None) -> Json:
 
 
 def failed(begun: Json, done: list[Json], failure: ApiError) -> Json:
-    """Make a response object that has failed, from the one in progress and the items that were finished."""
+    """Return a failed response object, given the in-progress object `begun` and the items that were `done`."""
     if failure.code == "context_length_exceeded":
         code = failure.code
     elif failure.status_code == 429:
@@ -58,7 +58,7 @@ def failed(begun: Json, done: list[Json], failure: ApiError) -> Json:
 
 
 def toolset_of(receipt: Receipt) -> Toolset:
-    """Return enough of a response's tools to show its calls as the client knows them."""
+    """Rebuild enough of a stored response's `Toolset` from its receipt to format its calls for the client."""
     return Toolset(TOOLS.validate_python(json.loads(receipt.request).get("tools", [])))
 
 
@@ -70,7 +70,7 @@ def items_of(response_id: str, reply: Message, tools: Toolset, outcome: str = "s
 
 
 class Items:
-    """Makes a response's output items from its reply's parts, and yields the events that tell of each step."""
+    """Builds a response's output items from its reply's parts, and yields the streaming events for each step."""
 
     def __init__(self, response_id: str, tools: Toolset) -> None:
         self._suffix, self._tools = response_id.removeprefix("resp_"), tools

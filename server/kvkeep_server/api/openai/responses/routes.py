@@ -49,7 +49,7 @@ async def create_response(body: ResponseBody, caller: PolicyCaller) -> Response:
 
 @router.post("/input_tokens")
 async def count_input_tokens(body: ResponseBody, caller: PolicyCaller) -> dict[str, Any]:
-    """Count the tokens that the same body has as a prompt."""
+    """Count the prompt tokens that this body would have if it were sent to /v1/responses."""
     count = await caller.run(caller.service.operations.count_tokens, (await _read(body, caller)).request)
     return {"object": "response.input_tokens", "input_tokens": count}
 
@@ -62,7 +62,7 @@ async def list_input_items(
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Response:
-    """List a stored response's whole history, which includes the responses that it went on from."""
+    """List a stored response's whole history, including the earlier responses that it continued."""
     stored = await caller.service.by_id.response(Key(caller.owner, response_id), "response_id")
     return _json(await asyncio.to_thread(input_page, response_id, stored, order == "asc", after, limit))
 
@@ -94,7 +94,7 @@ def _json(fields: dict[str, Any]) -> Response:
 
 @dataclass(frozen=True)
 class _Writer:
-    """Formats the events of one request."""
+    """Formats one request's events as a response object, or as the Responses API's streaming events."""
 
     job: Job
     pending: StoredResponse  # without its reply

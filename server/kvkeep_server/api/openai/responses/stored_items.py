@@ -22,7 +22,7 @@ MOST_REFERRED = 32_768  # responses
 
 
 async def with_references_resolved(items: list[Json], caller: Caller) -> list[Json]:
-    """Put each stored output item in place of the item_reference to it. A reference to any other stays."""
+    """Return the items with each `item_reference` replaced by the stored output item. Unknown references stay."""
     found = {
         at: parts
         for at, item in enumerate(items)
@@ -42,7 +42,7 @@ async def with_references_resolved(items: list[Json], caller: Caller) -> list[Js
 
 
 def input_page(id: str, stored: StoredResponse, is_ascending: bool, after: str | None, limit: int) -> Json:
-    """List a part of all that a response's model was given, but for its instructions."""
+    """Return one page of a stored response's input items: its whole history, without the instructions."""
     messages = without_instructions(stored.messages[:-1], stored.receipt)
     items = list(_items(id.removeprefix("resp_"), messages, output.toolset_of(stored.receipt)))
     items = items if is_ascending else items[::-1]
