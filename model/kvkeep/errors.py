@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: each names the cause and, where there is one, the remedy."""
 
+from collections.abc import Sequence
+
 
 class KvkeepError(Exception):
     """The base of kvkeep's errors. `param` is the request field or flag at fault, if one is."""
@@ -52,3 +54,9 @@ class MissingPolicyError(InputError):
 def check_limit(param: str, count: int, limit: int, unit: str, remedy: str) -> None:
     if count > limit:
         raise LimitError(f"{param} has {count} {unit}, and the limit is {limit}; {remedy}", param)
+
+
+def check_token_ids(param: str, tokens: Sequence[int], size: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        at = next(at for at, token in enumerate(tokens) if not 0 <= token < size)
+        raise InputError(f"{param}[{at}] is {tokens[at]}; token ids run from 0 to {size - 1}", param)

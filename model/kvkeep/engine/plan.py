@@ -9,7 +9,7 @@ from kvkeep.backends.shape import Shape
 from kvkeep.engine.cache_state import CacheState
 from kvkeep.engine.log import Log, Recall, RoleStart, Skim, Switch
 from kvkeep.engine.sampling import Sampling
-from kvkeep.errors import InputError, OverflowingError
+from kvkeep.errors import InputError, OverflowingError, check_token_ids
 from kvkeep.policies.base import LARGEST, Policy
 from kvkeep.spans import Span, total, without
 from kvkeep.text.thought import Thought
@@ -39,6 +39,9 @@ class Generation:
     top_logprobs: int = 0
     thought: Thought | None = None  # stop strings do not apply within it
     new_constraint: Callable[[], Constraint] | None = None
+    min_tokens: int = 0  # nothing ends the reply before it has so many, but for `max_tokens` and the end of a grammar
+    stop_token_ids: Sequence[int] = ()  # they end the reply as an end token does, even under `ignore_eos`
+    include_stop_str_in_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,9 +97,9 @@ def plan_turn(
     start, generation, is_rebuild = len(log.tokens), generation or Generation(), switch.kind == "rebuild"
     if not prompt and not start:
         raise InputError("prompt is empty and the session is new; send some text or token ids", "prompt")
-    if prompt and not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
-        at = next(at for at, token in enumerate(prompt) if not 0 <= token < shape.vocabulary)
-        raise InputError(f"prompt[{at}] is {prompt[at]}; token ids run from 0 to {shape.vocabulary - 1}", "prompt")
+    check_token_ids("prompt", prompt, shape.vocabulary)
+    check_token_ids("stop_token_ids", generation.stop_token_ids, shape.vocabulary)
+    check_token_ids("allowed_token_ids", generation.sampling.allowed_token_ids, shape.vocabulary)
     check_pins(shape, switch.policy, switch.pins, switch.question)
     used = start if is_rebuild else cache.context_used if cache else start - total(log.skims())
     generation = _within_context(shape, switch.policy, used + len(prompt) - total(skims), generation)

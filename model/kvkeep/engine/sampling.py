@@ -1,30 +1,33 @@
-"""Samples a token from one row of logits. The random draw depends only on the seed and the position."""
+"""Samples a reply's tokens: applies the penalties and bans to each row of logits, and then draws from it."""
 
-import hashlib
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvkeep.backends.base import Floats
+from kvkeep.engine.draw import Filters, draw
+from kvkeep.engine.dry import Dry, DryPenalty
+from kvkeep.engine.nucleus import NEGLIGIBLE
+from kvkeep.errors import InputError
+from kvkeep.text.tokenizer import Tokenizer
+from kvkeep.text.vocabulary import Vocabulary
 
-GREEDY_BELOW = 1e-5
-BLOCK = 256
-NEGLIGIBLE = -60.0  # the floor for log-weights, since exp is slow where its result is subnormal
+LONGEST_WINDOW = 1 << 18  # of `repeat_last_n` and of DRY, which bounds the time that a step spends on them
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0  # 0 or less: no limit
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0
+class Sampling(Dry, Filters):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repeat_last_n: int = -1  # the newest tokens that `repetition_penalty` counts. For -1, see `Sampler`.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bad_words: Sequence[str] = ()
+    allowed_token_ids: Sequence[int] = ()  # empty: all
 
 
 def log_normaliser(logits: Floats) -> float:
@@ -33,81 +36,103 @@ def log_normaliser(logits: Floats) -> float:
     return float(peak) + float(np.log(np.exp(np.maximum(logits - peak, NEGLIGIBLE)).sum()))
 
 
-def likeliest(logits: Floats, count: int) -> list[int]:
-    """Return the top `count` tokens, best first. Ties go to the lower token id, as in greedy sampling."""
-    count = min(count, len(logits))
-    candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    return candidates[np.argsort(-logits[candidates], kind="stable")][:count].tolist()
-
-
 class Sampler:
-    """Samples the tokens of one turn.
+    """Samples the tokens of one turn, which follow `stream`. DRY and bad words need the `tokenizer`.
 
     As at OpenAI, the presence and frequency penalties count only this turn's tokens. As in transformers, the repetition
     penalty counts the stream before them too: here its newest `limit` tokens, so that it does not grow for ever.
+    `repeat_last_n` replaces that with a sliding window, as in llama.cpp.
     """
 
-    def __init__(self, sampling: Sampling, stream: Sequence[int] = (), limit: int | None = None) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        stream: Sequence[int] = (),
+        limit: int | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
         self._settings, self._counts = sampling, Counter[int]()
-        self._penalises = bool(
-            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        )
-        earlier = stream[-(limit or 0) :] if sampling.repetition_penalty != 1 else ()
-        self._earlier = np.unique(np.asarray(earlier, np.int64))
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self._penalises = bool(has_penalty or sampling.logit_bias)
+        counts_earlier = sampling.repetition_penalty != 1 and sampling.repeat_last_n < 0
+        self._earlier = np.unique(np.asarray(stream[-(limit or 0) :] if counts_earlier else (), np.int64))
+        self._recent = array("I", stream[-LONGEST_WINDOW:])  # the stream's end, and then this turn's tokens
+        self._allowed = np.asarray(sampling.allowed_token_ids, np.int64)
+        self._bad_words = BadWords(sampling.bad_words, tokenizer) if sampling.bad_words and tokenizer else None
+        self._dry, self._dry_window = None, sampling.dry_penalty_last_n
+        if sampling.dry_multiplier and self._dry_window and tokenizer:
+            self._dry = DryPenalty(sampling, Vocabulary(tokenizer), self._recent)
+            self._dry_window = self._dry_window if self._dry_window > 0 else limit or LONGEST_WINDOW
 
-    def sample(self, logits: Floats, position: int) -> int:
-        settings = self._settings
-        if self._penalises or settings.logit_bias:
-            logits = self._adjusted(logits)
-        token = int(logits.argmax())
-        if settings.temperature >= GREEDY_BELOW:
-            with np.errstate(over="ignore"):
-                weights = (logits - logits[token]) * np.float32(1 / settings.temperature)
-            np.exp(np.maximum(weights, NEGLIGIBLE, out=weights), out=weights)
-            digest = hashlib.blake2b(f"{settings.seed} {position}".encode(), digest_size=6).digest()
-            token = self._draw(logits, weights, int.from_bytes(digest) / 2**48)
+    def sample(self, logits: Floats, position: int, too_early: Sequence[int] = ()) -> int:
+        """Choose the next token. Those that are `too_early` are chosen only if no other is possible."""
+        bans = self._bad_words or len(self._allowed)
+        if self._penalises or self._dry or bans or too_early:
+            logits = logits.copy()
         if self._penalises:
-            self._counts[token] += 1
+            self._penalise(logits)
+        if self._dry:
+            self._dry.apply(logits, self._newest(self._dry_window))
+        if bans:
+            self._ban(logits)
+        if too_early:
+            _ban_unless_last(logits, [token for token in too_early if token < len(logits)])
+        token = draw(logits, self._settings, position)
+        self._counts[token] += 1
+        self._recent.append(token)
+        if self._dry:
+            self._dry.advance(self._recent)
         return token
 
-    def _adjusted(self, logits: Floats) -> Floats:
-        """Return a copy of the logits with the logit bias and the penalties applied."""
-        settings, logits = self._settings, logits.copy()
+    def _newest(self, count: int) -> NDArray[np.uint32]:
+        return np.asarray(self._recent[max(0, len(self._recent) - min(count, LONGEST_WINDOW)) :], np.uint32)
+
+    def _penalise(self, logits: Floats) -> None:
+        """Apply the logit bias, and then the repetition, presence and frequency penalties."""
+        settings = self._settings
         logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
         tokens, counts = np.array(list(self._counts), np.int64), np.array(list(self._counts.values()))
-        repeated = np.concatenate((self._earlier[self._earlier < len(logits)], tokens))
-        ratio = settings.repetition_penalty
-        logits[repeated] = np.where(logits[repeated] > 0, logits[repeated] / ratio, logits[repeated] * ratio)
+        if (ratio := settings.repetition_penalty) != 1:
+            has_window = settings.repeat_last_n >= 0
+            seen = self._newest(settings.repeat_last_n) if has_window else np.concatenate((self._earlier, tokens))
+            seen = seen[seen < len(logits)]
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / ratio, logits[seen] * ratio)
         logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
-        return logits
 
-    def _draw(self, logits: Floats, weights: Floats, uniform: float) -> int:
-        """Filter the tokens, and draw one with the random number `uniform`, which is in [0, 1).
-
-        `weights` are probabilities scaled so that the largest is 1. As in vLLM, min_p applies first, then top_k, then
-        top_p.
-        """
-        settings = self._settings
-        if settings.min_p > 0:
-            weights[weights < settings.min_p] = 0
-        if 0 < settings.top_k < len(weights):
-            tokens = np.array(likeliest(logits, settings.top_k))
-            total = weights[tokens].sum()
-        elif settings.top_p < 1:
-            # The tokens below this floor cannot add up to the share that top_p cuts off, so they need no sorting.
-            total = weights.sum()
-            tokens = np.flatnonzero(weights >= min(1, (1 - settings.top_p) * total / len(weights)))
-            tokens = tokens[np.argsort(-weights[tokens])]
-        else:
-            sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
-            block = int(sums.searchsorted(uniform * sums[-1], "right"))
-            before = sums[block - 1] if block else 0.0
-            rest = (uniform * sums[-1] - before) / (sums[block] - before)
-            return block * BLOCK + _pick(weights[block * BLOCK :][:BLOCK], rest)
-        enough = weights[tokens].cumsum(dtype=np.float64).searchsorted(settings.top_p * float(total)) + 1
-        return int(tokens[_pick(weights[tokens[:enough]], uniform)])
+    def _ban(self, logits: Floats) -> None:
+        """Give -inf to the tokens that are not allowed, and to those that would complete a bad word."""
+        if len(self._allowed):
+            allowed = self._allowed[self._allowed < len(logits)]
+            kept = logits[allowed]
+            logits[:] = -np.inf
+            logits[allowed] = kept
+        if self._bad_words:
+            logits[self._bad_words.completions(self._recent)] = -np.inf
+        if logits.max() == -np.inf:
+            param = "allowed_token_ids" if len(self._allowed) else "bad_words"
+            raise InputError(f"{param} leaves no token with which the reply could go on; allow more", param)
 
 
-def _pick(weights: Floats, uniform: float) -> int:
-    sums = weights.cumsum(dtype=np.float64)
-    return int(sums.searchsorted(min(uniform, 1 - 1e-12) * sums[-1], "right"))
+class BadWords:
+    """Words that a reply must not have. As in vLLM, each is banned as it is tokenised with and without a space."""
+
+    def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
+        self._last_tokens = defaultdict[tuple[int, ...], list[int]](list)  # by the tokens before them
+        for word in words:
+            for spelling in (word.lstrip(" "), f" {word.lstrip(' ')}"):
+                if (tokens := tokenizer.encode(spelling, param="bad_words")) and tokens[-1] < tokenizer.size:
+                    self._last_tokens[tuple(tokens[:-1])].append(tokens[-1])
+        self._lengths = set(map(len, self._last_tokens))
+
+    def completions(self, stream: Sequence[int]) -> list[int]:
+        """Return the tokens that would complete a bad word after this stream."""
+        endings = (tuple(stream[len(stream) - length :]) for length in self._lengths if length <= len(stream))
+        return [token for ending in endings for token in self._last_tokens.get(ending, ())]
+
+
+def _ban_unless_last(logits: Floats, tokens: list[int]) -> None:
+    """Give these tokens -inf, unless no other token is possible, as at the end of a grammar."""
+    before = logits[tokens]
+    logits[tokens] = -np.inf
+    if logits.max() == -np.inf:
+        logits[tokens] = before

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from kvkeep.backends.base import Floats
-from kvkeep.engine.sampling import likeliest, log_normaliser
+from kvkeep.engine.draw import likeliest
+from kvkeep.engine.sampling import log_normaliser
 
 
 class Scorer:

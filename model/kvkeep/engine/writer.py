@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from kvkeep.backends.base import Floats
+from kvkeep.engine.draw import likeliest
 from kvkeep.engine.plan import Generation
-from kvkeep.engine.sampling import Sampler, likeliest, log_normaliser
+from kvkeep.engine.sampling import Sampler, log_normaliser
 from kvkeep.errors import ModelError
 from kvkeep.models.load import Model
 from kvkeep.text.stream import LOOK_BACK, Detokenizer, StopFilter
@@ -32,7 +33,8 @@ class Writer:
     def __init__(self, model: Model, generation: Generation, stream: Sequence[int], limit: int | None) -> None:
         """The reply follows `stream`, of which the cache holds `limit` tokens at most."""
         self._model, self._generation, self._start, self._count = model, generation, len(stream), 0
-        self._sampler, self._stops = Sampler(generation.sampling, stream, limit), StopFilter(generation.stop)
+        self._sampler, self._stops = Sampler(generation.sampling, stream, limit, model.tokenizer), self._stop_filter()
+        self._stop_tokens = frozenset(generation.stop_token_ids)
         # A request whose stop string is the thought's own end wants to stop there.
         thought = generation.thought
         stops_at_its_end = thought and any(thought.closing in stop for stop in generation.stop)
@@ -44,22 +46,26 @@ class Writer:
 
     def write(self, logits: Floats) -> Token:
         generation, choices = self._generation, logits[: self._model.tokenizer.size]
-        constraint = self._constraint
-        token = self._sampler.sample(constraint.restrict(choices) if constraint else choices, self._start + self._count)
+        constraint, is_too_short = self._constraint, self._count < generation.min_tokens
+        too_early = [*self._model.end_tokens, *self._stop_tokens] if is_too_short else ()
+        possible = constraint.restrict(choices) if constraint else choices
+        token = self._sampler.sample(possible, self._start + self._count, too_early)
         if not math.isfinite(logits[token]):
             raise ModelError("the model's logits are not finite; its weights may be damaged")
         self._count += 1
         is_end_token = token in self._model.end_tokens
         ends = is_end_token and (not generation.ignore_eos or (constraint is not None and constraint.must_end))
-        own_text = "" if ends else self._detokenizer.add(token)
+        is_shown = not ends and (token not in self._stop_tokens or generation.include_stop_str_in_output)
+        ends |= token in self._stop_tokens
+        own_text = self._detokenizer.add(token) if is_shown else ""
         if constraint and not is_end_token:
             constraint.advance(token)
         if constraint and not constraint.is_free_text:
             text, self._stops = self._stops.held + own_text, StopFilter(())
-        elif self._is_thinking(own_text or self._model.tokenizer.special.get(token, "")):
-            text, self._stops = self._stops.held + own_text, StopFilter(generation.stop)
+        elif self._is_thinking(own_text or self._model.tokenizer.special.get(token, "")) or ends or is_too_short:
+            text, self._stops = self._stops.held + own_text, self._stop_filter()
         else:
-            text = "" if ends else self._stops.add(own_text, self._special_stops.get(token, ""))
+            text = self._stops.add(own_text, self._special_stops.get(token, ""))
         is_full = self._count == generation.max_tokens
         ending: Any = "end token" if ends else "stop string" if self._stops.stopped else "length" if is_full else None
         text += self._stops.held if ending else ""
@@ -69,6 +75,9 @@ class Writer:
         rivals = likeliest(choices, generation.top_logprobs) if generation.top_logprobs else ()
         top = tuple((each, float(logits[each]) - normaliser) for each in rivals)
         return Token(token, text, own_text, ending, float(logits[token]) - normaliser, top)
+
+    def _stop_filter(self) -> StopFilter:
+        return StopFilter(self._generation.stop, self._generation.include_stop_str_in_output)
 
     def _is_thinking(self, text: str) -> bool:
         """Follow the reply's next text. True if that is part of a thought, or of the space around one."""

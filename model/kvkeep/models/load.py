@@ -68,6 +68,7 @@ TEXT_TYPES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unif
     "lfm2_vl": "lfm2",
 }
 TIED_TYPES = ("gpt2", CHARACTER_MODEL, "gemma3_text", "gemma4_text", "gemma4_unified_text", "lfm2", "lfm2_moe")
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # of generation_config.json
 
 WeightWidth = Literal["auto", "int8", "int4"]
 Width = Literal["auto", "int8"]
@@ -105,7 +106,7 @@ class Model:
     end_tokens: frozenset[int]
     fingerprint: str  # of all that K/V depends on: config, weights, precision and backend
     shares: Shares | None  # None if it has not been calibrated
-    generation_config: Mapping[str, Any]  # its makers' settings for sampling, among others
+    generation_config: Mapping[str, Any]  # defaults for a request's sampling fields: its makers', and the user's
 
 
 def load_model(
@@ -144,7 +145,8 @@ def load_model(
         parts.append("sliding")
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    generation = read_json(source.folder / "generation_config.json")
+    settings = read_json(source.folder / "generation_config.json")
+    generation = {key: settings[key] for key in SAMPLING_KEYS if key in settings}
     ends = find_end_tokens(source.folder, source.config, source.tokenizer)
     return Model(
         name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found, generation

@@ -63,6 +63,23 @@ class TurnOptions(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    repeat_penalty: float
+    repeat_last_n: int
+    dry_multiplier: float
+    dry_base: float
+    dry_allowed_length: int
+    dry_penalty_last_n: int
+    dry_sequence_breakers: Sequence[str]
+    top_n_sigma: float
+    typical_p: float
+    xtc_probability: float
+    xtc_threshold: float
+    bad_words: Sequence[str]
+    allowed_token_ids: Sequence[int]
+    min_tokens: int
+    n_predict: int
+    stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
     stop: str | Sequence[str] | None
     ignore_eos: bool
     logprobs: bool

@@ -1,15 +1,17 @@
 """The validated fields of a turn, which `Session.generate` and the HTTP routes share."""
 
 import contextlib
+import json
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kvkeep.chat.json_messages import read_messages
 from kvkeep.chat.replies.constraints import ConstraintFields
 from kvkeep.chat.replies.fields import FormatField, FormFields, FunctionTool, KwargsField, ToolChoice
+from kvkeep.engine.dry import DEFAULT_BREAKERS, LONGEST_REPEAT, Dry
 from kvkeep.engine.plan import Generation
 from kvkeep.engine.sampling import Sampling
 from kvkeep.errors import InputError
@@ -48,9 +50,21 @@ NESTED_FIELDS = (
     "format",
     "effort",
 )
-MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # read from generation_config.json
 RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama.cpp and the front ends for it send the last two
+LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # the routes' names for one thing
+REPETITION_FIELDS = ("repetition_penalty", "repeat_penalty")  # two forms of one penalty
+OTHER_NAMES = {"num_predict": "n_predict", "typical": "typical_p"}  # in Ollama and KoboldCpp
+LEAST_REPETITION_PENALTY = 0.01
+REPEAT_LAST_N = 64  # llama.cpp's default
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Word = Annotated[str, Field(min_length=1, max_length=64)]
+
+
+def _list_in_text(value: Any) -> Any:
+    """Read a list that is written as JSON in a string, as the clients of text-generation-webui send DRY's breakers."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value or "[]") if isinstance(value, str) else value
+    return value
 
 
 class Strict(BaseModel):
@@ -81,22 +95,78 @@ class SamplingFields(Strict):
     ignore_eos: bool = False
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    repetition_penalty: float = Field(1.0, ge=LEAST_REPETITION_PENALTY, le=100)
+    repeat_penalty: float = Field(1.0, ge=0, le=100, description="llama.cpp's form of it. 0 is off, as 1 is.")
+    repeat_last_n: int = Field(-1, ge=-1, description=f"Either penalty's window. For repeat_penalty: {REPEAT_LAST_N}.")
+    dry_multiplier: float = Field(0.0, ge=0, description="Turns DRY on. 0.8 is usual.")
+    dry_base: float = Field(Dry.dry_base, ge=0, description="A value below 1 means the default.")
+    dry_allowed_length: int = Field(Dry.dry_allowed_length, ge=0, le=LONGEST_REPEAT)
+    dry_penalty_last_n: int = Field(-1, ge=-1, description="-1: as many tokens as the cache could hold.")
+    dry_sequence_breakers: Annotated[list[Word], BeforeValidator(_list_in_text)] = Field(
+        list(DEFAULT_BREAKERS), max_length=64, fail_fast=True
+    )
+    top_n_sigma: float = Field(-1.0, le=1000, description="0 and less mean no limit.")
+    typical_p: float = Field(1.0, gt=0, le=1)
+    xtc_probability: float = Field(0.0, ge=0, le=1)
+    xtc_threshold: float = Field(Sampling.xtc_threshold, ge=0, le=1)
+    bad_words: list[Word] = Field([], max_length=1024, fail_fast=True)
+    allowed_token_ids: list[int] = Field([], max_length=1 << 18, fail_fast=True, description="Empty: all.")
+    min_tokens: int = Field(0, ge=0)
+    n_predict: int = Field(-1, ge=-2, description="llama.cpp's name for max_tokens. -1 and -2 count as no field.")
+    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
+    include_stop_str_in_output: bool = False
 
-    def sampling(self, generation_config: Mapping[str, Any]) -> Sampling:
-        """The request's settings for sampling. Where it is silent, the model's own apply, if they are valid."""
-        fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
-        for name in (generation_config.keys() & MODEL_DEFAULTS) - self.model_fields_set:
+    @model_validator(mode="before")
+    @classmethod
+    def _by_usual_names(cls, fields: Any) -> Any:
+        """Rename the fields that have another name. Some front ends send both, and then the usual one holds."""
+        if type(fields) is not dict:
+            return fields
+        renamed = {OTHER_NAMES[name]: fields[name] for name in OTHER_NAMES if fields.get(name) is not None}
+        return renamed | {name: value for name, value in fields.items() if name not in OTHER_NAMES}
+
+    def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
+        """Return the request's settings for sampling. Where it is silent, the `defaults` apply, if they are valid."""
+        return self._with(defaults)._sampling()
+
+    def generation(self, defaults: Mapping[str, Any], max_tokens: int, logprobs: bool, top: int = 0) -> Generation:
+        """Return how to generate. `max_tokens` is the route's own field, or its default for that."""
+        fields, has_limit = self._with(defaults), not self.model_fields_set.isdisjoint(LIMIT_FIELDS)
+        if fields.n_predict >= 0 and not has_limit:
+            max_tokens = fields.n_predict
+        elif self.n_predict >= 0:
+            max_tokens = min(max_tokens, self.n_predict)
+        if self.min_tokens > max_tokens:
+            problem = f"min_tokens is {self.min_tokens}, and the reply may have {max_tokens} tokens at most"
+            raise InputError(f"{problem}; lower it, or raise max_tokens", "min_tokens")
+        return Generation(
+            max_tokens=max_tokens,
+            sampling=fields._sampling(),
+            stop=[fields.stop] if isinstance(fields.stop, str) else fields.stop or [],
+            logprobs=logprobs,
+            top_logprobs=top,
+            **fields.model_dump(include={"ignore_eos", "min_tokens", "stop_token_ids", "include_stop_str_in_output"}),
+        )
+
+    def _with(self, defaults: Mapping[str, Any]) -> Self:
+        """Return a copy that has the valid defaults for the fields that are not set."""
+        given, valid = self.model_fields_set, {}
+        given = given if given.isdisjoint(REPETITION_FIELDS) else given.union(REPETITION_FIELDS)
+        for name in (defaults.keys() & SamplingFields.model_fields.keys()) - given:
             with contextlib.suppress(ValidationError):
-                fields[name] = getattr(SamplingFields(**{name: generation_config[name]}), name)
-        fields["seed"] = secrets.randbits(63) if self.seed in RANDOM_SEEDS else self.seed
-        return Sampling(**fields)
+                valid[name] = getattr(SamplingFields(**{name: defaults[name]}), name)
+        return self.model_copy(update=valid)
 
-    def generation(
-        self, generation_config: Mapping[str, Any], max_tokens: int, logprobs: bool, top: int = 0
-    ) -> Generation:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return Generation(max_tokens, self.sampling(generation_config), stop, self.ignore_eos, logprobs, top)
+    def _sampling(self) -> Sampling:
+        fields = self.model_dump(include=set(vars(Sampling())) & set(SamplingFields.model_fields))
+        fields["seed"] = secrets.randbits(63) if self.seed in RANDOM_SEEDS else self.seed
+        fields["dry_base"] = self.dry_base if self.dry_base >= 1 else Dry.dry_base
+        if self.repeat_penalty not in (0, 1):
+            if self.repetition_penalty not in (1, self.repeat_penalty):
+                raise InputError("repeat_penalty and repetition_penalty differ; send one of them", "repeat_penalty")
+            fields["repetition_penalty"] = max(self.repeat_penalty, LEAST_REPETITION_PENALTY)
+            fields["repeat_last_n"] = self.repeat_last_n if "repeat_last_n" in self.model_fields_set else REPEAT_LAST_N
+        return Sampling(**fields)
 
 
 class GenerateFields(ConstraintFields, SamplingFields):
@@ -116,13 +186,13 @@ class GenerateFields(ConstraintFields, SamplingFields):
     max_tokens: int = Field(128, ge=0, description="0 reads the prompt and generates nothing.")
     logprobs: bool = False
 
-    def request(self, policies: Sequence[Spec], generation_config: Mapping[str, Any]) -> Generate:
+    def request(self, policies: Sequence[Spec], defaults: Mapping[str, Any]) -> Generate:
         if self.messages is not None and "prompt" in self.model_fields_set:
             raise InputError("the request has both prompt and messages; send one of them", "messages")
         tools = None if self.tools is None else [tool.function for tool in self.tools]
         return Generate(
             input=self.prompt if self.messages is None else NewMessages(read_messages(list(map(dict, self.messages)))),
-            generation=self.generation(generation_config, self.max_tokens, self.logprobs),
+            generation=self.generation(defaults, self.max_tokens, self.logprobs),
             policies=policies,
             form=FormFields(
                 self.response_format, tools, self.tool_choice, self.parallel_tool_calls, self.constraints()

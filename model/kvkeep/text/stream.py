@@ -57,8 +57,9 @@ class Detokenizer:
 class StopFilter:
     """Cuts streamed text at the first stop string. It holds back only text that could be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], shows_stop: bool = False) -> None:
+        """With `shows_stop`, the cut comes after the stop string."""
+        self._stops, self._shows_stop = stops, shows_stop
         self._pending = ""
         self._is_shown: list[bool] = []  # for each pending character
         self.stopped = False
@@ -72,8 +73,10 @@ class StopFilter:
         if not self._stops:
             return text
         pending, is_shown = self._pending + text + unshown, self._is_shown + [True] * len(text) + [False] * len(unshown)
-        if found := [at for stop in self._stops if (at := pending.find(stop)) >= 0]:
-            safe, self._pending, self._is_shown, self.stopped = min(found), "", [], True
+        if found := [(at, len(stop)) for stop in self._stops if (at := pending.find(stop)) >= 0]:
+            start, length = min(found)
+            safe = start + length if self._shows_stop else start
+            self._pending, self._is_shown, self.stopped = "", [], True
         else:
             starts = range(len(pending) + 1)
             safe = next(at for at in starts if any(stop.startswith(pending[at:]) for stop in self._stops))

@@ -39,24 +39,18 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "truncation": ("auto",),
     "add_generation_prompt": (True,),
-    "n_predict": (-1, -2, 0),
     "truncate_prompt_tokens": (-1, 0),
     "skip_special_tokens": (True,),
     "prompt_logprobs": (),
     "add_special_tokens": (),
     "length_penalty": (1,),
-    "typical_p": (1,),
-    "repeat_penalty": (1, 0),
     "tfs_z": (1,),
-    "top_n_sigma": (-1, 0),
 } | dict.fromkeys(
-    """tools functions audio suffix echo top_logprobs min_tokens stop_token_ids bad_words
-    allowed_token_ids use_beam_search include_stop_str_in_output continue_final_message pin
-    chat_template chat_template_kwargs documents mirostat prompt messages max_completion_tokens session_id rebuild
-    expect_position recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dry_multiplier
-    xtc_probability dynatemp_range mirostat_mode regex ebnf no_repeat_ngram_size custom_logit_processor
-    logits_processors lora moderation background conversation previous_response_id structural_tag grammar_lazy
-    prompt_cache_options.prewarm""".split(),  # noqa: SIM905
+    """tools functions audio suffix echo top_logprobs use_beam_search continue_final_message pin chat_template
+    chat_template_kwargs documents mirostat prompt messages max_completion_tokens session_id rebuild expect_position
+    recall max_new_tokens max_output_tokens min_new_tokens stop_sequences top_a dynatemp_range mirostat_mode regex
+    ebnf no_repeat_ngram_size custom_logit_processor logits_processors lora moderation background conversation
+    previous_response_id structural_tag grammar_lazy prompt_cache_options.prewarm""".split(),  # noqa: SIM905
     EMPTY,
 )
 

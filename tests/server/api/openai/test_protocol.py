@@ -152,7 +152,7 @@ def test_the_default_length_fits_the_context(server):
         ({"response_format": {"type": "json_schema"}}, "response_format", "response_format"),
         ({"session_id": "a"}, "session_id", "/generate"),
         ({"max_new_tokens": 5}, "max_new_tokens", "cannot honour"),
-        ({"dry_multiplier": 0.8}, "dry_multiplier", "cannot honour"),
+        ({"mirostat": 2}, "mirostat", "cannot honour"),
         ({"polcy": "full"}, "policy", "did you mean"),
         ({"temperature": -1}, "temperature", "temperature"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),

@@ -1,0 +1,111 @@
+"""Draws a token from one row of logits. The random numbers depend only on the seed and the position."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvkeep.backends.base import Floats, Integers
+from kvkeep.engine.nucleus import NEGLIGIBLE, at_least, log_weights, reach
+
+GREEDY_BELOW = 1e-5
+BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The settings of a draw. The temperature applies first, and then the filters in the order of their fields."""
+
+    temperature: float = 0.0
+    top_n_sigma: float = 0.0  # 0 or less: no limit
+    min_p: float = 0.0
+    top_k: int = 0  # 0 or less: no limit
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    seed: int = 0
+
+
+def likeliest(logits: Floats, count: int) -> list[int]:
+    """Return the top `count` tokens, best first. Ties go to the lower token id, as in greedy sampling."""
+    count, rows = min(count, len(logits)), len(logits) // BLOCK
+    # The columns' largest logits are few, and the top `count` of those give a floor for the top `count` of all.
+    peaks = logits[: rows * BLOCK].reshape(rows, BLOCK).max(0) if rows and count <= BLOCK else logits
+    candidates = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return candidates[np.argsort(-logits[candidates], kind="stable")][:count].tolist()
+
+
+def draw(logits: Floats, filters: Filters, position: int) -> int:
+    """Choose the token for this position. If the largest logit is not finite, the result is that logit's token."""
+    best = int(logits.argmax())
+    if filters.temperature < GREEDY_BELOW or not math.isfinite(peak := float(logits[best])):
+        return best
+    top = likeliest(logits, filters.top_k) if 0 < filters.top_k < len(logits) else None
+    kept = np.ascontiguousarray(logits if top is None else logits[top], np.float32)
+    weights = log_weights(kept, peak, 1 / filters.temperature)
+    np.exp(weights, out=weights)
+    if filters.top_n_sigma > 0:
+        weights *= kept >= peak - filters.top_n_sigma * float(logits[np.isfinite(logits)].std(dtype=np.float64))
+    if filters.min_p > 0:
+        weights *= weights >= filters.min_p
+    index = _draw_index(weights, filters, position, by_rank=top is not None or filters.top_p < 1)
+    return index if top is None else top[index]
+
+
+def _draw_index(weights: Floats, filters: Filters, position: int, by_rank: bool) -> int:
+    """Apply top_p and the filters after it, and draw. `by_rank` lines the tokens up by weight, and not by index."""
+    uniform = _uniform(f"{filters.seed} {position}")
+    excludes_top = filters.xtc_probability > 0 and _uniform(f"{filters.seed} {position} xtc") < filters.xtc_probability
+    is_last_filter = filters.typical_p >= 1 and not excludes_top
+    if by_rank:
+        # The tokens below this floor cannot add up to the share that top_p cuts off.
+        total = float(weights.sum())
+        candidates = at_least(weights, min(1, (1 - filters.top_p) * total / len(weights)))
+        last, nucleus_total = reach(weights, candidates, filters.top_p * total)
+        if is_last_filter:
+            return int(reach(weights, candidates, uniform * nucleus_total)[0])
+        weights[:last] *= weights[:last] >= weights[last]
+        weights[last + 1 :] *= weights[last + 1 :] > weights[last]
+    if is_last_filter:
+        return _pick_by_blocks(weights, uniform)
+    indexes = np.flatnonzero(weights > math.exp(NEGLIGIBLE + 1))
+    if filters.typical_p < 1:
+        indexes = indexes[_typical(weights[indexes], filters.typical_p)]
+    if excludes_top:
+        indexes = indexes[_without_top_choices(weights[indexes], filters.xtc_threshold)]
+    return int(indexes[_pick(weights[indexes], uniform)])
+
+
+def _typical(weights: Floats, mass: float) -> Integers:
+    """Return the indexes of the tokens whose surprise is nearest to the entropy, as many as make up `mass`."""
+    probabilities = weights / weights.sum(dtype=np.float64)
+    surprises = -np.log(probabilities)
+    order = np.argsort(np.abs(surprises - (probabilities * surprises).sum()), kind="stable")
+    return order[: probabilities[order].cumsum().searchsorted(mass) + 1]
+
+
+def _without_top_choices(weights: Floats, threshold: float) -> Integers:
+    """Return the indexes that XTC keeps. Of the tokens with a probability of `threshold` or more, the least stays."""
+    likely = np.flatnonzero(weights >= threshold * weights.sum(dtype=np.float64))
+    return np.delete(np.arange(len(weights)), likely[np.argsort(-weights[likely], kind="stable")][:-1])
+
+
+def _uniform(key: str) -> float:
+    """Return a number in [0, 1) that looks random, and depends only on the key."""
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=6).digest()) / 2**48
+
+
+def _pick_by_blocks(weights: Floats, uniform: float) -> int:
+    """Pick as `_pick` does, but a block first, since a running sum over a whole vocabulary is slow."""
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
+    block = int(sums.searchsorted(uniform * sums[-1], "right"))
+    before = sums[block - 1] if block else 0.0
+    rest = (uniform * sums[-1] - before) / (sums[block] - before)
+    return block * BLOCK + _pick(weights[block * BLOCK :][:BLOCK], rest)
+
+
+def _pick(weights: Floats, uniform: float) -> int:
+    sums = weights.cumsum(dtype=np.float64)
+    return int(sums.searchsorted(min(uniform, 1 - 1e-12) * sums[-1], "right"))
