@@ -11,7 +11,7 @@ from paths import ROOT
 LIBRARY = """checksum spans errors defaults text backends models policies cache chat recall engine session runtime
 evaluation"""
 SERVER = """settings hosts limits process store errors bodies metrics threads residents memory resources sessions turns
-gauges service api gate app listener ray options progress tools commands cli __main__"""
+embeddings gauges service api gate app listener ray options progress tools commands cli __main__"""
 ORDER = [
     *(f"kvkeep.{name}" for name in LIBRARY.split()),
     "kvkeep",

@@ -11,7 +11,7 @@ from kvkeep.models.load import Model
 from kvkeep_server.api.anthropic import routes as anthropic
 from kvkeep_server.api.native import generate, pins, score, search, sessions, status, tokenize, transcripts
 from kvkeep_server.api.native.pages import add_pages
-from kvkeep_server.api.openai import chat, completions, models
+from kvkeep_server.api.openai import chat, completions, embeddings, models
 from kvkeep_server.api.openai.responses import routes as responses
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
@@ -34,7 +34,7 @@ def create_app(settings: Settings, model: Model | None = None, processes: int = 
     )
     app.state.service = service
     native = generate, pins, score, search, sessions, transcripts, tokenize
-    for module in (*native, chat, completions, responses, anthropic, models, status):
+    for module in (*native, chat, completions, responses, embeddings, anthropic, models, status):
         app.include_router(module.router)
     add_pages(app)
     handle_errors(app)

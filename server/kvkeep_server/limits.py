@@ -13,6 +13,7 @@ STOP_STRINGS = 32
 STOP_CHARACTERS = 256
 MESSAGES = 32_768
 QUERY_CHARACTERS = 16_384
+EMBEDDING_INPUTS = 2048
 
 
 def check_generation(generation: Generation) -> None:

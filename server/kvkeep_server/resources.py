@@ -5,7 +5,9 @@ from kvkeep.engine.thread import EngineThread
 from kvkeep.models.load import Model, load_model
 from kvkeep.models.memory import default_cache_memory
 from kvkeep.policies.registry import Registry
+from kvkeep.recall.embedding_model import EmbeddingModel
 from kvkeep.recall.meaning import load_embedder
+from kvkeep.session.overrides import Overrides
 from kvkeep.session.toolkit import PromptLimits, Toolkit
 from kvkeep_server import limits
 from kvkeep_server.bodies import Bodies
@@ -30,14 +32,24 @@ class Resources:
         # What can fail quickly comes before the model.
         self.policies = Registry(settings.plugin)
         self.policies.parse(settings.policy)
+        overrides = Overrides(settings.alias, settings.chat_template, settings.sampling)
+        limits.check_generation(overrides.generation)
         store = open_store(settings.store_location, settings.allow_lossy_store)
         quota = Quota(store, settings.store_size)
         embedder = load_embedder(settings.recall_by, settings.embedding_model)
-        self.model = model = model or _load(settings)
+        self.embedding_model = embedder.model if embedder else EmbeddingModel(settings.embedding_model)
+        self.model = model = overrides.apply(model or _load(settings))
         cache_memory = int(settings.cache_memory or default_cache_memory(model, processes))
         prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
         self.toolkit = toolkit = Toolkit(
-            model, self.policies, settings.policy, prompt_limits, settings.skim, embedder, cache_memory
+            model,
+            self.policies,
+            settings.policy,
+            prompt_limits,
+            settings.skim,
+            embedder,
+            cache_memory,
+            overrides.chat_template,
         )
         toolkit.guides.prepare()
         self.engine = EngineThread(model, settings.speculate == "auto")

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from kvkeep.models.load import Model
+from kvkeep_server.embeddings import Embeddings
 from kvkeep_server.errors import ApiError
 from kvkeep_server.gauges import Gauges
 from kvkeep_server.process import keep_heap_small
@@ -36,6 +37,7 @@ class Service(Resources):
         self.by_id = SessionsById(chats)
         self.listing, self.operations = Listing(chats, self.by_id), Operations(self, self.by_id)
         self.replies = Replies(self, self.by_id, ChatsByHistory(chats), self.auditor)
+        self.embeddings = Embeddings(self)
         self.metrics.registry.register(Gauges(self, self.directory))
         self._jobs: set[Job] = set()
 

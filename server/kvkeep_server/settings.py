@@ -1,5 +1,6 @@
 """The server's settings. Each is a flag of `kvkeep serve` and a KVKEEP_* variable."""
 
+import json
 import logging
 import os
 import re
@@ -15,6 +16,13 @@ from kvkeep.errors import InputError
 
 def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _json_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"""it is not JSON ({error}); quote it as in '{{"temperature": 0.7}}'""") from None
 
 
 def _origin(value: str) -> str:
@@ -33,6 +41,11 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KVKEEP_", env_ignore_empty=True, allow_inf_nan=False)
 
     model: str = Field(DEFAULT_MODEL, description="A hub name, a folder, a GGUF file or OWNER/REPO:Q4_K_M.")
+    alias: str | None = Field(None, pattern=r"\S", description="The model's name in replies. Default: --model.")
+    chat_template: str | None = Field(None, description="A file with a Jinja template to use in place of the model's.")
+    sampling: Annotated[dict[str, Any] | None, NoDecode, BeforeValidator(_json_object)] = Field(
+        None, description='Defaults for requests as JSON, such as {"temperature": 0.7}.'
+    )
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     policy: str = Field(DEFAULT_POLICY, description="The policy of a new session whose request names none.")
@@ -47,7 +60,9 @@ class Settings(BaseSettings):
     )
     allow_lossy_store: bool = Field(False, description="Use a Redis whose settings could lose acknowledged turns.")
     recall_by: Literal["words", "meaning"] = Field("words", description="words, or meaning: an embedding model too.")
-    embedding_model: str = Field(DEFAULT_EMBEDDING_MODEL, description="For meaning: an E5 model's hub name or folder.")
+    embedding_model: str = Field(
+        DEFAULT_EMBEDDING_MODEL, description="A hub name or folder, for /v1/embeddings and for recall by meaning."
+    )
     skim: int | None = Field(
         None,
         ge=0,

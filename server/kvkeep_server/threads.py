@@ -23,6 +23,7 @@ class Threads:
         self.store = Pool(1, "kvkeep-store")
         self.small_snapshots, self.large_snapshots = Pool(1, "kvkeep-snapshots"), Pool(1, "kvkeep-large-snapshots")
         self.recall = Pool(most_turns, "kvkeep-recall")  # indexing can take seconds, so each turn has a thread
+        self.embeddings = Pool(1, "kvkeep-embeddings")
         self._large_texts, self._room = Pool(1, "kvkeep-text"), most_large_texts
 
     async def run_on_text(self, size: int, action: Callable[[], T]) -> T:
@@ -38,6 +39,6 @@ class Threads:
             self._room += 1
 
     def close(self) -> None:
-        for pool in (self.small_snapshots, self.large_snapshots, self.recall, self._large_texts):
+        for pool in (self.small_snapshots, self.large_snapshots, self.recall, self.embeddings, self._large_texts):
             pool.shutdown(cancel_futures=True)
         self.store.shutdown()

@@ -94,22 +94,31 @@ def fetch_rest(name: str, folder: Path) -> None:
     """Download the model's other files. Once each has come, or is known not to exist, no network is needed."""
     if Path(name).expanduser().is_dir():
         return
-    commit = folder.name
-    absent = folder.parents[1] / ".no_exist" / commit  # where the hub's library notes such files too
-    for file in (each for each in OPTIONAL if not (folder / each).exists() and not (absent / each).exists()):
+    for file in OPTIONAL:
         try:
-            _download(name, file, commit)
+            fetch_optional(name, folder, file)
         except ModelError as error:
-            if _status(error) == 404:
-                absent.mkdir(parents=True, exist_ok=True)
-                (absent / file).touch()
-            elif all((folder / each).exists() for each in _needed(folder)):
-                logging.getLogger("kvkeep").warning("going on without %s, which the hub may have: %s", file, error)
-                return
-            else:
+            if not all((folder / each).exists() for each in _needed(folder)):
                 raise
+            logging.getLogger("kvkeep").warning("going on without %s, which the hub may have: %s", file, error)
+            return
     for file in (each for each in _needed(folder) if not (folder / each).exists()):
-        _download(name, file, commit)
+        _download(name, file, commit=folder.name)
+
+
+def fetch_optional(name: str, folder: Path, file: str) -> Path | None:
+    """Return a file of the model whose folder `fetch_config` gave, or None if the model has no such file."""
+    if not (folder / file).exists() and not Path(name).expanduser().is_dir():
+        absent = folder.parents[1] / ".no_exist" / folder.name / file  # where the hub's library notes such files too
+        try:
+            if not absent.exists():
+                _download(name, file, commit=folder.name)
+        except ModelError as error:
+            if _status(error) != 404:
+                raise
+            absent.parent.mkdir(parents=True, exist_ok=True)
+            absent.touch()
+    return folder / file if (folder / file).exists() else None
 
 
 def _needed(folder: Path) -> list[str]:

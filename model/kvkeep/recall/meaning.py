@@ -1,17 +1,15 @@
 """Compares a query with passages by meaning, using an embedding model of the E5 family that transformers runs."""
 
 import threading
-from pathlib import Path
 
 import numba
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kvkeep.backends.base import Floats
 from kvkeep.errors import InputError, ModelError
-from kvkeep.models.hub import fetch_config, fetch_rest
 from kvkeep.recall.corpus import Corpus
+from kvkeep.recall.embedding_model import EmbeddingModel
 from kvkeep.recall.index import Index
 from kvkeep.text.tokenizer import Tokenizer
 
@@ -25,32 +23,21 @@ class Embedder:
 
     def __init__(self, name: str) -> None:
         self.name, self.embedded, self._counting = name, 0, threading.Lock()
+        self.model = EmbeddingModel(name)
         try:
-            import transformers
-        except ImportError as error:
-            raise ModelError(
-                "recall by meaning needs the extra `meaning`: pip install '.[meaning]'", "recall_by"
-            ) from error
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            fetch_rest(name, folder := fetch_config(name))
-            self._tokenizer = Tokenizer(Path(folder), 1 << 32).inner
-            self._model = transformers.AutoModel.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True
-            ).eval()
-            self._tokenizer.enable_truncation(min(MOST_TOKENS, self._model.config.max_position_embeddings - 2))
-            vector = self.embed("query", "a")[0]
-        except (ModelError, OSError, ValueError) as error:
+            self._network = network = self.model.load()
+            self._tokenizer = Tokenizer(network.folder, 1 << 32).inner
+            self._tokenizer.enable_truncation(min(MOST_TOKENS, network.module.config.max_position_embeddings - 2))
+        except ModelError as error:
             remedy = "give --embedding-model a folder that has it, or use --recall-by words"
             raise ModelError(f"cannot load the embedding model {name!r}: {error}. Or {remedy}", "recall_by") from error
+        vector = self.embed("query", "a")[0]
         _dot_products(vector[None], vector)  # compiles it
 
     def embed(self, kind: str, text: str) -> Vector:
-        """One text at a time, so that its vector does not depend on what else there is to embed."""
-        tokens = torch.tensor([self._tokenizer.encode_batch_fast([f"{kind}: {text}"])[0].ids])
-        with torch.inference_mode():
-            mean = self._model(input_ids=tokens).last_hidden_state[0].mean(0).numpy()
+        """Embed a "query" or a "passage" as E5 was trained to: after that word, and as the mean over its tokens."""
+        tokens = self._tokenizer.encode_batch_fast([f"{kind}: {text}"])[0].ids
+        mean = self._network.hidden_states(tokens).mean(0).numpy()
         integers = np.rint(mean * (127 / np.abs(mean).max())).astype(np.int8)
         return integers, 1 / float(np.linalg.norm(integers.astype(np.float32)))
 

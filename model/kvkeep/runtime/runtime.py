@@ -1,9 +1,9 @@
 """A loaded model, with the engine that runs its sessions."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from kvkeep.defaults import DEFAULT_EMBEDDING_MODEL, DEFAULT_MODEL, DEFAULT_POLICY
 from kvkeep.engine.share_estimate import with_shares
@@ -15,6 +15,7 @@ from kvkeep.policies.registry import Registry, Spec
 from kvkeep.recall.meaning import load_embedder
 from kvkeep.runtime.session import Session
 from kvkeep.session.live import LiveSession
+from kvkeep.session.overrides import Overrides
 from kvkeep.session.results import ScoreReply
 from kvkeep.session.saving.file import decode_file
 from kvkeep.session.toolkit import Toolkit
@@ -34,17 +35,22 @@ def load(
     speculate: Literal["auto", "off"] = "auto",
     recall_by: Literal["words", "meaning"] = "words",
     embedding_model: str | os.PathLike[str] = DEFAULT_EMBEDDING_MODEL,
+    chat_template: str | os.PathLike[str] | None = None,
+    sampling: Mapping[str, Any] | None = None,
 ) -> "Runtime":
     """Load a model from the hub, a folder or a file. The arguments mean the same as the flags of `kvkeep serve`."""
     policies = Registry([plugin] if isinstance(plugin, str) else plugin)
     if speculate not in ("auto", "off"):
         raise InputError(f"speculate is {speculate!r}; use auto or off", "speculate")
     policies.parse(policy)  # a bad spec should not cost a download
+    overrides = Overrides(chat_template=chat_template, sampling=sampling)
     embedder = load_embedder(recall_by, os.fspath(embedding_model))
     loaded = load_model(
         os.fspath(model), weights=weights, kv=kv, device=device, backend=backend, threads=threads, shares=shares
     )
-    return Runtime(Toolkit(with_shares(loaded), policies, policy, embedder=embedder), speculate == "auto")
+    loaded = overrides.apply(with_shares(loaded))
+    toolkit = Toolkit(loaded, policies, policy, embedder=embedder, chat_template=overrides.chat_template)
+    return Runtime(toolkit, speculate == "auto")
 
 
 class Runtime:

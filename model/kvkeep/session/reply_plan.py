@@ -145,11 +145,12 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     return ReplyPlan(turn, after, change, toolkit, state, request, splice, form, skims, lacks_shares, recall)
 
 
-def count_prompt(toolkit: Toolkit, request: Generate) -> int:
-    """Return the number of tokens that a request's history has, with its tools and the reply's header."""
+def history_tokens(toolkit: Toolkit, request: Generate, with_header: bool = True) -> list[int]:
+    """Return the tokens of a request's history and tools. `with_header` adds the header of a reply not yet begun."""
     assert isinstance(request.input, History)
     state = State()
-    return HistorySplicer(toolkit, state, request, _setup(toolkit, state, request), ()).splice(request.input).end
+    splice = HistorySplicer(toolkit, state, request, _setup(toolkit, state, request), ()).splice(request.input)
+    return list(splice.prompt if with_header or splice.started else splice.prompt[: splice.start_of(None)])
 
 
 def _setup(toolkit: Toolkit, state: State, request: Generate) -> Setup:

@@ -48,9 +48,13 @@ class Toolkit:
         skim: int | None = None,
         embedder: Embedder | None = None,
         cache_memory: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
-        """`skim` is for requests that give none. See `skims.py`. `cache_memory` bounds the allowance of `auto`."""
-        self.skim = skim
+        """`skim` is for requests that give none. See `skims.py`. `cache_memory` bounds the allowance of `auto`.
+
+        `chat_template` is the source of a template to use in place of the model's.
+        """
+        self.skim, self._chat_template = skim, chat_template
         self.model, self.policies, self.limits = model, policies, limits or PromptLimits()
         self.default_policy = policies.parse(default_policy)
         self.allowance = allowance_within(model.backend, cache_memory or default_cache_memory(model))
@@ -66,7 +70,7 @@ class Toolkit:
     @cached_property
     def template(self) -> Template:
         """The chat template. It is compiled on first use, so that a model without one still serves plain prompts."""
-        return Template(self.model.folder)
+        return Template(self.model.folder, self._chat_template)
 
     @cached_property
     def renderer(self) -> Renderer:

@@ -9,7 +9,7 @@ from kvkeep.session.heads import HeadsReply, list_heads
 from kvkeep.session.live import LiveSession
 from kvkeep.session.pins import plan_pin, plan_unpin
 from kvkeep.session.plan import Plan, plan_reading, plan_rewind
-from kvkeep.session.reply_plan import count_prompt
+from kvkeep.session.reply_plan import history_tokens
 from kvkeep.session.requests import Generate
 from kvkeep.session.results import ScoreReply
 from kvkeep.session.score import plan_score, score_reply
@@ -45,7 +45,11 @@ class Operations:
             return score_reply(await self._run(job, resident, plan))
 
     async def count_tokens(self, job: Job, request: Generate) -> int:
-        return await self._resources.threads.run_on_text(job.size, partial(count_prompt, self._toolkit, request))
+        return len(await self._resources.threads.run_on_text(job.size, partial(self.history_tokens, request)))
+
+    def history_tokens(self, request: Generate, with_header: bool = True) -> list[int]:
+        """Tokenise a history. It takes a while, so it is not for the event loop's thread."""
+        return history_tokens(self._toolkit, request, with_header)
 
     async def heads(self, job: Job, key: Key) -> HeadsReply:
         async with self._by_id.hold_existing(key, job) as resident:

@@ -39,11 +39,12 @@ def _refuse(reason: str) -> NoReturn:
 class Template:
     """A compiled chat template, with the settings and globals that transformers provides and templates rely on."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, given: str | None = None) -> None:
+        """`given` is the source of a template to use in place of those in the model's folder."""
         config = read_json(folder / "tokenizer_config.json")
-        sources = _sources(folder, config.get("chat_template"))
+        sources = {"default": given} if given else _sources(folder, config.get("chat_template"))
         if "default" not in sources:
-            remedy = "send a plain prompt to /generate or /v1/completions, or serve a chat model"
+            remedy = "send a plain prompt to /generate or /v1/completions, or serve a chat model or a --chat-template"
             raise InputError(f"the model has no chat template, so it cannot read messages; {remedy}", "messages")
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]

@@ -27,6 +27,9 @@ class ModelCard(BaseModel):
     object: Literal["model"] = "model"
     created: int = Field(description="When the server started.")
     owned_by: str = "kvkeep"
+    context_length: int = Field(description="The model's context. Only under `full` does it limit a chat's length.")
+    max_model_len: int = Field(description="vLLM's name for context_length.")
+    budget: int = Field(description="The most entries that the cache holds under this entry's policy.")
 
 
 class ModelList(BaseModel):
@@ -37,22 +40,27 @@ class ModelList(BaseModel):
 @router.get("/models")
 async def list_models(caller: PlainCaller) -> ModelList:
     """The one model that is served, and then the same under a few policies."""
-    service = caller.service
-    names = [f"{service.model.name}@{spec}" for spec in LISTED_POLICIES if _is_usable(service, spec)]
-    return ModelList(data=[ModelCard(id=name, created=STARTED) for name in (service.model.name, *names)])
+    service, name = caller.service, caller.service.model.name
+    cards = (_card(service, each) for each in (name, *(f"{name}@{spec}" for spec in LISTED_POLICIES)))
+    return ModelList(data=list(filter(None, cards)))
 
 
 @router.get("/models/{model:path}")
 async def get_model(model: str, caller: PlainCaller) -> ModelCard:
-    service, name = caller.service, caller.service.model.name
-    if model != name and not (model.startswith(f"{name}@") and _is_usable(service, model.removeprefix(f"{name}@"))):
-        raise ApiError(404, "model_not_found", f"there is no model {model!r:.80}; this server has {name}", "model")
-    return ModelCard(id=model, created=STARTED)
+    if card := _card(caller.service, model):
+        return card
+    problem = f"there is no model {model!r:.80}; this server has {caller.service.model.name}"
+    raise ApiError(404, "model_not_found", problem, "model")
 
 
-def _is_usable(service: Service, spec: str) -> bool:
+def _card(service: Service, id: str) -> ModelCard | None:
+    """Describe NAME or NAME@SPEC. Returns None for another name, or a policy that cannot be used."""
+    name, context = service.model.name, service.model.shape.context
+    if id != name and not id.startswith(f"{name}@"):
+        return None
     try:
-        service.toolkit.choose_policy([spec])
+        policy = service.toolkit.choose_policy([] if id == name else [id.removeprefix(f"{name}@")])
     except InputError:
-        return False
-    return True
+        return None
+    budget = policy.limit or context
+    return ModelCard(id=id, created=STARTED, context_length=context, max_model_len=context, budget=budget)
