@@ -22,15 +22,21 @@ def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
     try:
         return form.calls.notation.rules(name, tool.arguments_schema, is_lenient, tags)
     except (UnenforceableError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        problem = f"tools: the parameters of {tool.name} cannot be honoured ({reason})"
-        raise InputError(f"{problem}; change that part", "tools") from None
+        raise _unusable(f"tools: the parameters of {tool.name}", "tools", error) from None
+
+
+def _unusable(name: str, param: str, error: Exception) -> InputError:
+    reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+    return InputError(f"{name} cannot be honoured ({reason}); change that part", param)
 
 
 def with_answer(rules: str, answer: AnswerFormat) -> str:
     """Return the grammar `rules` together with a definition of the rule `answer`, which they use."""
     if answer.schema is not None:
-        return f"{rules}\n{JsonRules('answer', answer.schema).write()}"
+        try:
+            return f"{rules}\n{JsonRules('answer', answer.schema).write()}"
+        except (UnenforceableError, RecursionError) as error:
+            raise _unusable(answer.param, answer.param, error) from None
     # A request's own grammar stands apart, so that its names and options do not mix with the reply's.
     own = {"name": "own", "lark_grammar": answer.grammar}
     return json.dumps({"grammars": [{"lark_grammar": f"{rules}\nanswer: @own"}, own]})

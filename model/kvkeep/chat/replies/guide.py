@@ -33,10 +33,16 @@ class Guide:
         self._call_start, self._recent = _call_start(form), b""
 
     def restrict(self, logits: Floats) -> Floats:
-        if (allowed := self._matcher.allowed(logits)) is None:
-            problem = f"{self._param} could not be followed any further ({_reason(self._matcher.inner)})"
-            raise InputError(f"{problem}; simplify it", self._param)
+        try:
+            allowed = self._matcher.allowed(logits)
+        except TimeoutError:
+            raise self._dead_end("it is too ambiguous") from None
+        if allowed is None:
+            raise self._dead_end(_reason(self._matcher.inner) or "no token fits")
         return np.where(allowed, logits, np.float32(-np.inf))
+
+    def _dead_end(self, reason: str) -> InputError:
+        return InputError(f"{self._param} could not be followed any further ({reason}); simplify it", self._param)
 
     def advance(self, token: int) -> None:
         self._matcher.advance(token)

@@ -1,12 +1,14 @@
 """Finds the tokens that a grammar allows next, in bounded time."""
 
+import time
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvkeep.backends.base import Floats
+from kvkeep.chat.schemas.json_rules import MOST_OPTIONAL
 
-# An object's optional properties take four items each, and this is enough for the largest schema that is accepted.
-ITEMS_IN_ROW = 1 << 18
+ITEMS_IN_ROW = 16 * MOST_OPTIONAL  # an optional property takes four, and several objects may be open at once
 # The other limits bound the search of the whole vocabulary for one token, which holds up every running turn.
 LIMITS = LLParserLimits(max_items_in_row=ITEMS_IN_ROW, verbose_errors=False)
 # Testing single tokens never refills the fuel, so this is for many steps.
@@ -14,6 +16,8 @@ SINGLE_LIMITS = LLParserLimits(
     max_items_in_row=ITEMS_IN_ROW, step_lexer_fuel=20_000_000, precompute_large_lexemes=False, verbose_errors=False
 )
 CANDIDATES, MORE_CANDIDATES = 64, 1024
+# The CPU time that one step may spend on single tokens. Only a highly ambiguous grammar comes near it.
+SECONDS, SECONDS_PER_TOKEN = 0.1, 0.001
 
 
 def compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -40,7 +44,10 @@ class Matcher:
         self._searches_all = True
 
     def allowed(self, logits: Floats) -> np.ndarray | None:
-        """Return a mask of the tokens that may come next, or None if the grammar cannot be followed any further."""
+        """Return a mask of the tokens that may come next, or None if the grammar cannot be followed any further.
+
+        Raises TimeoutError if that is because even single tokens take too long.
+        """
         if self._searches_all:
             bits = np.frombuffer(self.inner.compute_bitmask(), np.uint8)
             if not self.inner.is_error():
@@ -62,7 +69,12 @@ class Matcher:
     def _among_likeliest(self, logits: Floats) -> list[int]:
         def valid(count: int, others: list[int]) -> list[int]:
             likeliest = np.argpartition(-logits, min(count, len(logits)) - 1)[:count].tolist()
-            return [token for token in {*likeliest, *others} if self._is_valid(token)]
+            found, deadline = [], time.thread_time() + SECONDS
+            for token in {*likeliest, *others}:
+                found += [token] * self._is_valid(token)
+                if time.thread_time() > (deadline := deadline + SECONDS_PER_TOKEN):
+                    raise TimeoutError
+            return found
 
         return valid(CANDIDATES, []) or valid(MORE_CANDIDATES, self._fallback)
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvkeep.chat.schemas.lark import MOST_PROPERTIES, any_order, quoted
+from kvkeep.chat.schemas.strings import UnenforceableError
 
 # With free whitespace, a small model can go on writing line breaks until max_tokens.
 OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -17,6 +18,7 @@ OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 OBJECT_KEYS = {"type", "properties", "required", "additionalProperties"}
+MOST_OPTIONAL = 1024  # properties of one object. llguidance's time grows with the square of their number.
 DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 
 
@@ -88,7 +90,19 @@ def as_json(schema: Any, root: Mapping[str, Any], is_lenient: bool) -> str:
     own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
     names = ("$defs", "definitions") if "$ref" in json.dumps(own) else ()
     options = {"x-guidance": OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}}
-    return "%json " + json.dumps({**{key: root[key] for key in names if key in root}, **own, **options})
+    whole = {**{key: root[key] for key in names if key in root}, **own, **options}
+    if _has_too_many_optional(whole):
+        raise UnenforceableError(f"an object has more than {MOST_OPTIONAL} optional properties")
+    return "%json " + json.dumps(whole)
+
+
+def _has_too_many_optional(schema: Any) -> bool:
+    if not isinstance(schema, Mapping):
+        return isinstance(schema, list) and any(map(_has_too_many_optional, schema))
+    listed, required = schema.get("properties"), schema.get("required")
+    if isinstance(listed, dict) and len(listed) - (len(required) if isinstance(required, list) else 0) > MOST_OPTIONAL:
+        return True
+    return any(map(_has_too_many_optional, schema.values()))
 
 
 def can_take_apart(root: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 
 from kvkeep.chat.replies import fields
 from kvkeep.chat.replies.fields import Function, Tolerant
+from kvkeep.errors import InputError
 from kvkeep_server.api.unused_fields import MOST_WARNINGS, left_out
 from kvkeep_server.errors import ApiError
 
@@ -83,14 +84,18 @@ ChatTool = Annotated[
 ResponseTool = Annotated[_Member | Annotated[Namespace, Tag("Namespace")], Discriminator(_kind_or_namespace)]
 
 
+class Named(BaseModel):
+    name: Name
+
+
 class Reference(BaseModel):
     """A tool that `tool_choice` names. A chat completion has the name within `function` or `custom`."""
 
     type: str = Field(max_length=128)
     name: Name | None = None
     namespace: Name | None = None
-    function: fields.Named | None = None
-    custom: fields.Named | None = None
+    function: Named | None = None
+    custom: Named | None = None
 
 
 class Allowed(BaseModel):
@@ -180,6 +185,8 @@ class Toolset:
             elif isinstance(tool, Function | Custom):
                 origin = Origin(tool.name, namespace.name if namespace else None, isinstance(tool, Custom))
                 self._origins[name := function_name(origin.name, origin.namespace)] = origin
+                if not re.match(fields.TOOL_NAME, name):
+                    raise InputError(f"the tool {name} has too long a name with its namespace; shorten it", "tools")
                 function = self._as_function(tool) if isinstance(tool, Custom) else tool
                 description = "\n\n".join(filter(None, [about, function.description])) or function.description
                 yield function.model_copy(update={"name": name, "description": description})

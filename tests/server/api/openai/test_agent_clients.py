@@ -13,11 +13,12 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from chat_formats import FAMILIES, model_of
 from kvkeep.engine.writer import Writer
 from kvkeep.errors import ModelError
 from kvkeep_server.api.openai.tools import InputReader
 from scripted import CLOCK, WEATHER, call, tool, writing
-from serving import events
+from serving import events, serve
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 ASK, OSLO = {"role": "user", "content": "Go"}, '{"city": "Oslo", "days": 2}'
@@ -145,6 +146,17 @@ def test_codexs_tools_are_called_and_sent_back(sdk, server, model, way):
         assert [(each.type, each.call_id, each.output) for each in listed[4:]] == [
             tuple(each.values()) for each in reversed(results)
         ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_calls_a_custom_tool_in_a_namespace(name):
+    model, tools = model_of(name)[0], [{"type": "namespace", "name": "files", "tools": CODEX_TOOLS[:1]}]
+    with serve(model) as server:
+        format = server.service.toolkit.renderer.tool_style.format
+        with writing(model, FAMILIES[name].thought + format.write([("files.apply_patch", {"input": PATCH + "\n"})])):
+            made = server.ok("/v1/responses", input="Go", tools=tools, reasoning={"effort": "high"})["output"][-1]
+    assert (made["namespace"], made["name"], made["input"]) == ("files", "apply_patch", PATCH + "\n")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -113,6 +113,7 @@ def test_gbnf_keeps_its_language(grammar, alphabet, oracle):
         ({"guided_choice": ["\ud83d"]}, "guided_choice", "JSON"),
         ({"guided_json": "[1]"}, "guided_json", "JSON object"),
         ({"json_schema": {"uniqueItems": True}}, "json_schema", "uniqueItems"),
+        ({"json_schema": {"properties": {f"p{at}": {} for at in range(1025)}}}, "json_schema", "1024 optional"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "guided_choice", "send one"),
         ({"grammar": PAIR, "response_format": {"type": "json_object"}}, "response_format", "send one"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs", "structural_tag"),
@@ -128,6 +129,14 @@ def test_an_object_of_600_optional_properties_gets_a_reply(server, model):
     schema, text = {"type": "object", "properties": {f"p{at}": DIGIT for at in range(600)}}, '{"p1": 1, "p599": 2}'
     with writing(model, text):
         assert server.ok("/generate", messages=ASK, json_schema=schema)["text"] == text
+
+
+def test_a_grammar_whose_tokens_take_too_long_ends_its_own_turn(server, model):
+    limits = {"LIMITS": LLParserLimits(step_max_items=100), "SECONDS": -1}
+    with mock.patch.multiple(matcher, **limits), writing(model, "a" * 200):
+        body = {"prompt": "a", "grammar": "root ::= root root | [a-z]", "max_tokens": 200}
+        error = server.post("/v1/completions", json=body).json()["error"]
+    assert error["param"] == "grammar" and "too ambiguous" in error["message"]
 
 
 def test_a_pattern_too_costly_to_search_still_binds_the_reply(server, model):

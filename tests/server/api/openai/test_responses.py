@@ -148,6 +148,7 @@ def test_events_are_valid_numbered_and_add_up_to_the_response(server, model, mos
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input", "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "input_image"),
         ({"input": [{"role": "wizard", "content": "a"}]}, "input", "wizard"),
+        ({"tools": [{"type": "namespace", "name": "n" * 128, "tools": TOOLS}]}, "tools", "too long"),
         ({"input": []}, "input", "empty"),
         ({"background": True}, "background", "background"),
         ({"conversation": "c"}, "conversation", "previous_response_id"),
