@@ -15,7 +15,7 @@ BLOCK = 256
 
 @dataclass(frozen=True)
 class Filters:
-    """The settings of a draw. The temperature applies first, and then the filters in the order of their fields."""
+    """The settings for sampling a token. The temperature applies first, and then the filters in their fields' order."""
 
     temperature: float = 0.0
     top_n_sigma: float = 0.0  # 0 or less: no limit
@@ -38,7 +38,7 @@ def likeliest(logits: Floats, count: int) -> list[int]:
 
 
 def draw(logits: Floats, filters: Filters, position: int) -> int:
-    """Choose the token for this position. If the largest logit is not finite, the result is that logit's token."""
+    """Sample the token for this position. If the largest logit is not finite, return that logit's token."""
     best = int(logits.argmax())
     if filters.temperature < GREEDY_BELOW or not math.isfinite(peak := float(logits[best])):
         return best
@@ -55,7 +55,10 @@ def draw(logits: Floats, filters: Filters, position: int) -> int:
 
 
 def _draw_index(weights: Floats, filters: Filters, position: int, by_rank: bool) -> int:
-    """Apply top_p and the filters after it, and draw. `by_rank` lines the tokens up by weight, and not by index."""
+    """Apply top_p, typical_p and XTC to the weights, and return the index of a token sampled from those left.
+
+    With `by_rank`, the random number is mapped onto the tokens in order of weight, rather than of index.
+    """
     uniform = _uniform(f"{filters.seed} {position}")
     excludes_top = filters.xtc_probability > 0 and _uniform(f"{filters.seed} {position} xtc") < filters.xtc_probability
     is_last_filter = filters.typical_p >= 1 and not excludes_top
@@ -79,7 +82,10 @@ def _draw_index(weights: Floats, filters: Filters, position: int, by_rank: bool)
 
 
 def _typical(weights: Floats, mass: float) -> Integers:
-    """Return the indexes of the tokens whose surprise is nearest to the entropy, as many as make up `mass`."""
+    """Return the indexes that typical sampling keeps.
+
+    They are the tokens whose surprisal is nearest to the entropy, as many as make up the probability `mass`.
+    """
     probabilities = weights / weights.sum(dtype=np.float64)
     surprises = -np.log(probabilities)
     order = np.argsort(np.abs(surprises - (probabilities * surprises).sum()), kind="stable")
@@ -87,7 +93,10 @@ def _typical(weights: Floats, mass: float) -> Integers:
 
 
 def _without_top_choices(weights: Floats, threshold: float) -> Integers:
-    """Return the indexes that XTC keeps. Of the tokens with a probability of `threshold` or more, the least stays."""
+    """Return the indexes that XTC (exclude top choices) keeps.
+
+    It drops every token with a probability of `threshold` or more, except the least likely of them.
+    """
     likely = np.flatnonzero(weights >= threshold * weights.sum(dtype=np.float64))
     return np.delete(np.arange(len(weights)), likely[np.argsort(-weights[likely], kind="stable")][:-1])
 
@@ -98,7 +107,10 @@ def _uniform(key: str) -> float:
 
 
 def _pick_by_blocks(weights: Floats, uniform: float) -> int:
-    """Pick as `_pick` does, but a block first, since a running sum over a whole vocabulary is slow."""
+    """Return the index at which the weights' running sum passes the share `uniform` of their total.
+
+    This finds the block first and then the index in it, since a running sum over a whole vocabulary is slow.
+    """
     sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)).cumsum(dtype=np.float64)
     block = int(sums.searchsorted(uniform * sums[-1], "right"))
     before = sums[block - 1] if block else 0.0

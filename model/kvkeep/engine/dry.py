@@ -29,7 +29,7 @@ class Dry:
 
 
 class DryPenalty:
-    """Applies DRY to one reply."""
+    """Applies the DRY repetition penalty to one reply's logits."""
 
     def __init__(self, settings: Dry, vocabulary: Vocabulary, stream: Sequence[int]) -> None:
         self._settings, self._utf8 = settings, cache(vocabulary.utf8)
@@ -46,7 +46,7 @@ class DryPenalty:
         self._unbroken = 0 if is_broken else min(self._unbroken + 1, LONGEST_REPEAT)
 
     def apply(self, logits: Floats, window: NDArray[np.uint32]) -> None:
-        """Lower the logits in place. `window` has the stream's newest tokens."""
+        """Subtract the DRY penalties from the logits, in place. `window` has the stream's newest tokens."""
         settings, allowed = self._settings, self._settings.dry_allowed_length
         if self._unbroken < allowed:
             return
@@ -65,10 +65,11 @@ class DryPenalty:
 
 @numba.njit("int32[::1](uint32[::1], int64)", cache=True)
 def _repeat_lengths(backwards: NDArray[np.uint32], size: int) -> NDArray[np.int32]:
-    """For each token id below `size`, return the length of the longest ending of the stream that it has followed.
+    """Return, for each token id below `size`, the length of the longest repeat that this token would extend.
 
-    That is -1 for a token that has followed nothing. `backwards` has the stream's newest token first, so an ending is
-    a prefix, and the Z algorithm finds every match of a prefix in linear time.
+    That is the longest suffix of the stream that also occurs earlier, followed by the token. It is -1 for a token that
+    never follows another. `backwards` has the stream's newest token first, so a suffix is a prefix, and the Z algorithm
+    finds every match of a prefix in linear time.
     """
     lengths, matches = np.empty(size, np.int32), np.zeros(len(backwards), np.int32)
     lengths[:] = -1

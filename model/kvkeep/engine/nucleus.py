@@ -1,4 +1,4 @@
-"""Draws from the likeliest tokens as if they had been sorted, in linear time.
+"""Kernels for nucleus (top_p) sampling that take linear time, since they do not sort the tokens.
 
 A weight is a probability scaled so that the largest is 1. The kernels have signatures, so that they are compiled on
 import and never in the middle of a step.
@@ -17,7 +17,7 @@ DIGITS = 1 << DIGIT_BITS
 
 @numba.njit("float32[::1](float32[::1], float32, float32)", cache=True)
 def log_weights(logits: Floats, peak: float, scale: float) -> Floats:
-    """Return `(logits - peak) * scale`, raised to NEGLIGIBLE where it is less."""
+    """Return `(logits - peak) * scale`, clamped from below at NEGLIGIBLE."""
     scaled = np.empty_like(logits)
     for token in range(len(logits)):
         scaled[token] = max((logits[token] - peak) * scale, np.float32(NEGLIGIBLE))

@@ -22,7 +22,7 @@ class Constraint(Protocol):
     must_end: bool  # an end token ends the reply even under `ignore_eos`
 
     def restrict(self, logits: Floats) -> Floats:
-        """Return a copy in which the tokens that may not come next have -inf."""
+        """Return a copy of the logits in which the tokens that may not come next have -inf."""
 
     def advance(self, token: int) -> None: ...
 
@@ -56,7 +56,7 @@ class TurnPlan:
     is_rebuild: bool = False
     recall: Recall | None = None  # the log's last event, if this turn has added one
     checkpoint_at: int | None = None  # the position that a later turn may want to go back to
-    is_continued: bool = True  # if not, no later turn will go on from this one, and it takes no state checkpoints
+    is_continued: bool = True  # if not, no later turn will start from this one, and it takes no state checkpoints
     observe_from: int | None = None  # the first position whose logits the turn's observer gets
 
     @property
@@ -70,11 +70,11 @@ class TurnPlan:
 
     @property
     def latest_start(self) -> int:
-        """The `limit` for `best_start`."""
+        """The latest position from which the turn may start reading. It is the `limit` for `best_start`."""
         return self.read_end if self.observe_from is None else self.observe_from
 
     def with_recall(self, recall: Recall) -> "TurnPlan":
-        """Add a recall, which must lie within the prompt, after its skims."""
+        """Return a copy of the plan with a recall added, which must lie within the prompt, after its skims."""
         return replace(self, log=replace(self.log, events=[*self.log.events, recall]), recall=recall)
 
 
@@ -89,10 +89,11 @@ def plan_turn(
     skims: Sequence[Span] = (),
     unread: int = 0,
 ) -> TurnPlan:
-    """Add a prompt to a copy of the log, or refuse it. `cache` describes the cache after `log`, if that is known.
+    """Plan a turn that appends a prompt to a copy of the log. Raises InputError if the turn is not possible.
 
-    `switch` says what is to hold from this turn on, and its policy must be resolved. `skims` lie within the prompt or,
-    in a rebuild, anywhere. Under `full`, `max_tokens` is lowered to what the context has room for.
+    `cache` describes the cache after `log`, if that is known. `switch` has the policy and pins from this turn on, and
+    its policy must be resolved. `skims` lie within the prompt or, in a rebuild, anywhere. Under `full`, `max_tokens` is
+    lowered to what the context has room for.
     """
     start, generation, is_rebuild = len(log.tokens), generation or Generation(), switch.kind == "rebuild"
     if not prompt and not start:
@@ -123,7 +124,11 @@ def plan_catching_up(log: Log) -> TurnPlan:
 
 
 def _within_context(shape: Shape, policy: Policy, used: int, generation: Generation) -> Generation:
-    """Fit a reply into the model's context, or refuse it. The prompt takes `used` tokens, if nothing is evicted."""
+    """Return `generation`, with `max_tokens` lowered to fit the model's context if the policy never evicts.
+
+    Raises if no token would fit, or if the policy pins too many learned positions to pass the context's end. `used` is
+    the number of tokens in the context after the prompt, if nothing is evicted.
+    """
     room = shape.context - used
     if generation.max_tokens <= room:
         return generation
@@ -142,12 +147,16 @@ def _within_context(shape: Shape, policy: Policy, used: int, generation: Generat
 
 
 def pinned_beside(policy: Policy, pins: Sequence[Span]) -> int:
-    """The number of tokens in `pins` that the policy does not pin by itself."""
+    """Return the number of tokens in `pins` that the policy does not pin by itself."""
     return total(without(pins, policy.pinned))
 
 
 def restart_room(shape: Shape, policy: Policy) -> int:
-    """How many tokens requests may pin under learned positions, where a restart reads half the table at most."""
+    """Return how many tokens requests may pin, given the model's kind of positions.
+
+    When a learned position table runs out, the cache restarts by reading at most half a table of tokens again, and all
+    pins must fit in that. If no restart can happen, the result is the whole context.
+    """
     can_restart = shape.learned_positions and policy.limit is not None
     return max(0, (shape.context - 1) // 2 - total(policy.pinned)) if can_restart else shape.context
 

@@ -65,7 +65,7 @@ class Sampler:
             self._dry_window = self._dry_window if self._dry_window > 0 else limit or LONGEST_WINDOW
 
     def sample(self, logits: Floats, position: int, too_early: Sequence[int] = ()) -> int:
-        """Choose the next token. Those that are `too_early` are chosen only if no other is possible."""
+        """Sample the next token. The tokens in `too_early` are banned, unless no other token is possible."""
         bans = self._bad_words or len(self._allowed)
         if self._penalises or self._dry or bans or too_early:
             logits = logits.copy()
@@ -114,7 +114,7 @@ class Sampler:
 
 
 class BadWords:
-    """Words that a reply must not have. As in vLLM, each is banned as it is tokenised with and without a space."""
+    """Words that a reply must not contain. As in vLLM, each is banned both with and without a leading space."""
 
     def __init__(self, words: Sequence[str], tokenizer: Tokenizer) -> None:
         self._last_tokens = defaultdict[tuple[int, ...], list[int]](list)  # by the tokens before them

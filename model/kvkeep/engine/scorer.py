@@ -8,7 +8,10 @@ from kvkeep.engine.sampling import log_normaliser
 
 
 class Scorer:
-    """A turn's observer that keeps the logprob of each token of `stream` that it is shown, and the `top` likeliest."""
+    """A turn's observer that records the logprob of each `stream` token whose logits it gets.
+
+    It also records the `top` likeliest tokens at each of those positions.
+    """
 
     def __init__(self, stream: Sequence[int], top: int = 0) -> None:
         self._stream, self._top = stream, top

@@ -31,7 +31,7 @@ class Writer:
     """Samples one reply token by token, and applies its constraint and its stop strings."""
 
     def __init__(self, model: Model, generation: Generation, stream: Sequence[int], limit: int | None) -> None:
-        """The reply follows `stream`, of which the cache holds `limit` tokens at most."""
+        """Set up a reply that follows `stream`. `limit` is the most entries that the policy keeps, or None."""
         self._model, self._generation, self._start, self._count = model, generation, len(stream), 0
         self._sampler, self._stops = Sampler(generation.sampling, stream, limit, model.tokenizer), self._stop_filter()
         self._stop_tokens = frozenset(generation.stop_token_ids)
@@ -80,7 +80,10 @@ class Writer:
         return StopFilter(self._generation.stop, self._generation.include_stop_str_in_output)
 
     def _is_thinking(self, text: str) -> bool:
-        """Follow the reply's next text. True if that is part of a thought, or of the space around one."""
+        """Advance the thought's state past the reply's next text, and return whether that text is reasoning.
+
+        The whitespace around a thought counts as reasoning.
+        """
         if not self._thought:
             return False
         before, self._thought = self._thought, self._thought.after(text)
