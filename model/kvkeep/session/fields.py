@@ -61,7 +61,10 @@ Word = Annotated[str, Field(min_length=1, max_length=64)]
 
 
 def _list_in_text(value: Any) -> Any:
-    """Read a list that is written as JSON in a string, as the clients of text-generation-webui send DRY's breakers."""
+    """Parse a value that is a string of JSON, and return any other value unchanged.
+
+    The clients of text-generation-webui send DRY's list of breakers as such a string.
+    """
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value or "[]") if isinstance(value, str) else value
     return value
@@ -119,18 +122,18 @@ class SamplingFields(Strict):
     @model_validator(mode="before")
     @classmethod
     def _by_usual_names(cls, fields: Any) -> Any:
-        """Rename the fields that have another name. Some front ends send both, and then the usual one holds."""
+        """Rename the aliases in OTHER_NAMES to their usual names. If a request has both, the usual name wins."""
         if type(fields) is not dict:
             return fields
         renamed = {OTHER_NAMES[name]: fields[name] for name in OTHER_NAMES if fields.get(name) is not None}
         return renamed | {name: value for name, value in fields.items() if name not in OTHER_NAMES}
 
     def sampling(self, defaults: Mapping[str, Any]) -> Sampling:
-        """Return the request's settings for sampling. Where it is silent, the `defaults` apply, if they are valid."""
+        """Return the request's sampling settings. The valid `defaults` fill in the fields that it did not set."""
         return self._with(defaults)._sampling()
 
     def generation(self, defaults: Mapping[str, Any], max_tokens: int, logprobs: bool, top: int = 0) -> Generation:
-        """Return how to generate. `max_tokens` is the route's own field, or its default for that."""
+        """Return the request's `Generation`. `max_tokens` is the value of the route's own field, or its default."""
         fields, has_limit = self._with(defaults), not self.model_fields_set.isdisjoint(LIMIT_FIELDS)
         if fields.n_predict >= 0 and not has_limit:
             max_tokens = fields.n_predict

@@ -1,4 +1,4 @@
-"""What a user may set in place of a model's own: its name, its chat template and its defaults for sampling."""
+"""A user's overrides of a model's name, chat template and sampling defaults."""
 
 import contextlib
 import json
@@ -22,7 +22,10 @@ SAMPLE_CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "con
 
 
 class Overrides:
-    """Checks what it can when it is made, so that a mistake is reported before the model is loaded."""
+    """The overrides of a model's name, chat template and sampling defaults.
+
+    The constructor checks all that it can, so that a mistake is reported before the model is loaded.
+    """
 
     def __init__(
         self,
@@ -36,11 +39,14 @@ class Overrides:
 
     @property
     def generation(self) -> Generation:
-        """What the defaults alone ask for, which a server checks against its limits."""
+        """The `Generation` that the sampling defaults alone give, which a server checks against its limits."""
         return SamplingFields().generation(self._sampling.model_dump(exclude_unset=True), 0, logprobs=False)
 
     def apply(self, model: Model) -> Model:
-        """Return the model with its name, end tokens and defaults. Its `Toolkit` must be given `chat_template`."""
+        """Return the model with its name, end tokens and sampling defaults overridden.
+
+        The template is not applied here: pass `chat_template` to the model's `Toolkit`.
+        """
         given = self._sampling.model_dump(exclude_unset=True)
         for name in ("stop_token_ids", "allowed_token_ids"):
             check_token_ids(f"sampling.{name}", given.get(name, ()), model.shape.vocabulary)
@@ -50,7 +56,10 @@ class Overrides:
         return replace(model, name=self._alias or model.name, end_tokens=ends, generation_config=defaults)
 
     def _template_ends(self, model: Model) -> set[int]:
-        """Try the template. If it has none of the model's end tokens, return the token with which it closes a reply."""
+        """Check that the overriding template renders, and return the extra end tokens that it needs.
+
+        If it uses none of the model's end tokens, the special token with which it closes a reply becomes one.
+        """
         if not self.chat_template:
             return set()
         try:

@@ -37,7 +37,7 @@ class PromptLimits:
 
 
 class Toolkit:
-    """The model, the known policies, and the means to tokenise, render and recall. It is thread-safe."""
+    """What one model's sessions share: the model, its policies, its chat renderer and recall. It is thread-safe."""
 
     def __init__(
         self,
@@ -50,9 +50,10 @@ class Toolkit:
         cache_memory: int | None = None,
         chat_template: str | None = None,
     ) -> None:
-        """`skim` is for requests that give none. See `skims.py`. `cache_memory` bounds the allowance of `auto`.
+        """Set up the toolkit for a model.
 
-        `chat_template` is the source of a template to use in place of the model's.
+        `skim` is the default for requests that give none: see `skims.py`. `cache_memory` bounds the allowance of
+        `auto`. `chat_template` is the source of a template to use in place of the model's.
         """
         self.skim, self._chat_template = skim, chat_template
         self.model, self.policies, self.limits = model, policies, limits or PromptLimits()
@@ -64,7 +65,7 @@ class Toolkit:
 
     @cached_property
     def reads(self) -> str:
-        """A text that is equal for two models if each can replay the other's logs: same tokens, same context length."""
+        """A fingerprint of the tokenizer and context length. Models that share it can replay each other's logs."""
         return f"{self.model.tokenizer.digest()}/{self.model.shape.context}"
 
     @cached_property
