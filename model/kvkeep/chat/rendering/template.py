@@ -40,7 +40,7 @@ class Template:
     """A compiled chat template, with the settings and globals that transformers provides and templates rely on."""
 
     def __init__(self, folder: Path, given: str | None = None) -> None:
-        """`given` is the source of a template to use in place of those in the model's folder."""
+        """Compile the templates in the model's `folder`, or instead the source `given`, if there is one."""
         config = read_json(folder / "tokenizer_config.json")
         sources = {"default": given} if given else _sources(folder, config.get("chat_template"))
         if "default" not in sources:
@@ -82,7 +82,7 @@ class Template:
         return {name: kwargs[name] for name in sorted(kwargs) if name in names} | switch
 
     def nearest_effort(self, level: str) -> str:
-        """Return the `reasoning_effort` that this model knows for one of OpenAI's."""
+        """Convert one of OpenAI's `reasoning_effort` levels to the nearest level that this model knows."""
         return self.thought_format.efforts.get(level, level) if self.thought_format else level
 
     def render(self, messages: Fields, kwargs: Mapping[str, Any] | None = None, has_tools: bool = False) -> str:
