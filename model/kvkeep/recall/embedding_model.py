@@ -1,4 +1,4 @@
-"""An embedding model that transformers runs. Recall by meaning and the server's embeddings share one."""
+"""An embedding model that transformers runs. Recall by meaning and /v1/embeddings share one instance."""
 
 import threading
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ class Network(NamedTuple):
     module: Any  # transformers' model
 
     def hidden_states(self, tokens: Sequence[int]) -> Tensor:  # [tokens, width]
-        """Read one text. There are no batches, so that a text's vector does not depend on the others."""
+        """Return the last hidden states of one text. It is never batched, so the result depends on no other text."""
         with torch.inference_mode():
             return self.module(input_ids=torch.tensor([tokens])).last_hidden_state[0]
 
 
 class EmbeddingModel:
-    """A hub name or a folder, which is loaded at first use. It is thread-safe."""
+    """An embedding model, given by hub name or folder, that is loaded at first use. It is thread-safe."""
 
     def __init__(self, name: str) -> None:
         self.name, self._lock = name, threading.Lock()

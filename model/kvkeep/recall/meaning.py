@@ -19,7 +19,10 @@ Vector = tuple[NDArray[np.int8], float]  # integers, and the scale that makes th
 
 
 class Embedder:
-    """Thread-safe. It works on the caller's thread and releases the GIL, so callers do not wait for each other."""
+    """Embeds passages and queries for recall by meaning.
+
+    It is thread-safe. It works on the caller's thread and releases the GIL, so callers do not wait for each other.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.embedded, self._counting = name, 0, threading.Lock()
@@ -35,14 +38,17 @@ class Embedder:
         _dot_products(vector[None], vector)  # compiles it
 
     def embed(self, kind: str, text: str) -> Vector:
-        """Embed a "query" or a "passage" as E5 was trained to: after that word, and as the mean over its tokens."""
+        """Return a text's embedding, quantised to int8. `kind` is "query" or "passage".
+
+        As E5 was trained, the text gets `kind` as a prefix, and its hidden states are averaged.
+        """
         tokens = self._tokenizer.encode_batch_fast([f"{kind}: {text}"])[0].ids
         mean = self._network.hidden_states(tokens).mean(0).numpy()
         integers = np.rint(mean * (127 / np.abs(mean).max())).astype(np.int8)
         return integers, 1 / float(np.linalg.norm(integers.astype(np.float32)))
 
     def catch_up(self, index: Index, corpus: Corpus, tokenizer: Tokenizer) -> Index:
-        """Embed the passages that have no vector yet, or the newest BACKLOG of them."""
+        """Return the index with vectors added for the passages that lack one: at most BACKLOG, newest first."""
         segments, room = list(index.segments), BACKLOG
         for number, segment in reversed(list(enumerate(segments))):
             rows = np.flatnonzero(segment.scales == 0)[::-1][:room].tolist()
@@ -54,7 +60,7 @@ class Embedder:
         return Index(tuple(segments))
 
     def similarities(self, index: Index, query: str) -> Floats:
-        """Return each passage's cosine with the query. It is 0 for one that has no vector."""
+        """Return each passage's cosine with the query, or 0 for a passage that has no vector."""
         vector, scale = self.embed("query", query)
         return scale * np.concatenate(
             [_dot_products(segment.vectors, vector) * segment.scales for segment in index.segments]
@@ -63,7 +69,10 @@ class Embedder:
 
 @numba.njit(nogil=True, cache=True)
 def _dot_products(vectors: NDArray[np.int8], query: NDArray[np.int8]) -> Floats:
-    """numpy would first convert every vector to floats, which takes ten times as long."""
+    """Return the dot product of each int8 vector with the query.
+
+    numpy would first convert every vector to floats, which takes ten times as long.
+    """
     products = np.empty(len(vectors), np.float32)
     for row in range(len(vectors)):
         total = np.int32(0)

@@ -1,4 +1,4 @@
-"""Embeds a text as sentence-transformers does, by the files that it saves beside a model's weights."""
+"""Embeds a text as sentence-transformers does, following the config files that it saves beside a model's weights."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -40,7 +40,10 @@ ACTIVATIONS: dict[str, Step] = {"Tanh": torch.tanh, "Identity": lambda vector: v
 
 
 class SentenceEncoder:
-    """A model with its own pooling, dense layers, normalisation and maximum length. Making one loads the model."""
+    """An embedding model with its pooling, dense layers, normalisation and maximum length.
+
+    Constructing an encoder loads the model.
+    """
 
     def __init__(self, model: EmbeddingModel) -> None:
         self._name, self._network = model.name, model.load()
@@ -61,7 +64,7 @@ class SentenceEncoder:
         self.dimensions = len(self.embed([0]))
 
     def tokenize(self, text: str, most: int) -> list[int]:
-        """Return the text's tokens within the `frame`. The text is cut so that there are `most` in all, at most."""
+        """Return the text's tokens, including the special tokens of `frame`, truncated to `most` tokens in all."""
         text = (self._prompt + text).lower() if self._lowers else self._prompt + text
         # Tokenising needs hundreds of bytes a token, so a text that is far too long is not tokenised whole.
         for part in (text[: 2 * CHARACTERS_PER_TOKEN * most], text):
@@ -72,7 +75,7 @@ class SentenceEncoder:
         return self._tokenizer.post_process(encoding).ids
 
     def embed(self, tokens: Sequence[int], dimensions: int | None = None) -> Floats:
-        """Return the text's vector. Fewer `dimensions` give its start, scaled to a length of 1."""
+        """Return the embedding of a text's tokens. With fewer `dimensions`, it is truncated and normalised again."""
         vector = self._network.hidden_states(tokens)
         for step in self._steps:
             vector = step(vector)
@@ -88,7 +91,7 @@ class SentenceEncoder:
             raise ModelError(f"{name} is not valid JSON: {error}") from error
 
     def _step(self, module: dict[str, str]) -> Step:
-        """Read one of the modules that follow the transformer in modules.json."""
+        """Return the function for one of the modules that follow the transformer in modules.json."""
         kind, folder = module["type"].rpartition(".")[2], module["path"]
         if kind == "Normalize":
             return _normalised
