@@ -54,7 +54,7 @@ def load(
 
 
 class Runtime:
-    """A model and its engine. Sessions that are used from several threads share its batches. `load` makes one."""
+    """A loaded model and its engine, as `load` returns it. Sessions used from several threads are batched together."""
 
     def __init__(self, toolkit: Toolkit, speculate: bool = True) -> None:
         self._toolkit, self._engine = toolkit, EngineThread(toolkit.model, speculate)

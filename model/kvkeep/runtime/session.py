@@ -1,4 +1,4 @@
-"""The library's session: it plans each call, and runs that on its runtime's engine."""
+"""The library's `Session`, which plans each call and runs it on the runtime's engine."""
 
 import contextlib
 import os
@@ -101,7 +101,7 @@ class Session:
 
     @property
     def cache(self) -> CacheReply | None:
-        """The figures after the last turn, or None while the session is empty."""
+        """The cache's policy and statistics after the last turn, or None while the session is empty."""
         cache = self._state().cache
         return CacheReply.of(cache) if cache else None
 
@@ -112,7 +112,7 @@ class Session:
 
     @property
     def messages(self) -> list[TranscriptMessage]:
-        """The transcript: every message that was sent as one, and every reply to them."""
+        """The session's transcript: every message that was sent in `messages`, and every reply to them."""
         return self._state().messages()
 
     def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[TurnOptions]) -> Reply:
@@ -152,21 +152,22 @@ class Session:
             return search(self._toolkit, self._live, query)
 
     def pin(self, start: int, end: int | None = None, *, skim: int | None = None) -> None:
-        """Never evict the message that has the position `start`, or the text from there to `end`.
+        """Pin the span from `start` to `end`, or without `end` the message that contains position `start`.
 
-        If some of it has been evicted, the session is rebuilt to bring it back. That rebuild skims, unless `skim` is 0.
+        Pinned text is never evicted. If some of it has been evicted already, the session is rebuilt to bring it back.
+        That rebuild skims, unless `skim` is 0.
         """
         with self._alone() as state:
             skim = self._request(None, {"skim": skim}).skim  # which checks it
             self._apply(plan_pin(self._toolkit.model.shape, state, start, end, skim))
 
     def unpin(self, start: int) -> None:
-        """Let go of the pin that begins at this position. `cache.pins` lists them."""
+        """Remove the pin that begins at position `start`. `cache.pins` lists the pins."""
         with self._alone() as state:
             self._apply(plan_unpin(self._toolkit.model.shape, state, start))
 
     def fork(self, policy: Spec | None = None) -> "Session":
-        """Copy the session, to go on from here in another way or under another policy."""
+        """Return an independent copy of the session, optionally under another policy."""
         with self._alone():
             first_policy = self._first_policy if policy is None else policy
             live = self._live.branch()
@@ -177,7 +178,10 @@ class Session:
         return copy
 
     def rewind(self, *, position: int | None = None, messages: int | None = None) -> None:
-        """Keep only so many tokens, or so many messages. The session is then as it was at that point."""
+        """Cut the session back to its first `position` tokens, or to its first `messages` messages.
+
+        The session is then as it was at that point.
+        """
         with self._alone() as state:
             self._apply(plan_rewind(self._toolkit.model.tokenizer, state, position, messages))
 
@@ -215,7 +219,7 @@ class Session:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[State]:
-        """Take the lock, stop any stream that is still open, and give the session's state."""
+        """Take the session's lock, stop any stream that is still open, and yield the session's state."""
         with self._lock:
             if self._running:
                 self._running.stop()
@@ -234,7 +238,7 @@ class Session:
         return turn
 
     def _state(self) -> State:
-        """The state after the last turn that has ended."""
+        """Return the session's state after the last turn that has ended."""
         if (running := self._running) and (running.ended.is_set() or running.turn.cancelled):
             running.stop()
         return self._live.state
