@@ -27,10 +27,10 @@ class Embed:
 
 
 class Embeddings:
-    """Gives the worker one text at a time.
+    """Serves embedding requests, by passing one text at a time to a single worker thread.
 
-    So requests take turns, one whose client has left stops, and however many there are, they take one core from the
-    engine at most.
+    So concurrent requests interleave, a request stops when its client leaves, and embeddings never take more than one
+    core from the engine.
     """
 
     def __init__(self, resources: Resources) -> None:
@@ -38,7 +38,7 @@ class Embeddings:
         self._encoder: SentenceEncoder | None = None
 
     async def embed(self, job: Job, request: Embed) -> tuple[list[str], int]:
-        """Return each input's vector as `request.write` gives it, and the number of tokens that were read."""
+        """Return each input's vector, formatted by `request.write`, and the total number of input tokens."""
         check_limit("input", len(request.inputs), limits.EMBEDDING_INPUTS, "texts", FEWER_TEXTS)
         characters = sum(len(each) for each in request.inputs if isinstance(each, str))
         check_limit("input", characters, limits.PROMPT_CHARACTERS, "characters", FEWER_TEXTS)

@@ -27,7 +27,7 @@ class Resources:
     """Opens the store and loads the model, and holds the parts that the layers above work with."""
 
     def __init__(self, settings: Settings, model: Model | None = None, processes: int = 1) -> None:
-        """`processes` is the number of servers that share this machine's memory."""
+        """Build everything from `settings`. `processes` is the number of servers that share this machine's memory."""
         self.settings = settings
         # What can fail quickly comes before the model.
         self.policies = Registry(settings.plugin)

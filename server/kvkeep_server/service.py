@@ -28,7 +28,7 @@ logger = logging.getLogger("kvkeep")
 
 
 class Service(Resources):
-    """Adds the layers that serve requests to the resources, and starts and stops them together."""
+    """The running server: `Resources` plus the layers that serve requests. It starts and stops them together."""
 
     def __init__(self, settings: Settings, model: Model | None = None, processes: int = 1) -> None:
         super().__init__(settings, model, processes)

@@ -26,7 +26,7 @@ def _json_object(value: Any) -> Any:
 
 
 def _origin(value: str) -> str:
-    """Write an origin as a browser sends it: in lower case, with no path and no default port."""
+    """Normalise an origin to the form that a browser sends: lower case, with no path and no default port."""
     origin = value.lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin):
         raise ValueError("give a scheme and a host with no path, such as http://localhost:5173, or * for any")
@@ -111,7 +111,10 @@ class Settings(BaseSettings):
     @field_validator("port", mode="before")
     @classmethod
     def _ignore_a_services_address(cls, value: Any) -> Any:
-        """Kubernetes sets KVKEEP_PORT to tcp://ADDRESS:PORT in every pod, once there is a Service named kvkeep."""
+        """Use the default port if KVKEEP_PORT holds an address.
+
+        Kubernetes sets that variable to tcp://ADDRESS:PORT in every pod, once there is a Service named kvkeep.
+        """
         if isinstance(value, str) and "://" in value and value == os.environ.get("KVKEEP_PORT"):
             logging.getLogger("kvkeep").warning("ignoring KVKEEP_PORT=%s, which is a Kubernetes Service's", value)
             return cls.model_fields["port"].default
@@ -123,7 +126,7 @@ class Settings(BaseSettings):
 
 
 def read_settings(given: dict[str, Any]) -> Settings:
-    """What is not given comes from the environment."""
+    """Return the settings from `given`, and the rest from the environment. Raises InputError for a bad value."""
     try:
         return Settings(**given)
     except ValidationError as error:

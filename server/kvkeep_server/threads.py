@@ -17,7 +17,7 @@ class Pool(ThreadPoolExecutor):
 
 
 class Threads:
-    """Owns every pool. Each kind of work has its own, so that quick work never waits behind slow work."""
+    """The server's thread pools. Each kind of work has its own, so that quick work never waits behind slow work."""
 
     def __init__(self, most_turns: int, most_large_texts: int) -> None:
         self.store = Pool(1, "kvkeep-store")
@@ -27,7 +27,10 @@ class Threads:
         self._large_texts, self._room = Pool(1, "kvkeep-text"), most_large_texts
 
     async def run_on_text(self, size: int, action: Callable[[], T]) -> T:
-        """Work on a text of `size` bytes. Large ones take turns, since tokenising needs hundreds of bytes a token."""
+        """Run `action`, which processes a text of `size` bytes, on a worker thread.
+
+        Large texts run one at a time, since tokenising needs hundreds of bytes of memory for each token.
+        """
         if size <= LARGE_TEXT_BYTES:
             return await asyncio.to_thread(action)
         if not self._room:

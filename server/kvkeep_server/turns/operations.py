@@ -1,4 +1,4 @@
-"""What can be done with a session apart from generating: rewind, pin, score, search, and list its heads."""
+"""The operations on a session other than generating: rewind, pin, score, search, and list its heads."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from kvkeep_server.turns.runner import Runner
 
 
 class Operations:
-    """The operations on a session. Each holds the session, makes a plan, and runs its turn if it has one."""
+    """The operations on a session. Each locks the session, and runs a planned turn if it needs one."""
 
     def __init__(self, resources: Resources, by_id: SessionsById) -> None:
         self._resources, self._toolkit, self._model, self._by_id = resources, resources.toolkit, resources.model, by_id
@@ -48,7 +48,7 @@ class Operations:
         return len(await self._resources.threads.run_on_text(job.size, partial(self.history_tokens, request)))
 
     def history_tokens(self, request: Generate, with_header: bool = True) -> list[int]:
-        """Tokenise a history. It takes a while, so it is not for the event loop's thread."""
+        """Return a history's tokens. This can be slow, so do not call it on the event loop's thread."""
         return history_tokens(self._toolkit, request, with_header)
 
     async def heads(self, job: Job, key: Key) -> HeadsReply:

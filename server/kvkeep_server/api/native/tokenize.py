@@ -22,7 +22,7 @@ TokensField = Annotated[list[int], Field(fail_fast=True)] | None
 
 
 class TokenizeBody(Strict):
-    """It has one of `prompt`, `content` and `messages`."""
+    """What to tokenise. It must have exactly one of `prompt`, `content` and `messages`."""
 
     prompt: str | None = None
     content: str | None = Field(None, description="llama.cpp's name for prompt.")

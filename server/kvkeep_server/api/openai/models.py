@@ -39,7 +39,7 @@ class ModelList(BaseModel):
 
 @router.get("/models")
 async def list_models(caller: PlainCaller) -> ModelList:
-    """The one model that is served, and then the same under a few policies."""
+    """List the served model, and then the same model under a few policies, as NAME@SPEC."""
     service, name = caller.service, caller.service.model.name
     cards = (_card(service, each) for each in (name, *(f"{name}@{spec}" for spec in LISTED_POLICIES)))
     return ModelList(data=list(filter(None, cards)))
