@@ -69,6 +69,9 @@ class LiveSession:
         """Take back an ended turn's cache and checkpoint, and adopt `state`. With None, the state is unchanged."""
         self.state, self.running = state or self.state, None
         self.cache, self.checkpoint = self._if_of_use(turn.snapshot() or self.cache), self._if_of_use(turn.checkpoint)
+        checkpoint, log = self.checkpoint, self.state.log
+        if checkpoint and checkpoint.states and checkpoint.log is not log and self.cache and self.cache.log is log:
+            self.checkpoint = None if self.cache.can_cut_back else checkpoint  # its state has read text that is gone
         turn.release()
 
     def _if_of_use(self, snapshot: Snapshot | None) -> Snapshot | None:

@@ -17,7 +17,7 @@ QUESTION = "A question that is too long to be read again for nothing. " * 4
 
 
 def model_of(family, **changes):
-    return tiny_chat(family, max_position_embeddings=8192, **changes)
+    return tiny_chat(family, max_position_embeddings=8192, hidden_size=128, **changes)  # wider reads in fewer steps
 
 
 def long_chat(server, count=30, **options):
@@ -88,7 +88,8 @@ def test_a_turn_stores_only_its_new_states_and_a_damaged_one_is_not_used(tmp_pat
         assert app.cached == 0 and app.is_as_fresh()
 
 
-@pytest.mark.parametrize("family", [HYBRID, SLIDING])
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "store"), [(HYBRID, "sqlite"), (SLIDING, "redis")], indirect=["store"])
 def test_a_fork_has_the_checkpoints_and_a_rewind_leaves_nothing_of_what_it_took_back(family, store):
     start, other = "Rain fell on the hills all through that night. " * 47, "It was dry. " * 60
     with serve(model_of(family), store=store) as server:
@@ -143,6 +144,16 @@ def test_once_a_chat_evicts_its_whole_checkpoint_carries_the_state(family):
         app = long_chat(server, 6, policy="sink:window=64", skim=0)
         app.send("and now?")
         assert send_changed(app, app.messages[:-1])[0] <= 64 and app.is_as_fresh()
+
+
+def test_a_rewind_drops_a_whole_checkpoint_whose_state_has_read_further():
+    with serve(model_of(HYBRID)) as server:
+        server.ok("/generate", session_id="s", messages=[user("a")], max_tokens=4, policy="sink:window=200")
+        server.ok("/generate", session_id="s", messages=[user("b" * 300)], max_tokens=4)
+        (resident,) = server.service.memory.residents
+        assert resident.session.checkpoint.position > 200
+        server.ok("/sessions/s/rewind", messages=2)
+        assert max(at for each in resident.snapshots if each for at in each.states) < 40
 
 
 def test_a_delta_net_skims_only_when_it_is_asked_to():
