@@ -11,7 +11,14 @@ from kvkeep.errors import ModelError
 from kvkeep.models.gguf.shards import shards
 from kvkeep.models.tensors import INDEX, WEIGHTS, weight_files
 
-OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", INDEX, "special_tokens_map.json")
+OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    INDEX,
+    "special_tokens_map.json",
+    "additional_chat_templates/tool_use.jinja",
+)
 # Ollama's names begin with the hub's host, and may then leave out the type.
 GGUF_NAME = re.compile(
     r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repository>[\w.-]+/[\w.-]+)(?::(?P<wanted>.*))?"

@@ -16,6 +16,7 @@ from kvkeep.backends.cpu.backend import CpuBackend
 from kvkeep.backends.formats import FORMATS
 from kvkeep.backends.layers import Linear
 from kvkeep.backends.matrices import Quantised, Stack, as_floats, as_quantised, round_inputs
+from kvkeep.chat.rendering.template import Template
 from kvkeep.engine.engine import Engine
 from kvkeep.errors import ModelError
 from kvkeep.models.gguf import opening
@@ -167,3 +168,9 @@ def test_int4_takes_a_little_over_half_of_int8_and_stays_near_the_original():
     assert len({plain.fingerprint, int8.fingerprint, int4.fingerprint}) == 3
     exact, other = (logprobs(tiny(weights=width), TOKENS, "full") for width in ("auto", "int4"))
     assert 0 < (exact.exp() * (exact - other)).sum(-1).mean() < 0.1
+
+
+def test_a_files_template_for_tools_is_used_with_tools(tmp_path):
+    write_gguf(checkpoint(), path := tmp_path / "m.gguf", metadata={"tokenizer.chat_template.tool_use": "for tools"})
+    template = Template(open_model_files(str(path)).folder)
+    assert [template.render([], has_tools=each) for each in (True, False)] == ["for tools", "<|im_start|>assistant\n"]

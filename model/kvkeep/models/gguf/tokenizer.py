@@ -77,7 +77,8 @@ def build_tokenizer(own: dict[str, Any]) -> Tokenizer:
 def tokenizer_config(own: dict[str, Any]) -> dict[str, Any]:
     """What a chat template needs, and the end tokens that config.json does not list."""
     named = {f"{name}_token": own["tokens"][own[key]] for name in ("bos", "eos") if (key := f"{name}_token_id") in own}
-    return named | {"chat_template": own.get("tokenizer.chat_template"), "eos_token_id": _more_end_tokens(own)}
+    templates = {"default": own.get("tokenizer.chat_template"), "tool_use": own.get("tokenizer.chat_template.tool_use")}
+    return named | {"chat_template": templates, "eos_token_id": _more_end_tokens(own)}
 
 
 def end_tokens(own: dict[str, Any]) -> list[int]:

@@ -18,11 +18,13 @@ class HistoryReader:
 
     def __init__(self) -> None:
         self._left_out: dict[str, None] = {}
+        self._unseen: set[str] = set()  # what `read_messages` has left out
 
     @property
     def warnings(self) -> list[str]:
         reason = "kvkeep reads only text, so the model did not see it"
-        return [left_out(f"a block of the type {kind!r:.80}", reason) for kind in list(self._left_out)[:16]]
+        blocks = [f"a block of the type {kind!r:.80}" for kind in list(self._left_out)[:16]]
+        return [left_out(what, reason) for what in (*blocks, *sorted(self._unseen))]
 
     def read(self, system: Any, given: Any) -> list[Message]:
         if type(given) is not list or not given:
@@ -36,7 +38,7 @@ class HistoryReader:
                 messages += self._messages(fields, is_last=index == len(given) - 1)
             except InputError as error:
                 raise InputError(f"messages[{index}] {error}", "messages") from None
-        return read_messages(messages)
+        return read_messages(messages, unseen=self._unseen)
 
     def _messages(self, fields: Any, is_last: bool) -> Iterator[dict[str, Any]]:
         """Yield one message in OpenAI's form, after one for each tool's result that it holds."""

@@ -6,13 +6,16 @@ import typing
 
 import anthropic
 import pytest
+import tokenizers
 import typing_extensions
 from anthropic.types import message_count_tokens_params, message_create_params
 from anthropic.types.beta import message_create_params as beta_params
 
+from kvkeep.models.load import load_model
 from kvkeep_server.api.anthropic.body import FATES, MessagesBody
 from scripted import CLOCK, WEATHER, call, writing
 from serving import serve
+from tiny import CHATML, VOCABULARY, make_checkpoint
 
 BASE = {"model": "m", "max_tokens": 300}
 HI = [{"role": "user", "content": "Hi"}]
@@ -215,3 +218,40 @@ def test_a_key_goes_in_either_header_and_is_one_owner(model):
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             anthropic.Anthropic(base_url=server.url, api_key="wrong").messages.create(**ask)
         assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+def test_half_a_character_in_an_old_result_does_not_block_a_chat(server):
+    use, result = (
+        {"type": "tool_use", "id": "a", "name": "clock", "input": {}},
+        {"type": "tool_result", "tool_use_id": "a"},
+    )
+    history = [
+        *HI,
+        {"role": "assistant", "content": [use]},
+        {"role": "user", "content": [result | {"content": "\ud83d"}]},
+    ]
+    reply = server.post("/v1/messages", content=json.dumps({"messages": history, "tools": TOOLS, "max_tokens": 1}))
+    assert "lone surrogate" in reply.json()["cache"]["warnings"][0]
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_model_thinks_only_when_asked_and_its_thought_is_a_block(is_streamed, tmp_path):
+    folder = make_checkpoint(tmp_path, vocab_size=VOCABULARY + 2)
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(f"{folder}/tokenizer.json")
+    (tmp_path / "chat_template.jinja").write_text("{# <think> </think> #}" + CHATML)
+    model, adaptive = load_model(folder, device="cpu"), {"type": "adaptive"}
+    with serve(model) as server, anthropic.Anthropic(base_url=server.url, api_key="unused") as client:
+        with writing(model, "<think>Hm.</think>Yes.", "<think>Hm.</think>Yes.", "No."):
+            shown, omitted, plain = (
+                reply_of(client.messages, is_streamed, messages=HI, **fields)
+                for fields in ({"thinking": adaptive}, {"thinking": adaptive | {"display": "omitted"}}, {})
+            )
+        prompts = [each.usage.input_tokens + each.usage.cache_read_input_tokens for each in (shown, plain)]
+    assert [(each.content[0].thinking, each.content[1].text) for each in (shown, omitted)] == [
+        ("Hm.", "Yes."),
+        ("", "Yes."),
+    ]
+    assert shown.content[0].signature and [block.text for block in plain.content] == ["No."]
+    assert prompts[0] < prompts[1]  # the second prompt ends in an empty thought
