@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvkeep.backends.base import Floats, Integers
+from kvkeep.backends.base import Floats
 from kvkeep.engine.nucleus import NEGLIGIBLE, at_least, log_weights, reach
 
 GREEDY_BELOW = 1e-5
 BLOCK = 256
+LEAST_WEIGHT = math.exp(NEGLIGIBLE + 1)  # just above that of a banned token
 
 
 @dataclass(frozen=True)
@@ -66,39 +67,38 @@ def _draw_index(weights: Floats, filters: Filters, position: int, by_rank: bool)
         # The tokens below this floor cannot add up to the share that top_p cuts off.
         total = float(weights.sum())
         candidates = at_least(weights, min(1, (1 - filters.top_p) * total / len(weights)))
-        last, nucleus_total = reach(weights, candidates, filters.top_p * total)
+        last, nucleus_total = reach(weights, weights, candidates, filters.top_p * total)
         if is_last_filter:
-            return int(reach(weights, candidates, uniform * nucleus_total)[0])
-        weights[:last] *= weights[:last] >= weights[last]
-        weights[last + 1 :] *= weights[last + 1 :] > weights[last]
-    if is_last_filter:
-        return _pick_by_blocks(weights, uniform)
-    indexes = np.flatnonzero(weights > math.exp(NEGLIGIBLE + 1))
+            return int(reach(weights, weights, candidates, uniform * nucleus_total)[0])
+        _keep_up_to(last, weights, weights)
+    if not is_last_filter:
+        weights *= weights > LEAST_WEIGHT  # or a banned token could be all that these two leave
     if filters.typical_p < 1:
-        indexes = indexes[_typical(weights[indexes], filters.typical_p)]
+        _keep_typical(weights, filters.typical_p)
     if excludes_top:
-        indexes = indexes[_without_top_choices(weights[indexes], filters.xtc_threshold)]
-    return int(indexes[_pick(weights[indexes], uniform)])
+        _exclude_top_choices(weights, filters.xtc_threshold)
+    return _pick_by_blocks(weights, uniform)
 
 
-def _typical(weights: Floats, mass: float) -> Integers:
-    """Return the indexes that typical sampling keeps.
-
-    They are the tokens whose surprisal is nearest to the entropy, as many as make up the probability `mass`.
-    """
-    probabilities = weights / weights.sum(dtype=np.float64)
-    surprises = -np.log(probabilities)
-    order = np.argsort(np.abs(surprises - (probabilities * surprises).sum()), kind="stable")
-    return order[: probabilities[order].cumsum().searchsorted(mass) + 1]
+def _keep_up_to(last: int, keys: Floats, weights: Floats) -> None:
+    """Zero the weights of the tokens that come after `last` in the order of `reach`."""
+    weights[:last] *= keys[:last] >= keys[last]
+    weights[last + 1 :] *= keys[last + 1 :] > keys[last]
 
 
-def _without_top_choices(weights: Floats, threshold: float) -> Integers:
-    """Return the indexes that XTC (exclude top choices) keeps.
+def _keep_typical(weights: Floats, mass: float) -> None:
+    """Keep the tokens whose surprisal is nearest to the entropy, as many as make up `mass`. Zero the other weights."""
+    logs, total = np.log(np.maximum(weights, LEAST_WEIGHT)), float(weights.sum())
+    # A token's surprisal differs from the entropy by as much as its log-weight does from the expected one.
+    nearness = 1 / (1 + np.abs(logs - float((weights * logs).sum()) / total))
+    last, _ = reach(nearness, weights, at_least(weights, LEAST_WEIGHT), mass * total)
+    _keep_up_to(last, nearness, weights)
 
-    It drops every token with a probability of `threshold` or more, except the least likely of them.
-    """
-    likely = np.flatnonzero(weights >= threshold * weights.sum(dtype=np.float64))
-    return np.delete(np.arange(len(weights)), likely[np.argsort(-weights[likely], kind="stable")][:-1])
+
+def _exclude_top_choices(weights: Floats, threshold: float) -> None:
+    """Apply XTC: drop every token with a probability of `threshold` or more, except the least likely of them."""
+    likely = at_least(weights, max(threshold * float(weights.sum()), LEAST_WEIGHT))
+    weights[likely[np.argsort(-weights[likely], kind="stable")][:-1]] = 0
 
 
 def _uniform(key: str) -> float:

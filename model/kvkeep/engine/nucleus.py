@@ -34,16 +34,17 @@ def at_least(weights: Floats, floor: float) -> NDArray[np.uint32]:
     return tokens[:count]
 
 
-@numba.njit("Tuple((int64, float64))(float32[::1], uint32[::1], float64)", cache=True)
-def reach(weights: Floats, tokens: NDArray[np.uint32], target: float) -> tuple[int, float]:
-    """Add up the tokens' weights from the largest down. Return the token at which that reaches `target`, and the sum.
+@numba.njit("Tuple((int64, float64))(float32[::1], float32[::1], uint32[::1], float64)", cache=True)
+def reach(keys: Floats, weights: Floats, tokens: NDArray[np.uint32], target: float) -> tuple[int, float]:
+    """Add up the tokens' weights, largest key first. Return the token at which that reaches `target`, and the sum.
 
-    Ties go to the token that is listed first. If the sum never gets there, the token is the last that has any weight.
+    Keys are between 0 and 1. Ties go to the token that is listed first. If the sum never gets there, the token
+    is the last that has any weight.
 
     This is a radix select. Positive floats sort as their bits do, so each round sums the weights by one digit of
-    their bits, and keeps only the tokens with the digit at which the target is reached.
+    their keys' bits, and keeps only the tokens with the digit at which the target is reached.
     """
-    bits, passed = weights.view(np.uint32), 0.0
+    bits, passed = keys.view(np.uint32), 0.0
     for shift in (2 * DIGIT_BITS, DIGIT_BITS, 0):
         sums = np.zeros(DIGITS)
         for token in tokens:
@@ -61,7 +62,7 @@ def reach(weights: Floats, tokens: NDArray[np.uint32], target: float) -> tuple[i
                 kept[count] = token
                 count += 1
         tokens = kept[:count]
-    for token in tokens:  # their weights are all the same
+    for token in tokens:  # their keys are all the same
         passed += weights[token]
         if passed >= target:
             break

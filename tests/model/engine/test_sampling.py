@@ -75,7 +75,7 @@ def test_selecting_by_digits_finds_what_sorting_finds(spread):
     sums, tokens = weights[order].cumsum(dtype=np.float64), np.arange(len(weights), dtype=np.uint32)
     for target in (0, *np.random.default_rng(2).uniform(0, sums[-1], 200), 2 * sums[-1]):
         rank = min(sums.searchsorted(target), len(order) - 1)
-        assert reach(weights, tokens, target) == (order[rank], pytest.approx(sums[rank], rel=1e-12))
+        assert reach(weights, weights, tokens, target) == (order[rank], pytest.approx(sums[rank], rel=1e-12))
 
 
 @pytest.mark.parametrize(
