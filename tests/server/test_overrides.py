@@ -61,6 +61,7 @@ def test_a_template_serves_a_model_that_has_none_and_its_closing_token_ends_a_re
         TEMPLATE.replace("\n", "\r\n").encode("utf-8-sig"),
         json.dumps({"eos_token": "a", "chat_template": TEMPLATE}).encode(),
         json.dumps(TEMPLATE).encode(),
+        ("{% for tool in tools %}{{ tool }}{% endfor %}" + TEMPLATE).encode(),
     ],
 )
 def test_the_library_takes_a_template_however_it_was_saved(model, tmp_path, data):
@@ -87,6 +88,12 @@ def test_a_bad_template_is_refused_at_the_start(model, tmp_path, data, words):
         (tmp_path / "mine.jinja").write_bytes(data)
     with pytest.raises(InputError, match=f"(?=.*mine.jinja).*{words}"):
         Overrides(chat_template=tmp_path / "mine.jinja").apply(model)
+
+
+def test_broken_json_is_not_taken_for_a_template(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"chat_template": "{{ messages }}",}')
+    with pytest.raises(InputError, match="not valid JSON"):
+        Overrides(chat_template=path)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A user's overrides of a model's name, chat template and sampling defaults."""
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -94,8 +93,11 @@ def _read_template(path: Path) -> str:
         source: Any = read_text(path)
     except InputError as error:
         raise InputError(f"chat_template: {error}", "chat_template") from None
-    with contextlib.suppress(ValueError):
+    try:
         source = parsed.get("chat_template") if isinstance(parsed := json.loads(source), dict) else parsed
+    except ValueError as error:
+        if path.suffix.lower() == ".json":
+            raise InputError(f"{path} is not valid JSON ({error}); repair it", "chat_template") from None
     if not isinstance(source, str) or not source:
         raise InputError(f"{path} is JSON that has no chat_template as one string; give a Jinja file", "chat_template")
     return source

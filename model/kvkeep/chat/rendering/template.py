@@ -70,6 +70,9 @@ class Template:
             }
         except jinja2.TemplateError as error:
             raise InputError(f"the model's chat template is broken ({error}); repair it", "messages") from error
+        if given and not self.probe([{"role": "user", "content": "a"}]):
+            # It may be a model's template for tools, such as Hermes', which loops over them even if there are none.
+            self._compiled["default"] = sandbox.from_string(given, names | {"tools": [], "documents": None})
 
     def used_kwargs(self, kwargs: Mapping[str, Any], system: str = "") -> dict[str, Any]:
         """Return the request's `chat_template_kwargs` that this template reads. `system` is the system message."""

@@ -175,6 +175,7 @@ def test_a_model_that_cannot_be_loaded_fails_only_its_own_route(model, tmp_path)
         assert vectors(server, "a").shape == (1, WIDTH)
 
 
+@pytest.mark.slow
 def test_a_batch_holds_up_no_stream_and_no_other_request_and_stops_when_its_client_leaves(server, monkeypatch):
     vectors(server, "a")
     read, permits, hidden_states = [], threading.Semaphore(0), Network.hidden_states
