@@ -65,6 +65,12 @@ class History:
     def extended(self, messages: Sequence[Message]) -> "History":
         return History([*self.messages, *messages], np.concatenate((self.fingerprints, fingerprints(messages))))
 
+    def with_message(self, at: int, message: Message) -> "History":
+        """Return a copy that has this message in place of the one at that index."""
+        messages, hashes = self.messages.copy(), self.fingerprints.copy()
+        messages[at], hashes[at] = message, fingerprints([message])[0]
+        return History(messages, hashes, self.trimmed, self.is_named)
+
     def with_trimmed(self, at: int, messages: list[Message], hashes: Integers) -> "History":
         whole = np.concatenate((self.fingerprints[:at], hashes, self.fingerprints[at:]))
         trimmed = range(at, at + len(messages))

@@ -13,7 +13,7 @@ from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.policies.positional import Full
 from kvkeep.session.additions import Splicer
 from kvkeep.session.policy_choice import keeps_policy
-from kvkeep.session.skims import skim_size
+from kvkeep.session.skims import reads_afresh, skim_size
 from kvkeep.session.splice import Splice, ends_in_started_reply, last_question
 from kvkeep.session.trimmed import has_let_go
 from kvkeep.spans import common_start, total
@@ -93,21 +93,32 @@ class HistorySplicer(Splicer):
 
     def _after(self, history: History, known: int) -> Splice:
         """Keep the first `known` messages, and render the others."""
-        # A request that skims nothing gets the tokens that a new session would give it, so none are copied.
-        reads_all = (self.toolkit.skim if self.request.skim is None else self.request.skim) == 0 and not history.trimmed
+        reads_all = reads_afresh(self.toolkit, self.request) and not history.trimmed  # so no tokens are copied
         start = self.state.transcript.places[known - 1].end if known else 0
         splice = self.from_message(history, known, start, self._is_started(history), may_copy=not reads_all)
         notes = [index - known for index in self._notes(history) if 0 <= index - known < len(splice.messages)]
         return self._with_trimmed(replace(splice, question=last_question(splice.messages, notes), notes=notes), history)
 
     def _notes(self, history: History) -> list[int]:
-        """The recent messages that the client is likely to move: system messages, and one that it has just moved."""
+        """The recent messages that the client is likely to move: system messages, and those it has just moved."""
         theirs, own = self.state.transcript.fingerprints, history.fingerprints
         shared, moved = common_start(theirs, own), None
         if shared < len(theirs) and (shared + 1 == len(theirs) or theirs[shared + 1] in own[shared : shared + 1]):
             moved = theirs[shared]  # the first message to differ was taken out of its place
         recent = range(max(opening_length(history.messages), len(own) - NOTE_DEPTH), len(own))
-        return [at for at in recent if history.messages[at].role == "system" or (at > shared and own[at] == moved)]
+        notes = [at for at in recent if history.messages[at].role == "system" or (at > shared and own[at] == moved)]
+        return sorted({*notes, *self._moved_exchange(history, shared, recent)})
+
+    def _moved_exchange(self, history: History, shared: int, recent: range) -> list[int]:
+        """The new place of the first message to differ, if it has moved on together with its reply.
+
+        An agent may put its files before each question, with a reply of its own writing. The files may have changed.
+        """
+        theirs, own, messages = self.state.transcript.fingerprints, history.fingerprints, history.messages
+        if not 2 < len(theirs) - shared <= NOTE_DEPTH or theirs[shared + 1] in own[shared : shared + 2]:
+            return []
+        replies = (at for at in recent if at > shared + 2 and own[at] == theirs[shared + 1])
+        return [at - 1 for at in replies if (messages[at - 1].role, messages[at].role) == ("user", "assistant")][-1:]
 
     def _with_trimmed(self, splice: Splice, history: History) -> Splice:
         def start_of(index: int) -> int:

@@ -3,6 +3,7 @@
 The question is pinned until the next one, so that it outlasts what follows it. It is also recall's query.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from kvkeep.text.vocabulary import Vocabulary
 QUESTION_SHARE, TASK_SHARE = 1 / 2, 7 / 8  # of the room for pins
 LONGEST_LINE = 256  # tokens. A longer first or last line is text to work on, and only its outer sentence counts.
 SENTENCE_ENDS = (".", "!", ":", "\u3002")
+REMINDER_END = re.compile(r"</[\w-]*reminder>\s*$")
 
 
 class Line(NamedTuple):
@@ -43,6 +45,11 @@ class Question:
     last_line: Line
     is_new: bool  # no tool has been called for it yet
     prompt_end: int  # of the content of the prompt's last message
+
+    @property
+    def has_reminder(self) -> bool:
+        """Whether it ends in an agent's reminder, which the agent is likely to drop once the next question comes."""
+        return bool(REMINDER_END.search(self.last_line.text))
 
     def pins(self, room: int, is_task: bool) -> list[Span]:
         """Choose `room` tokens to pin: the whole question, or its outer lines and, of a task, what else fits."""

@@ -77,6 +77,7 @@ class ReplyStream:
             first_token_seconds=round(tokens[0].time - arrived_at, 6) if tokens else None,
             per_token_seconds=round((tokens[-1].time - tokens[0].time) / (len(tokens) - 1), 6) if tokens[1:] else None,
         )
+        kept_messages, moved = after.kept_messages() if plan.request.is_history else [], plan.request.moved_stamps
         done = Done(
             finish_reason="stop" if turn.outcome == "stop" else "length",
             has_calls=bool(message_of(self._parts).calls),
@@ -85,7 +86,7 @@ class ReplyStream:
             completion_tokens=len(tokens),
             reasoning_tokens=self.reasoning_tokens,
             cache=cache,
-            kept_messages=after.kept_messages() if plan.request.is_history else [],
+            kept_messages=moved.sent_indexes(kept_messages) if moved else kept_messages,
             timing=timing,
         )
         self._emit([done] if tokens else [self._started(), done])

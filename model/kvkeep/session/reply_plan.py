@@ -21,7 +21,7 @@ from kvkeep.session.histories import HistorySplicer
 from kvkeep.session.pins import pins_after
 from kvkeep.session.plan import Plan
 from kvkeep.session.policy_choice import choose_policy
-from kvkeep.session.question import find_question, question_pins
+from kvkeep.session.question import Question, find_question, question_pins
 from kvkeep.session.recall import RecallPlan, plan_recall
 from kvkeep.session.requests import Generate
 from kvkeep.session.results import LastTurn
@@ -136,7 +136,8 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     except OverflowingError as error:
         raise ContextError(str(error), "messages") if request.is_history else error from None
     observe_from = turn.prompt_start + 1 if request.score_prompt else None
-    turn = replace(turn, checkpoint_at=_checkpoint_at(state, request, splice, policy), observe_from=observe_from)
+    checkpoint_at = _checkpoint_at(state, request, splice, question, policy)
+    turn = replace(turn, checkpoint_at=checkpoint_at, observe_from=observe_from)
     transcript = state.transcript.first(splice.kept_messages).extended(splice.messages, splice.places)
     trimmed = splice.trimmed if request.is_history or new_opening else state.trimmed
     first = new_opening.first if new_opening else state.first
@@ -218,10 +219,14 @@ def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generati
     return replace(request.generation, max_tokens=min(request.generation.max_tokens, room))
 
 
-def _checkpoint_at(state: State, request: Generate, splice: Splice, policy: Policy) -> int | None:
+def _checkpoint_at(
+    state: State, request: Generate, splice: Splice, question: Question | None, policy: Policy
+) -> int | None:
     """Choose where to copy the cache, so that taking the newest message back needs no replay."""
     if request.choices > 1:  # the other choices start from it
         return max(splice.kept_tokens, min(splice.start_of(None), splice.end - 1))
+    if request.is_history and question and question.has_reminder and not splice.notes:
+        return question.whole[0]  # it stays there through the tool calls that follow
     if request.is_history:
         return splice.unsettled_from(bool(policy.recall_tokens)) if splice.rendered else None
     return min(state.read_position, splice.kept_tokens) if request.has_messages and not request.rebuild else None

@@ -7,6 +7,7 @@ from typing import Any
 from kvkeep.chat.history import History
 from kvkeep.chat.messages import Message
 from kvkeep.chat.replies.fields import FormFields
+from kvkeep.chat.stamps import MovedStamps
 from kvkeep.engine.plan import Generation
 from kvkeep.policies.registry import Spec
 
@@ -40,6 +41,7 @@ class Generate:
     score_prompt: bool = False  # give the prompt's tokens logprobs too
     choices: int = 1  # the number of replies. The session keeps the first.
     expect_position: int | None = None
+    moved_stamps: MovedStamps | None = None  # if `input` is not quite the history that was sent
     warnings: Sequence[str] = ()  # what a route has left out of the request, for the reply's `cache.warnings`
 
     @property

@@ -35,6 +35,11 @@ def default_skim(shape: Shape, policy: Policy, pins: Sequence[Span]) -> int:
     return lead + budget * (SCORED_BUDGETS if isinstance(policy, ScoredPolicy) else POSITIONAL_BUDGETS)
 
 
+def reads_afresh(toolkit: Toolkit, request: Generate) -> bool:
+    """Whether the request skims nothing on purpose, and so gets the tokens that a new session would give it."""
+    return (toolkit.skim if request.skim is None else request.skim) == 0
+
+
 def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequence[Span]) -> int:
     """The number of newest tokens to read. 0: all."""
     if request.skim and request.score_prompt:

@@ -9,7 +9,12 @@ from kvkeep.spans import Span, clipped, total, without
 def warnings_for(plan: ReplyPlan, after: State) -> list[str]:
     about_recall = plan.found.warnings if plan.found else []
     about_policy = *_about_first_loss(plan, after), *_about_shares(plan), *_about_switch(plan.before, after)
-    return [*plan.request.warnings, *about_policy, *about_recall]
+    return [*plan.request.warnings, *_about_stamps(plan), *about_policy, *about_recall]
+
+
+def _about_stamps(plan: ReplyPlan) -> list[str]:
+    problem = "a stamp in the system message keeps changing, so the model got it after the last message"
+    return [f"{problem}; skim: 0 reads the history as it was sent"] if plan.request.moved_stamps else []
 
 
 def _about_first_loss(plan: ReplyPlan, after: State) -> list[str]:

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from kvkeep.chat.history import History, reply_digest
 from kvkeep.chat.messages import Message, Setup
+from kvkeep.chat.stamps import MovedStamps
 from kvkeep.session.state import State
 from kvkeep.spans import common_start
 from kvkeep_server.store.base import ExchangeRow
@@ -133,9 +134,18 @@ class Tree:
     def setup(self, exchange: Exchange) -> Setup:
         return next((each.setup for each in self.ancestry(exchange) if each.setup), Setup())
 
-    def add(self, id: str, session_id: str, state: State, parent: Exchange | None, **more: object) -> Exchange:
-        """Add the exchange that has led to `state`. `more` has further fields for it."""
+    def add(
+        self,
+        id: str,
+        session_id: str,
+        state: State,
+        parent: Exchange | None,
+        moved: MovedStamps | None = None,
+        **more: object,
+    ) -> Exchange:
+        """Add the exchange that has led to `state`, with its messages as they were sent. `more` has further fields."""
         history = state.transcript.as_history(state.trimmed)
+        history = moved.as_sent(history) if moved else history
         earlier, newest = self.history(parent) if parent else History.of([]), self.newest
         more["setup"] = None if parent and self.setup(parent) == state.setup else state.setup
         digest, pieces = reply_digest(history.messages), tuple(_take_apart(history, earlier))

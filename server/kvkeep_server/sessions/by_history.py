@@ -13,6 +13,7 @@ from kvkeep.chat.history import History
 from kvkeep.session.live import LiveSession
 from kvkeep.session.policy_choice import keeps_policy
 from kvkeep.session.requests import Generate
+from kvkeep.session.stamps import with_stamps_moved
 from kvkeep.session.state import Change, State
 from kvkeep.session.trimmed import put_back_trimmed
 from kvkeep.spans import common_start
@@ -22,7 +23,15 @@ from kvkeep_server.residents.resident import Holder, Resident, opening_key
 from kvkeep_server.residents.snapshots import SLOW_TOKENS
 from kvkeep_server.sessions import chat_ids
 from kvkeep_server.sessions.chats import Chats
-from kvkeep_server.sessions.matching import Link, count_recent_in, find_lender, find_link, find_named, recent_digests
+from kvkeep_server.sessions.matching import (
+    Link,
+    count_recent_in,
+    find_lender,
+    find_link,
+    find_named,
+    find_reminded,
+    recent_digests,
+)
 from kvkeep_server.store.base import Key, StoreError
 
 MOST_DIGESTS = 1 << 16  # of exchanges that may be common, remembered even after their chats are gone
@@ -44,7 +53,7 @@ class ChatTurn(NamedTuple):
 
     target: ChatTarget
     resident: Resident
-    request: Generate  # with any messages that its client has trimmed from that chat
+    request: Generate  # with its stamps moved, and any messages that its client has trimmed from that chat
     id: str  # of its exchange
     session_id: str
     parent: Exchange | None
@@ -83,6 +92,8 @@ class ChatsByHistory:
             if lender:
                 resident.session = lender.session.branch()
                 resident.may_store &= lender.may_store or not count_recent_in(lender, history)
+            if relative:
+                request = with_stamps_moved(self._toolkit, resident.session.state, request)
             is_continuation = any(each.role == "assistant" for each in history.messages[-3:]) and lender is not None
             ids = chat_ids.new_exchange(key), key.session_id
             lent = (lender.session, lender.as_stored()) if lender else (None, None)
@@ -96,7 +107,9 @@ class ChatsByHistory:
 
         def find() -> Link | None:
             chats = [chat for chat in self._chats.of(target.owner) if chat.key and chat.key.session_id.startswith(kind)]
-            return find_named(chats, history, target.name) if target.name else find_link(chats, history, digests)
+            if target.name:
+                return find_named(chats, history, target.name)
+            return find_link(chats, history, digests) or find_reminded(chats, history)
 
         link = find()
         is_settled = link and (not link.parent or link.parent.digest == digests[0])
@@ -136,8 +149,9 @@ class ChatsByHistory:
         elif target.previous and (last := tree.shown_by(parent.session_id)) and last.id == parent.id:
             only_adds = common_start(tree.history(parent).fingerprints, history.fingerprints) == parent.length
             session_id = parent.session_id if only_adds else id
-        if link.is_proved:
-            request = replace(request, input=put_back_trimmed(resident.session.state, history))
+        request = with_stamps_moved(self._toolkit, resident.session.state, request)
+        if link.is_proved and isinstance(request.input, History):
+            request = replace(request, input=put_back_trimmed(resident.session.state, request.input))
         return ChatTurn(target, resident, request, id, session_id, parent, link.is_proved, True)
 
     async def save(self, turn: ChatTurn, state: State, change: Change, receipt: Receipt | None) -> None:
@@ -147,7 +161,9 @@ class ChatsByHistory:
         try:
             if not resident.name:
                 more = {"is_proved": turn.is_proved, "receipt": receipt}
-                exchange = resident.tree.add(turn.id, turn.session_id, state, turn.parent, **more)
+                exchange = resident.tree.add(
+                    turn.id, turn.session_id, state, turn.parent, turn.request.moved_stamps, **more
+                )
                 await self._note_if_common(resident, exchange)
                 # The tree keeps the branch that was left, so the log need not be written anew to erase it.
                 change = replace(change, erased=change.erased and not change.size.tokens)

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvkeep.backends.base import Integers
 from kvkeep.chat.history import History, reply_digest
-from kvkeep.chat.messages import opening_length
+from kvkeep.chat.messages import Message, opening_length
 from kvkeep.session.state import State
 from kvkeep.spans import common_start
 from kvkeep_server.residents.exchanges import Exchange
@@ -22,6 +22,7 @@ from kvkeep_server.residents.resident import Resident
 
 RECENT_REPLIES = 8  # of a history, which are looked for among the exchanges
 SAMPLES = 16  # the messages that are looked up in each chat, to estimate how much of a history it has
+REMINDED_CHATS = 8  # whose last reply a history has, and which are tried for a reminder that it has dropped
 FEW = 4  # if the best chat lacks at most this many messages, no other is looked for to copy tokens from
 # Two users may well have had one short exchange in common, such as a greeting. These are taken to be no coincidence:
 PROVING_EXCHANGES = 2  # if the history has all that came before them, too
@@ -39,11 +40,13 @@ class Link(NamedTuple):
 
 def recent_digests(history: History) -> list[str]:
     """The digests of the history's last exchanges, newest first."""
-    messages, digests = history.messages, list[str]()
-    for index in reversed(range(max(0, len(messages) - 64 * RECENT_REPLIES), len(messages))):
-        if messages[index].role == "assistant" and len(digests) < RECENT_REPLIES:
-            digests.append(reply_digest(messages[max(0, index - 1) : index + 1]))
-    return digests
+    return [reply_digest(history.messages[max(0, index - 1) : index + 1]) for index in _recent_replies(history)]
+
+
+def _recent_replies(history: History) -> list[int]:
+    """The indexes of the history's last replies, newest first."""
+    recent = reversed(range(max(0, len(history.messages) - 64 * RECENT_REPLIES), len(history.messages)))
+    return list(islice((index for index in recent if history.messages[index].role == "assistant"), RECENT_REPLIES))
 
 
 def find_link(chats: Sequence[Resident], history: History, digests: Sequence[str]) -> Link | None:
@@ -63,6 +66,54 @@ def find_link(chats: Sequence[Resident], history: History, digests: Sequence[str
         free = (link for link in nearest if link.parent is link.chat.tree.newest and not link.chat.busy)
         return next((link._replace(is_proved=False) for link in free if _may_go_on(link, history)), None)
     return None
+
+
+def find_reminded(chats: Sequence[Resident], history: History) -> Link | None:
+    """Link a history whose client ends each request with a reminder, and takes it out of the earlier ones.
+
+    No exchange then has a digest of the history's. So the chat is found by its last reply, and `find_link` judges the
+    history with that chat's reminder put back.
+    """
+    replies = {int(history.fingerprints[index]): index for index in reversed(_recent_replies(history)) if index}
+    ending_alike = (chat for chat in chats if len(_messages_of(chat)) > 1 and int(_messages_of(chat)[-1]) in replies)
+    for chat in islice(ending_alike, REMINDED_CHATS):
+        if not (newest := chat.tree.newest) or newest.length < 2:
+            continue
+        at, answered = replies[int(_messages_of(chat)[-1])], chat.tree.history(newest).messages[-2]
+        if not (restored := _with_reminder(history, at, answered)):
+            continue
+        if link := find_link([chat], *restored):
+            return link
+        # Such a client may send its files as the user's messages, and they change.
+        is_newest = newest.digest in restored[1] and not newest.is_common and not chat.busy
+        if (
+            is_newest
+            and answered.role == "user"
+            and "assistant" not in _roles_missing(chat.tree.history(newest), history)
+        ):
+            return Link(chat, newest, is_proved=False)
+    return None
+
+
+def _with_reminder(history: History, at: int, answered: Message) -> tuple[History, list[str]] | None:
+    """Return the history and its digests as they were when its reply `at` was made, in answer to `answered`.
+
+    The reminder is a system message, or else the end of a question, which a later question must now end with.
+    """
+    messages = history.messages
+    if answered.role == "system":
+        return history, [reply_digest([answered, messages[at]])]
+    question = messages[at - 1].content.rstrip()
+    reminder = answered.content.removeprefix(question)
+    has_moved = any(each.role == "user" and each.content.endswith(reminder) for each in messages[at:])
+    if not (messages[at - 1].role == "user" and reminder.strip() and reminder != answered.content and has_moved):
+        return None
+
+    def reminded(index: int) -> Message:
+        return messages[index]._replace(content=messages[index].content.rstrip() + reminder)
+
+    digests = [reply_digest([reminded(index - 1), messages[index]]) for index in _recent_replies(history) if index]
+    return history.with_message(at - 1, reminded(at - 1)), digests
 
 
 def _is_proved(link: Link, history: History, digests: Sequence[str]) -> bool:
@@ -95,8 +146,13 @@ def _has_all_of(link: Link, history: History) -> bool:
     theirs, own = (each.fingerprints[opening_length(each.messages) :] for each in (earlier, history))
     if common_start(theirs, own) == len(theirs):
         return True
-    missing = np.flatnonzero(~np.isin(earlier.fingerprints, own)).tolist()
-    return theirs[0] == own[0] and all(earlier.messages[index].role == "system" for index in missing)
+    return theirs[0] == own[0] and _roles_missing(earlier, history) <= {"system"}
+
+
+def _roles_missing(earlier: History, history: History) -> set[str]:
+    """The roles of the earlier messages that the history lacks."""
+    missing = np.flatnonzero(~np.isin(earlier.fingerprints, history.fingerprints)).tolist()
+    return {earlier.messages[index].role for index in missing}
 
 
 def find_named(chats: Sequence[Resident], history: History, name: str) -> Link | None:

@@ -16,13 +16,14 @@ from kvkeep_server.api.caller import Caller
 from kvkeep_server.api.names import spec_in_name
 from kvkeep_server.api.unused_fields import EMPTY, Fates, check_fields, left_out
 
+# Claude Code asks in this way that no thought be cleared, and none is.
+KEEPS_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 FATES = Fates(
     # kvkeep caches every prompt, and never declines a request. The rest concern accounts and data centres.
     inert="""cache_control fallbacks fallback_credit_token metadata service_tier speed inference_geo billing_policy
     user_profile_id workspace_id betas""".split(),  # noqa: SIM905
-    hints=dict.fromkeys(
-        ("context_management", "container", "mcp_servers", "diagnostics", "resumption", "server_timeout_minutes"), EMPTY
-    ),
+    hints=dict.fromkeys(("container", "mcp_servers", "diagnostics", "resumption", "server_timeout_minutes"), EMPTY)
+    | {"context_management": (*EMPTY, KEEPS_THOUGHTS)},
     refused=dict.fromkeys(("compaction", "thread"), EMPTY),
     remedies={"compaction": "the policy bounds the cache, so leave it out", "thread": "send the whole history"},
 )

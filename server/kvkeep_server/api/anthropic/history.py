@@ -1,5 +1,6 @@
 """Reads Anthropic's messages, which are lists of content blocks, as a chat's messages."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from kvkeep_server.api.unused_fields import left_out
 Block = dict[str, Any]
 ROLES = ("user", "assistant", "system")
 KINDS: dict[type, str] = {str: "a string", dict: "an object"}
+# Claude Code begins its system prompt with this header, which is meant for the API. It differs from chat to chat.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class HistoryReader:
@@ -30,7 +33,8 @@ class HistoryReader:
         if type(given) is not list or not given:
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hi"}]', "messages")
         try:
-            messages = [{"role": "system", "content": self._text(system)}] if system else []
+            text = BILLING_LINE.sub("", self._text(system)) if system else ""
+            messages = [{"role": "system", "content": text}] if text else []
         except InputError as error:
             raise InputError(f"system {error}", "system") from None
         for index, fields in enumerate(given):

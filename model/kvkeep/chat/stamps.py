@@ -1,0 +1,91 @@
+"""Moves a system message's changing stamps, such as the time, to a note at the end of the history.
+
+All K/V depends on the system message, so a stamp there has the whole chat read again. In a note it costs only itself
+and the last reply. The model gets the request's own stamps, and never an earlier request's.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvkeep.chat.history import History, fingerprints
+from kvkeep.chat.messages import Message, opening_length
+
+BREAK = re.compile(r"(\n|(?<=[.!?]) )")  # between sentences
+# A time of day, or a long id. A date alone changes too seldom to be worth a note in every turn.
+CLOCK = re.compile(r"\d:\d\d|\b(?=[a-f]{0,7}\d)[0-9a-f]{8}")
+DIGIT, WORD = re.compile(r"\d"), re.compile(r"\w+(?:[.,]\d+)*")
+MOST_STAMPS, STAMP_CHARACTERS = 4, 200
+OPENING_CHARACTERS = 1 << 18  # longer system messages are not searched, since that would hold up other requests
+
+
+@dataclass(frozen=True)
+class MovedStamps:
+    """Records how a history was rearranged, so that its client is told of it as it was sent."""
+
+    opening: Sequence[Message]  # the system messages, with their stamps
+    note_at: int  # the note's index
+
+    def as_sent(self, history: History) -> History:
+        """Put the stamps back, and take the note out. The history may have got its reply meanwhile."""
+        start, at, hashes = len(self.opening), self.note_at, history.fingerprints
+        messages = [*self.opening, *history.messages[start:at], *history.messages[at + 1 :]]
+        return History(messages, np.concatenate((fingerprints(self.opening), hashes[start:at], hashes[at + 1 :])))
+
+    def sent_indexes(self, indexes: Sequence[int]) -> list[int]:
+        return [index - (index > self.note_at) for index in indexes if index != self.note_at]
+
+
+def move_stamps(history: History, known: Sequence[Message], changed_before: bool) -> tuple[History, MovedStamps] | None:
+    """Rearrange the history, if its system messages differ only in stamps from those of `known`, its chat's messages.
+
+    A sentence with a clock or an id is a stamp as soon as it changes. One with any other number may have been edited
+    by hand, so it is a stamp only if the last request changed the system messages too, or if it has been moved before.
+    """
+    count = opening_length(history.messages)
+    opening, known_opening = history.messages[:count], known[: opening_length(known)]
+    is_searched = sum(len(each.content) for each in (*opening, *known_opening)) <= 2 * OPENING_CHARACTERS
+    if opening == known_opening or len(known_opening) != count or count == len(history.messages) or not is_searched:
+        return None
+    notes = [each for each in known[max(count, len(known) - 2) :] if each.role == "system"]
+    changing = [*notes, *known_opening] if changed_before else notes
+    sentences = (sentence for each in changing for sentence in BREAK.split(each.content[:OPENING_CHARACTERS]))
+    patterns = {_pattern(sentence) for sentence in sentences if DIGIT.search(sentence)}
+    plain, stamps = _without_stamps(opening, known_opening, patterns)
+    if not 0 < len(stamps) <= MOST_STAMPS or plain != _without_stamps(known_opening, opening, patterns)[0]:
+        return None
+    at = len(history.messages)
+    while history.messages[at - 1].role == "assistant":  # a reply that is to be continued stays last
+        at -= 1
+    note, hashes = [Message("system", "\n".join(stamps))], history.fingerprints
+    messages = [*plain, *history.messages[count:at], *note, *history.messages[at:]]
+    hashes = np.concatenate((fingerprints(plain), hashes[count:at], fingerprints(note), hashes[at:]))
+    return (History(messages, hashes, is_named=history.is_named), MovedStamps(opening, at)) if at > count else None
+
+
+def _without_stamps(
+    messages: Sequence[Message], others: Sequence[Message], patterns: set[str]
+) -> tuple[list[Message], list[str]]:
+    """Take out the stamps that the other messages lack, and return the rest and those stamps."""
+    plain, stamps = list[Message](), list[str]()
+    for message, other in zip(messages, others, strict=True):
+        shared, kept = set(BREAK.split(other.content)), list[str]()
+        for sentence in BREAK.split(message.content):
+            is_stamp = sentence not in shared and _may_be_stamp(sentence, patterns)
+            (stamps if is_stamp else kept).append(sentence)
+        plain.append(message._replace(content="".join(kept)))
+    return plain, stamps
+
+
+def _may_be_stamp(sentence: str, patterns: set[str]) -> bool:
+    if len(sentence) > STAMP_CHARACTERS:
+        return False
+    pattern = _pattern(sentence)
+    return bool(CLOCK.search(sentence)) or (pattern != sentence and pattern in patterns)
+
+
+def _pattern(sentence: str) -> str:
+    """The sentence with a `#` for each word that has a digit."""
+    return WORD.sub(lambda word: "#" if DIGIT.search(word[0]) else word[0], sentence)
