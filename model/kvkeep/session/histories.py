@@ -1,7 +1,7 @@
-"""Splices a request that has its chat's whole history.
+"""Builds the splice for a request that sends its chat's whole history.
 
-If a cache is at hand from where the history parts from the session, the turn goes on from there. Otherwise it starts
-the stream anew, and skimming bounds what it has to read.
+If a cache is available at the point where the history diverges from the session, the turn continues from there.
+Otherwise it starts a new stream, and skimming bounds what it has to read.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ NOTE_DEPTH = 12  # a note that moves along with the chat's end is looked for amo
 
 @dataclass(frozen=True)
 class HistorySplicer(Splicer):
-    """Makes the `Splice` of a history. `snapshots` are the caches that its turn could start from."""
+    """Builds the `Splice` for a whole history. `snapshots` are the caches that its turn could start from."""
 
     snapshots: Sequence[Snapshot | None]
 
@@ -60,9 +60,10 @@ class HistorySplicer(Splicer):
         return splice if self._is_near(history, splice.kept_tokens, question - splice.kept_tokens) else None
 
     def _is_near(self, history: History, position: int, earlier_new: int | None) -> bool:
-        """Whether going on from `position`, and reading so many tokens before the question, stays within the skim.
+        """Whether the turn can continue the session from `position` without reading more than the skim size.
 
-        With `earlier_new=None`, check only that a usable cache exists at or before `position`.
+        That counts the tokens to replay up to `position`, and `earlier_new` new tokens before the question. With
+        `earlier_new=None`, check only that a usable cache exists at or before `position`.
         """
         state, skim, is_edit = self.state, self._skim(), position < self.state.read_position
         log = state.log.copy(state.log.size_at(position)) if is_edit else state.log
@@ -92,7 +93,7 @@ class HistorySplicer(Splicer):
         return is_open and model.tokenizer.decode(tokens) == history.messages[-1].content
 
     def _after(self, history: History, known: int) -> Splice:
-        """Keep the first `known` messages, and render the others."""
+        """Return a splice that keeps the history's first `known` messages, and renders the rest."""
         reads_all = reads_afresh(self.toolkit, self.request) and not history.trimmed  # so no tokens are copied
         start = self.state.transcript.places[known - 1].end if known else 0
         splice = self.from_message(history, known, start, self._is_started(history), may_copy=not reads_all)
@@ -100,7 +101,10 @@ class HistorySplicer(Splicer):
         return self._with_trimmed(replace(splice, question=last_question(splice.messages, notes), notes=notes), history)
 
     def _notes(self, history: History) -> list[int]:
-        """The recent messages that the client is likely to move: system messages, and those it has just moved."""
+        """Return the indexes of the history's notes: recent messages that the client is likely to move again.
+
+        They are the system messages near the end, and any message that this request has moved.
+        """
         theirs, own = self.state.transcript.fingerprints, history.fingerprints
         shared, moved = common_start(theirs, own), None
         if shared < len(theirs) and (shared + 1 == len(theirs) or theirs[shared + 1] in own[shared : shared + 1]):
@@ -110,9 +114,10 @@ class HistorySplicer(Splicer):
         return sorted({*notes, *self._moved_exchange(history, shared, recent)})
 
     def _moved_exchange(self, history: History, shared: int, recent: range) -> list[int]:
-        """The new place of the first message to differ, if it has moved on together with its reply.
+        """Return the new index of the first changed message, if the client has moved it later along with its reply.
 
-        An agent may put its files before each question, with a reply of its own writing. The files may have changed.
+        The result is a list of one index or none. An agent may put its files before each question, followed by a reply
+        that it wrote itself. The files may have changed, so the message is recognised by that reply.
         """
         theirs, own, messages = self.state.transcript.fingerprints, history.fingerprints, history.messages
         if not 2 < len(theirs) - shared <= NOTE_DEPTH or theirs[shared + 1] in own[shared : shared + 2]:

@@ -28,7 +28,7 @@ REMINDER_END = re.compile(r"</[\w-]*reminder>\s*$")
 
 
 class Line(NamedTuple):
-    """A stretch of a message."""
+    """A stretch of a message, with its positions, tokens and text."""
 
     span: Span
     tokens: Sequence[int]
@@ -37,7 +37,10 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """The open question. A long message is mostly pasted text, and the request stands in its first or last line."""
+    """The open question, with its first and last lines.
+
+    A long message is mostly pasted text, and what the user asks is in its first or last line.
+    """
 
     whole: Span  # with the template's tokens around it
     content: Line  # of its last message; only the start, if that is long
@@ -52,7 +55,11 @@ class Question:
         return bool(REMINDER_END.search(self.last_line.text))
 
     def pins(self, room: int, is_task: bool) -> list[Span]:
-        """Choose `room` tokens to pin: the whole question, or its outer lines and, of a task, what else fits."""
+        """Return the spans of the question to pin, at most `room` tokens in all.
+
+        That is the whole question if it fits, and otherwise its first and last lines. With `is_task`, the first span
+        extends past the first line to fill the room.
+        """
         (start, end), last_start = self.whole, self.last_line.span[0]
         if end - start <= room:
             return [self.whole]
@@ -63,7 +70,7 @@ class Question:
         return merged([(start, head_end), tail])
 
     def query(self, earliest: int) -> Query:
-        """What to search for, and where to read what is found.
+        """Return recall's query for this question: what to search for, and where to read the results.
 
         Recalled text goes right before the question if it can, but never before `earliest`, or it would be evicted
         again before the reply begins. Otherwise it goes at the prompt's end, and the question is repeated after it.
@@ -79,12 +86,12 @@ class Question:
         return Query(line.text, self.prompt_end, line.span, line.tokens)
 
     def _asking_line(self) -> Line:
-        """The outer line that is most like a question. Of two that are alike, the last."""
+        """Return whichever of the first and last lines looks more like a question. The last wins a tie."""
         return max(self.last_line, self.first_line, key=lambda line: (asks(line.text), bool(REQUEST.search(line.text))))
 
 
 def find_question(vocabulary: Vocabulary, state: State, splice: Splice) -> Question | None:
-    """Find the open question of the stream to be. None if that has no message of the user's."""
+    """Find the open question in the stream after this splice. Returns None if there is no user message to answer."""
     messages = [*state.transcript.messages[: splice.kept_messages], *splice.messages]
     places = [*state.transcript.places[: splice.kept_messages], *splice.places]
     newest = len(messages) - 1 if splice.question is None else splice.kept_messages + splice.question
@@ -136,7 +143,10 @@ def _last_line_length(pieces: Sequence[str]) -> int:
 
 
 def _asked_at(messages: Sequence[Message], newest: int) -> int | None:
-    """The index of the user's last message up to `newest`. A reminder that follows a tool's result does not count."""
+    """Return the index of the last user message up to `newest`, or None.
+
+    A reminder that follows a tool's result does not count.
+    """
     found = None
     for index in reversed(range(newest + 1)):
         role = messages[index].role
@@ -161,7 +171,7 @@ def question_pins(
     pins: Sequence[Span],
     is_task: bool,
 ) -> tuple[Span, ...]:
-    """What to pin of the open question, beside `pins`.
+    """Return the spans of the open question to pin, in addition to `pins`.
 
     A question may take half of the room for pins, since the reply needs room too. An agent's task may take nearly all
     of it: an agent that has lost a part of its task cannot do it.

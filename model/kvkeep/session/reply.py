@@ -17,7 +17,7 @@ from kvkeep.spans import total
 
 
 class ReplyStream:
-    """The engine's turn for a plan, whose events go to `emit`."""
+    """Creates the engine's turn for a plan, and converts its tokens to reply events, which it passes to `emit`."""
 
     def __init__(self, plan: ReplyPlan, emit: Callable[[Sequence[Event]], object]) -> None:
         self.plan, self._emit = plan, emit
@@ -57,7 +57,7 @@ class ReplyStream:
         return shown
 
     def state_after(self) -> State | None:
-        """The session after the turn, once that has ended. None if it left no trace."""
+        """Return the session's state after the turn has ended, or None if the session is to stay unchanged."""
         return self.plan.state_with(self.turn, message_of([*self._parts, *self._parser.end()]))
 
     def finish(self, after: State, arrived_at: float) -> Done:

@@ -1,4 +1,4 @@
-"""Plans a turn that reads a request's input and generates. A state and a request give a value, and nothing changes."""
+"""Plans a turn that reads a request's input and generates. Planning has no side effects: it only returns a plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ NEW_REPLY = "a constrained reply cannot continue the assistant's last message, s
 
 @dataclass(frozen=True)
 class ReplyPlan(Plan):
-    """The plan of a `Generate`. Its `state` has the messages up to the reply."""
+    """The plan for a `Generate` request. Its `state` has the messages up to the reply, without the reply itself."""
 
     turn: TurnPlan
     change: Change
@@ -52,7 +52,10 @@ class ReplyPlan(Plan):
     found: Lookup | None = None  # its result
 
     def with_recall(self, index: Index) -> "ReplyPlan":
-        """Make the search, which can take a while. `index` is any earlier one of the session's, or an empty one."""
+        """Run the pending recall search, which can be slow, and return the plan with its result.
+
+        `index` is any earlier index of the session, or an empty one.
+        """
         if not self.recall:
             return self
         found, recall = self.recall.search(self.toolkit.recaller, index)
@@ -68,7 +71,7 @@ class ReplyPlan(Plan):
         return without([(0 if self.request.is_history else start, end)], [self.splice.trimmed_span])
 
     def state_with(self, turn: Turn, made: Message) -> State | None:
-        """Return the session's state after a turn that has generated `made`. None if the turn leaves no trace."""
+        """Return the session's state after a turn that generated `made`, or None if the session stays unchanged."""
         if not (state := self.state_after(turn)):
             return None
         splice, tokens, tokenizer = self.splice, turn.log.tokens, self.toolkit.model.tokenizer
@@ -100,7 +103,7 @@ class ReplyPlan(Plan):
 
 
 def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Sequence[Snapshot | None]) -> ReplyPlan:
-    """Plan a turn, or refuse it. `snapshots` are the caches that it could start from.
+    """Plan the turn for a `Generate`, or raise if it is invalid. `snapshots` are the caches that it could start from.
 
     If the plan has a `recall`, `with_recall` completes it.
     """
@@ -155,7 +158,10 @@ def history_tokens(toolkit: Toolkit, request: Generate, with_header: bool = True
 
 
 def _setup(toolkit: Toolkit, state: State, request: Generate) -> Setup:
-    """A history brings its own setup. Any other request keeps the session's, unless it gives tools."""
+    """Return the turn's `Setup`: its tools and template variables.
+
+    A history brings its own. Any other request keeps the session's, except for tools that it gives.
+    """
     tools = state.setup.tools if request.form.tools is None else definitions(request.form.tools)
     as_json(request.template_kwargs, "chat_template_kwargs", KWARGS_CHARACTERS)
     if not request.is_history:
@@ -165,7 +171,10 @@ def _setup(toolkit: Toolkit, state: State, request: Generate) -> Setup:
 
 
 def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> tuple[Log, CacheState | None, Change]:
-    """The part of the log that the turn keeps, and the figures of its cache if they are known."""
+    """Cut the log to the part that the splice keeps.
+
+    Returns that log, its cache's statistics if they are known, and the `Change` that marks the unchanged part.
+    """
     position, cache, removed = splice.kept_tokens, state.cache, state.position - splice.kept_tokens
     if not removed or not cache:
         return state.log, cache, Change(state.log.size, splice.kept_messages)
@@ -184,7 +193,10 @@ def _cut(state: State, splice: Splice, snapshots: Sequence[Snapshot | None]) -> 
 
 
 def _thought(toolkit: Toolkit, state: State, splice: Splice) -> Thought | None:
-    """Work out whether the reply begins inside a thought. None for plain text, or a model that does not think."""
+    """Return the state of the model's thought where generation begins, such as whether one is open.
+
+    Returns None for plain text, or a model that does not think.
+    """
     if not splice.rendered and not state.transcript:
         return None
     places = [*state.transcript.places[max(0, splice.kept_messages - 1) : splice.kept_messages], *splice.places]
@@ -202,7 +214,10 @@ def _has_begun_answer(splice: Splice, thought: Thought | None, is_history: bool)
 
 
 def _as_new_reply(request: Generate) -> Generate:
-    """Make a request take its last message as finished, since a constraint holds only from an answer's start."""
+    """Return the request with its last message treated as finished, so that the reply is a new message.
+
+    A constraint can apply only from the start of an answer. Raises if the request set `continue_final_message`.
+    """
     if request.continue_final_message is not None:
         problem = "a reply that has been started cannot be constrained"
         raise InputError(f"{problem}; end with the user's message, or drop the constraint", "messages")
@@ -210,7 +225,7 @@ def _as_new_reply(request: Generate) -> Generate:
 
 
 def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generation:
-    """Lower `max_tokens` to what the cache holds, if the request does not let it evict."""
+    """Return the request's `Generation`, with `max_tokens` lowered to fit the cache if the request forbids eviction."""
     if request.may_evict or policy.limit is None:
         return request.generation
     if (room := policy.limit - splice.end) < 1:
@@ -222,7 +237,10 @@ def _within_cache(request: Generate, splice: Splice, policy: Policy) -> Generati
 def _checkpoint_at(
     state: State, request: Generate, splice: Splice, question: Question | None, policy: Policy
 ) -> int | None:
-    """Choose where to copy the cache, so that taking the newest message back needs no replay."""
+    """Return the position for the turn's checkpoint, or None for no new one.
+
+    The checkpoint lets a later turn undo the newest message without a replay.
+    """
     if request.choices > 1:  # the other choices start from it
         return max(splice.kept_tokens, min(splice.start_of(None), splice.end - 1))
     if request.is_history and question and question.has_reminder and not splice.notes:

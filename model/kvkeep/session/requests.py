@@ -24,7 +24,7 @@ class NewMessages:
 
 @dataclass(frozen=True)
 class Generate:
-    """Read what is new in `input`, and then generate."""
+    """A request to generate, which is the same for every protocol: read what is new in `input`, and then reply."""
 
     input: Prompt | NewMessages | History = ""
     generation: Generation = field(default_factory=Generation)

@@ -22,7 +22,7 @@ POSITIONAL_BUDGETS, SCORED_BUDGETS = 2, 4
 
 
 def default_skim(shape: Shape, policy: Policy, pins: Sequence[Span]) -> int:
-    """How many of the newest tokens a chat reads by default. Pinned ones are read anyway, and so do not count."""
+    """Return how many of the newest tokens a chat reads by default. Pinned tokens are read anyway, and do not count."""
     if policy.limit is None:
         return 0
     if shape.has_delta_layers:
@@ -36,12 +36,12 @@ def default_skim(shape: Shape, policy: Policy, pins: Sequence[Span]) -> int:
 
 
 def reads_afresh(toolkit: Toolkit, request: Generate) -> bool:
-    """Whether the request skims nothing on purpose, and so gets the tokens that a new session would give it."""
+    """Whether skimming is explicitly off, so that the history must be tokenised as it would be for a new session."""
     return (toolkit.skim if request.skim is None else request.skim) == 0
 
 
 def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequence[Span]) -> int:
-    """The number of newest tokens to read. 0: all."""
+    """Return how many of the newest tokens the turn reads. 0 means all of them."""
     if request.skim and request.score_prompt:
         raise InputError("a prompt that is scored must be read whole; leave skim out", "skim")
     if request.skim is not None:
@@ -54,7 +54,10 @@ def skim_size(toolkit: Toolkit, request: Generate, policy: Policy, pins: Sequenc
 
 
 def skims_for(toolkit: Toolkit, request: Generate, splice: Splice, policy: Policy, pins: Sequence[Span]) -> list[Span]:
-    """The spans to pass over. A request's own `skim` counts from its end, and a default from its newest message."""
+    """Return the spans that the turn skims.
+
+    A request's own `skim` counts back from the prompt's end, and a default counts back from its newest message.
+    """
     start, end = 0 if request.rebuild else splice.kept_tokens, splice.end - splice.unread
     spans = common([splice.trimmed_span], [(start, end - 1)])
     fits = isinstance(policy, Auto) and request.skim is None and end <= policy.limit

@@ -1,4 +1,4 @@
-"""Tells the user where a turn could not do all that they probably wanted."""
+"""Builds `cache.warnings`, which tell the user where a turn could not do all that they probably wanted."""
 
 from kvkeep.policies.auto import Auto
 from kvkeep.session.reply_plan import ReplyPlan
