@@ -1,4 +1,4 @@
-"""The messages that a client sends again with each request, in a form that is quick to compare."""
+"""A chat's history, which a client resends with each request, and the hashes by which it is compared quickly."""
 
 import hashlib
 import json
@@ -15,12 +15,15 @@ _WRITER = json.JSONEncoder(sort_keys=True)
 
 
 def fingerprints(messages: Sequence[Message]) -> Integers:
-    """A 64-bit hash of each message. They are salted anew in each process, so they are never stored."""
+    """Return a 64-bit hash of each message. The hashes are salted per process, so they must never be stored."""
     return np.fromiter(map(hash, _comparable(messages)), np.int64, len(messages))
 
 
 def _comparable(messages: Sequence[Message]) -> list[tuple[object, ...]]:
-    """The parts of each message that are compared. Clients often trim a reply, so the space around one is left out."""
+    """Return the parts of each message that are compared.
+
+    A reply's reasoning and outer whitespace are left out, since clients often drop them.
+    """
     return [
         (each[0], each[1].strip(), each[2], each[3], each[4] and _comparable_calls(each[4]))
         if each[0] == "assistant"
@@ -30,7 +33,10 @@ def _comparable(messages: Sequence[Message]) -> list[tuple[object, ...]]:
 
 
 def _comparable_calls(calls: Sequence[Call]) -> str:
-    """Write calls in one way. Clients send arguments back with other spaces, escapes, numbers and order of keys."""
+    """Return the calls as canonical text, for comparison.
+
+    Clients send arguments back with different spacing, escapes, number formats and key order.
+    """
 
     def written_one_way(arguments: str) -> str:
         try:
@@ -42,7 +48,7 @@ def _comparable_calls(calls: Sequence[Call]) -> str:
 
 
 def reply_digest(messages: Sequence[Message]) -> str:
-    """A hash of the last two messages, which are a reply and what it answers. It is the same in every process."""
+    """Return a hash of the last two messages: a reply and what it answers. It is the same in every process."""
     texts = [[*each[:2], *filter(None, each[4:5])] for each in _comparable(messages[-2:])]  # role, content and calls
     return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:24]
 

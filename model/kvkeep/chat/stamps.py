@@ -23,13 +23,13 @@ OPENING_CHARACTERS = 1 << 18  # longer system messages are not searched, since t
 
 @dataclass(frozen=True)
 class MovedStamps:
-    """Records how a history was rearranged, so that its client is told of it as it was sent."""
+    """A record of how `move_stamps` rearranged a history, so that the client can be shown the history as it sent it."""
 
     opening: Sequence[Message]  # the system messages, with their stamps
     note_at: int  # the note's index
 
     def as_sent(self, history: History) -> History:
-        """Put the stamps back, and take the note out. The history may have got its reply meanwhile."""
+        """Return the history with the stamps put back and the note removed. It may have gained its reply meanwhile."""
         start, at, hashes = len(self.opening), self.note_at, history.fingerprints
         messages = [*self.opening, *history.messages[start:at], *history.messages[at + 1 :]]
         return History(messages, np.concatenate((fingerprints(self.opening), hashes[start:at], hashes[at + 1 :])))
@@ -39,10 +39,12 @@ class MovedStamps:
 
 
 def move_stamps(history: History, known: Sequence[Message], changed_before: bool) -> tuple[History, MovedStamps] | None:
-    """Rearrange the history, if its system messages differ only in stamps from those of `known`, its chat's messages.
+    """Return the history with its stamps moved to a note, and a record of that, or None if none are to be moved.
 
-    A sentence with a clock or an id is a stamp as soon as it changes. One with any other number may have been edited
-    by hand, so it is a stamp only if the last request changed the system messages too, or if it has been moved before.
+    They are moved if its system messages differ only in stamps from those in `known`, the chat's messages. A sentence
+    with a clock or an id is a stamp as soon as it changes. A sentence with any other number may have been edited by
+    hand, so it is a stamp only if the last request changed the system messages too (`changed_before`), or if it has
+    been moved before.
     """
     count = opening_length(history.messages)
     opening, known_opening = history.messages[:count], known[: opening_length(known)]
@@ -68,7 +70,7 @@ def move_stamps(history: History, known: Sequence[Message], changed_before: bool
 def _without_stamps(
     messages: Sequence[Message], others: Sequence[Message], patterns: set[str]
 ) -> tuple[list[Message], list[str]]:
-    """Take out the stamps that the other messages lack, and return the rest and those stamps."""
+    """Remove from `messages` the stamps that `others` lack. Returns the remaining messages, and those stamps."""
     plain, stamps = list[Message](), list[str]()
     for message, other in zip(messages, others, strict=True):
         shared, kept = set(BREAK.split(other.content)), list[str]()
@@ -87,5 +89,5 @@ def _may_be_stamp(sentence: str, patterns: set[str]) -> bool:
 
 
 def _pattern(sentence: str) -> str:
-    """The sentence with a `#` for each word that has a digit."""
+    """Return the sentence with a `#` in place of each word that has a digit."""
     return WORD.sub(lambda word: "#" if DIGIT.search(word[0]) else word[0], sentence)
