@@ -1,8 +1,8 @@
 """The past of a /v1 chat, as a tree of exchanges.
 
-An exchange is one request's history together with its reply. It has an id, and never changes, so that id shows only
-what its holder sent and got. A regenerate or an edit adds a branch. Each exchange stores only the messages that its
-parent lacks, so the tree grows with the new text.
+An exchange is one request's history together with its reply. Its messages never change, so its id shows only what the
+client with that id sent and received. A regenerate or an edit adds a branch. Each exchange stores only the messages
+that its parent lacks, so the tree grows only with the new text.
 """
 
 import os
@@ -21,7 +21,7 @@ from kvkeep_server.store.base import ExchangeRow
 
 
 class Copied(NamedTuple):
-    """The parent's messages from `start` to `stop`."""
+    """A piece of an exchange that repeats its parent's messages from `start` to `stop`."""
 
     start: int
     stop: int
@@ -29,7 +29,7 @@ class Copied(NamedTuple):
 
 @dataclass(frozen=True)
 class Reworded:
-    """The parent's first message with another middle, such as a system message with a new time."""
+    """A piece of an exchange that is its parent's first message with the middle replaced, as by a new time stamp."""
 
     same_start: int  # characters
     middle: str
@@ -45,7 +45,7 @@ Piece = Copied | Reworded | Added
 
 
 class Receipt(NamedTuple):
-    """What /v1/responses needs, beside the messages, to give a response again."""
+    """What /v1/responses stores, besides the messages, in order to return a response again."""
 
     request: str  # JSON: the request's fields that a response repeats
     prompt_tokens: int = 0
@@ -68,7 +68,7 @@ class Exchange:
     """One request's history with its reply, stored as the difference from its parent."""
 
     id: str
-    # The id that the /sessions routes take. A request that names its parent by id goes on under its parent's.
+    # The id that the /sessions routes take. A request that names its parent by id keeps its parent's.
     session_id: str
     number: int  # its place in the order of the chat's exchanges
     digest: str  # of its last two messages, by which a later history finds it
@@ -119,7 +119,7 @@ class Tree:
             yield (exchange := self.exchanges[exchange.parent])
 
     def history(self, exchange: Exchange) -> History:
-        """The exchange's messages, which end with its reply."""
+        """Return the exchange's whole history, which ends with its reply."""
         if known := self._histories.get(exchange.id):
             return known
         messages: list[Message] = []
@@ -161,10 +161,10 @@ class Tree:
         return exchange
 
     def own_part(self, exchange: Exchange) -> set[str]:
-        """The ids of the exchanges that belong to this one's user.
+        """Return the ids of the exchanges that belong to the same user as this exchange.
 
-        Those are all that proved links join it to. An exchange before those counts too, unless it is common: its text
-        is all in this user's history, and nobody else is known to have had it.
+        They are all those joined to it by `is_proved` links. Earlier ancestors count too, up to the first that
+        `is_common`: their text is all in this user's history, and nobody else is known to have sent it.
         """
         top = next(each for each in self.ancestry(exchange) if not each.is_proved or not each.parent)
         own = {top.id}
@@ -178,7 +178,7 @@ class Tree:
         return own
 
     def without(self, ids: set[str]) -> "Tree":
-        """Return a new tree that lacks these exchanges. One whose parent goes gets its messages in full."""
+        """Return a new tree without these exchanges. An exchange that loses its parent stores its messages in full."""
         tree = Tree(each for each in self.exchanges.values() if each.id not in ids)
         for orphan in [each for each in tree.exchanges.values() if each.parent in ids]:
             pieces = tuple(map(Added, self.history(orphan).messages))

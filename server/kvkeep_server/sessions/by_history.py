@@ -39,17 +39,17 @@ logger = logging.getLogger("kvkeep")
 
 
 class ChatTarget(NamedTuple):
-    """Says that a request's session is to be found by its history."""
+    """A request's target when its session is a chat, which is to be found by the request's history."""
 
     owner: str
     may_store: bool
     name: str | None = None  # a digest of the name that the client gave its chat
     receipt: Receipt | None = None  # for a response whose id must work later
-    previous: str | None = None  # the id of the response that the request goes on from
+    previous: str | None = None  # the id of the response that the request continues
 
 
 class ChatTurn(NamedTuple):
-    """A request's place in its chat."""
+    """A request together with the chat that it was matched to, and its place in that chat's tree."""
 
     target: ChatTarget
     resident: Resident
@@ -64,7 +64,7 @@ class ChatTurn(NamedTuple):
 
 
 class ChatsByHistory:
-    """Holds a chat for the length of a turn, and decides when the chat is stored."""
+    """Finds and locks a request's chat for the length of a turn, and decides when the chat is stored."""
 
     def __init__(self, chats: Chats) -> None:
         self._chats, self._directory = chats, chats.directory
@@ -73,7 +73,10 @@ class ChatsByHistory:
 
     @contextlib.asynccontextmanager
     async def hold(self, target: ChatTarget, request: Generate, holder: Holder) -> AsyncIterator[ChatTurn]:
-        """Hold the chat that the request's history belongs to, or else a new one that borrows from the most alike."""
+        """Lock and yield the chat that the request's history belongs to.
+
+        If there is none, yield a new chat, which borrows tokens or K/V from the most similar existing chat.
+        """
         history, kind = request.input, chat_ids.RESPONSES if target.receipt else chat_ids.CHAT
         assert isinstance(history, History)
         link = await self._link(target, kind, request, history)
@@ -125,7 +128,7 @@ class ChatsByHistory:
         return link if keeps_policy(self._toolkit, link.chat.session.state, request) and not takes_off_disk else None
 
     async def _try_to_hold(self, stack: contextlib.AsyncExitStack, link: Link, holder: Holder) -> Resident | None:
-        """Hold the linked chat, unless another request has taken it, or has changed it so that the link is broken."""
+        """Lock and return the linked chat, or None if another request holds it or has broken the link."""
         try:
             resident = await stack.enter_async_context(self._directory.hold(link.chat.key, holder, refresh=False))
         except ApiError:
@@ -155,7 +158,7 @@ class ChatsByHistory:
         return ChatTurn(target, resident, request, id, session_id, parent, link.is_proved, True)
 
     async def save(self, turn: ChatTurn, state: State, change: Change, receipt: Receipt | None) -> None:
-        """Add a finished turn to its chat. If that raises, the chat is as it was."""
+        """Add a finished turn to its chat, and store the chat if that is due. If this raises, the chat is unchanged."""
         resident = turn.resident
         resident.updated = time.time()
         try:
@@ -193,7 +196,10 @@ class ChatsByHistory:
             await self._archive.commit(resident, state, change)
 
     async def _note_if_common(self, resident: Resident, exchange: Exchange) -> None:
-        """Mark an exchange that another request has had too, and that one. Neither then proves whose a history is."""
+        """Set `is_common` on an exchange and its twins, if another request has had the same question and reply.
+
+        A common exchange no longer proves which user a history is from.
+        """
         assert resident.key
         owner, digest = resident.key.owner, exchange.digest
         if exchange.is_proved:

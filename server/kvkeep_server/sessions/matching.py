@@ -31,7 +31,7 @@ PROVING_EXCHANGES_ALONE = 3  # if the history has lost or changed some of what c
 
 
 class Link(NamedTuple):
-    """A history's tie to the last exchange that it holds."""
+    """A match between a history and a chat: the chat's last exchange that the history contains."""
 
     chat: Resident
     parent: Exchange | None  # None for a chat that has a name
@@ -39,12 +39,12 @@ class Link(NamedTuple):
 
 
 def recent_digests(history: History) -> list[str]:
-    """The digests of the history's last exchanges, newest first."""
+    """Return the digests of the history's last exchanges, newest first."""
     return [reply_digest(history.messages[max(0, index - 1) : index + 1]) for index in _recent_replies(history)]
 
 
 def _recent_replies(history: History) -> list[int]:
-    """The indexes of the history's last replies, newest first."""
+    """Return the indexes of the history's last replies, newest first."""
     recent = reversed(range(max(0, len(history.messages) - 64 * RECENT_REPLIES), len(history.messages)))
     return list(islice((index for index in recent if history.messages[index].role == "assistant"), RECENT_REPLIES))
 
@@ -69,10 +69,10 @@ def find_link(chats: Sequence[Resident], history: History, digests: Sequence[str
 
 
 def find_reminded(chats: Sequence[Resident], history: History) -> Link | None:
-    """Link a history whose client ends each request with a reminder, and takes it out of the earlier ones.
+    """Link a history whose client appends a reminder to each request, and removes it from the earlier messages.
 
-    No exchange then has a digest of the history's. So the chat is found by its last reply, and `find_link` judges the
-    history with that chat's reminder put back.
+    None of the history's digests then matches an exchange. So the chat is found by its last reply, and `find_link`
+    judges the history with that chat's reminder put back.
     """
     replies = {int(history.fingerprints[index]): index for index in reversed(_recent_replies(history)) if index}
     ending_alike = (chat for chat in chats if len(_messages_of(chat)) > 1 and int(_messages_of(chat)[-1]) in replies)
@@ -96,9 +96,10 @@ def find_reminded(chats: Sequence[Resident], history: History) -> Link | None:
 
 
 def _with_reminder(history: History, at: int, answered: Message) -> tuple[History, list[str]] | None:
-    """Return the history and its digests as they were when its reply `at` was made, in answer to `answered`.
+    """Return the history and its digests with the reminder restored before the reply at index `at`, or else None.
 
-    The reminder is a system message, or else the end of a question, which a later question must now end with.
+    `answered` is the message that the reply answered, as the chat has it. The reminder is either a system message, or a
+    suffix of that question, with which a later question must now end.
     """
     messages = history.messages
     if answered.role == "system":
@@ -132,7 +133,7 @@ def _is_proved(link: Link, history: History, digests: Sequence[str]) -> bool:
 
 
 def _may_go_on(link: Link, history: History) -> bool:
-    """Whether the history only adds to the chat. Its system messages may differ, unless the exchange is common."""
+    """Whether the history only appends to the chat. Its system messages may differ, unless the exchange is common."""
     assert link.parent
     theirs = _messages_of(link.chat)
     only_adds = common_start(theirs, history.fingerprints) == len(theirs)
@@ -150,15 +151,16 @@ def _has_all_of(link: Link, history: History) -> bool:
 
 
 def _roles_missing(earlier: History, history: History) -> set[str]:
-    """The roles of the earlier messages that the history lacks."""
+    """Return the roles of the messages that `earlier` has and `history` lacks."""
     missing = np.flatnonzero(~np.isin(earlier.fingerprints, history.fingerprints)).tolist()
     return {earlier.messages[index].role for index in missing}
 
 
 def find_named(chats: Sequence[Resident], history: History, name: str) -> Link | None:
-    """The chat that has this name, if it shares a recent exchange with the history.
+    """Return a link to the chat that has this name, if it shares a recent exchange with the history.
 
-    A client may give its chat's name to a side request too, as for a title. That leaves the chat alone.
+    A client may send its chat's name with a side request too, such as one for a title. That request gets no link, and
+    so does not change the chat.
     """
     named = (chat for chat in chats if chat.name == name)
     own = max(named, key=lambda chat: count_recent_in(chat, history), default=None)
@@ -168,7 +170,7 @@ def find_named(chats: Sequence[Resident], history: History, name: str) -> Link |
 
 
 def find_lender(chats: Sequence[Resident], history: History, keeps_policy: Callable[[State], bool]) -> Resident | None:
-    """The chat most like the history. A new chat starts from its checkpoint, or copies its tokens."""
+    """Return the chat that is most like the history. A new chat starts from its checkpoint, or copies its tokens."""
 
     def fit(chat: Resident) -> tuple[int, bool]:
         shared, checkpoint = common_start(_messages_of(chat), history.fingerprints), chat.session.snapshots[1]
@@ -187,7 +189,7 @@ def find_lender(chats: Sequence[Resident], history: History, keeps_policy: Calla
 
 
 def count_recent_in(chat: Resident, history: History) -> int:
-    """How many of the history's last spoken messages the chat has."""
+    """Return how many of the history's last SAMPLES messages the chat has, not counting system messages."""
     recent = range(max(0, len(history.messages) - SAMPLES), len(history.messages))
     spoken = [index for index in recent if history.messages[index].role != "system"]
     return _count_in(_messages_of(chat), history.fingerprints[spoken])

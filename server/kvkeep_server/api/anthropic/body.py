@@ -62,7 +62,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 class MessagesBody(SamplingFields):
-    """A null counts as no field."""
+    """The body of a request to /v1/messages. A null counts as an absent field."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -133,7 +133,7 @@ class MessagesBody(SamplingFields):
         return template.used_kwargs(kwargs | (self.chat_template_kwargs or {}))
 
     def _hints(self, can_think: bool) -> list[str]:
-        """Name what is left out of the fields that kvkeep knows."""
+        """Return warnings for the declared fields and the tools that this request has and kvkeep cannot use."""
         thinks = self.thinking.type != "disabled"
         unused = {
             "thinking": thinks and not can_think,

@@ -45,7 +45,10 @@ class HistoryReader:
         return read_messages(messages, unseen=self._unseen)
 
     def _messages(self, fields: Any, is_last: bool) -> Iterator[dict[str, Any]]:
-        """Yield one message in OpenAI's form, after one for each tool's result that it holds."""
+        """Convert one Anthropic message to OpenAI's form.
+
+        Each tool result in it is yielded first, as its own message.
+        """
         if type(fields) is not dict or fields.get("role") not in ROLES:
             raise InputError(f"needs a role; use one of {', '.join(ROLES)}")
         blocks, own = _blocks(fields.get("content")), {"role": fields["role"], "pin": fields.get("pin") is True}

@@ -1,4 +1,4 @@
-"""OpenAI's kinds of tools, as the plain functions that a model can call, and the way back.
+"""Converts OpenAI's kinds of tools to the plain functions that a model can call, and maps their calls back.
 
 A tool in a namespace is the function NAMESPACE.NAME. A custom tool is a function whose one argument, `input`, is its
 text. A tool that OpenAI would run itself, such as web_search, is left out.
@@ -104,7 +104,10 @@ class Allowed(BaseModel):
 
 
 class Chosen(Reference, Allowed):
-    """One tool, or with the type allowed_tools some. A chat completion has those within `allowed_tools`."""
+    """An object in `tool_choice`: one tool, or a list of tools if its type is allowed_tools.
+
+    A chat completion nests that list in the field `allowed_tools`.
+    """
 
     allowed_tools: Allowed | None = None
 
@@ -113,7 +116,7 @@ ToolChoice = Literal["none", "auto", "required"] | Chosen
 
 
 class Origin(NamedTuple):
-    """A function as the client knows it."""
+    """The client's own name for a tool, with its namespace and whether it is a custom tool."""
 
     name: str
     namespace: str | None = None
@@ -125,10 +128,13 @@ def function_name(name: str, namespace: str | None) -> str:
 
 
 class Toolset:
-    """The tools of one request."""
+    """One request's tools as plain `functions` for the model, with the client's own name for each."""
 
     def __init__(self, tools: Iterable[BaseModel], added: Iterable[BaseModel] = ()) -> None:
-        """A tool in `added` comes from the history, and replaces an earlier one of the same name."""
+        """Convert the request's `tools`, and those that its history has `added`.
+
+        An added tool replaces an earlier one of the same name.
+        """
         self._origins: dict[str, Origin] = {}
         self._warnings: dict[str, None] = {}
         own, later = list(self._functions(tools)), {each.name: each for each in self._functions(added)}
@@ -140,7 +146,7 @@ class Toolset:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the client knows each function just as the model does."""
+        """Whether every tool is a plain function, with no namespace and no custom input."""
         return all(origin == Origin(name) for name, origin in self._origins.items())
 
     def origin(self, name: str) -> Origin:
@@ -161,7 +167,7 @@ class Toolset:
         return self._named(given)[0]
 
     def _named(self, reference: Reference) -> Sequence[fields.NamedChoice]:
-        """The functions that a reference stands for: one, those of a namespace, or none if kvkeep cannot run it."""
+        """Return the functions that a reference names: one, a namespace's, or none if kvkeep cannot run it."""
         inner = reference.function or reference.custom
         name = function_name(inner.name if inner else reference.name or "", reference.namespace)
         if reference.type == "namespace":
@@ -205,7 +211,7 @@ class Toolset:
 
 
 class InputReader:
-    """Takes a custom tool's input out of its function's arguments, as those are generated."""
+    """Extracts a custom tool's input text from its JSON arguments, as they are generated."""
 
     START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
     # Whole characters of a JSON string. The first half of a surrogate pair waits for the second.
