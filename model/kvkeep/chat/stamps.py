@@ -1,7 +1,7 @@
-"""Moves a system message's changing stamps, such as the time, to a note at the end of the history.
+"""Moves a system message's changing stamps, such as the time, to a note near the end of the history.
 
 All K/V depends on the system message, so a stamp there has the whole chat read again. In a note it costs only itself
-and the last reply. The model gets the request's own stamps, and never an earlier request's.
+and the last exchange. The model gets the request's own stamps, and never an earlier request's.
 """
 
 import re
@@ -12,6 +12,7 @@ import numpy as np
 
 from kvkeep.chat.history import History, fingerprints
 from kvkeep.chat.messages import Message, opening_length
+from kvkeep.chat.rendering.renderer import EARLIER_MESSAGES
 
 BREAK = re.compile(r"(\n|(?<=[.!?]) )")  # between sentences
 # A time of day, or a long id. A date alone changes too seldom to be worth a note in every turn.
@@ -51,20 +52,31 @@ def move_stamps(history: History, known: Sequence[Message], changed_before: bool
     is_searched = sum(len(each.content) for each in (*opening, *known_opening)) <= 2 * OPENING_CHARACTERS
     if opening == known_opening or len(known_opening) != count or count == len(history.messages) or not is_searched:
         return None
-    notes = [each for each in known[max(count, len(known) - 2) :] if each.role == "system"]
-    changing = [*notes, *known_opening] if changed_before else notes
+    notes = [each for each in known[max(count, len(known) - EARLIER_MESSAGES) :] if each.role == "system"]
+    changing = [*notes[-2:], *(known_opening if changed_before else ())]  # the client may have a note of its own
     sentences = (sentence for each in changing for sentence in BREAK.split(each.content[:OPENING_CHARACTERS]))
     patterns = {_pattern(sentence) for sentence in sentences if DIGIT.search(sentence)}
     plain, stamps = _without_stamps(opening, known_opening, patterns)
     if not 0 < len(stamps) <= MOST_STAMPS or plain != _without_stamps(known_opening, opening, patterns)[0]:
         return None
-    at = len(history.messages)
-    while history.messages[at - 1].role == "assistant":  # a reply that is to be continued stays last
-        at -= 1
-    note, hashes = [Message("system", "\n".join(stamps))], history.fingerprints
+    at, note, hashes = _note_place(history.messages), [Message("system", "\n".join(stamps))], history.fingerprints
     messages = [*plain, *history.messages[count:at], *note, *history.messages[at:]]
     hashes = np.concatenate((fingerprints(plain), hashes[count:at], fingerprints(note), hashes[at:]))
     return (History(messages, hashes, is_named=history.is_named), MovedStamps(opening, at)) if at > count else None
+
+
+def _note_place(messages: Sequence[Message]) -> int:
+    """The index of the newest question, or of the call whose results end the history.
+
+    A small model would answer the note, if that came last.
+    """
+    at, has_results = len(messages), False
+    while at and messages[at - 1].role == "assistant":  # a reply that is to be continued
+        at -= 1
+    while at and messages[at - 1].role != "assistant":
+        at, has_results = at - 1, has_results or messages[at - 1].role == "tool"
+    has_call = has_results and at and messages[at - 1].calls
+    return at - 1 if has_call else at
 
 
 def _without_stamps(

@@ -13,7 +13,7 @@ FEWEST_SAVED = 1024  # tokens. Where a changed system message costs less, the hi
 
 
 def with_stamps_moved(toolkit: Toolkit, state: State, request: Generate) -> Generate:
-    """Return the request with its stamps moved to the end, if they would otherwise force a long re-read of the chat."""
+    """Return the request with its stamps moved to a note, if they would otherwise force a long re-read of the chat."""
     history, known, first = request.input, state.transcript.messages, state.first or 0
     if not isinstance(history, History) or not state.cache or reads_afresh(toolkit, request):
         return request

@@ -13,7 +13,7 @@ def warnings_for(plan: ReplyPlan, after: State) -> list[str]:
 
 
 def _about_stamps(plan: ReplyPlan) -> list[str]:
-    problem = "a stamp in the system message keeps changing, so the model got it after the last message"
+    problem = "a stamp in the system message keeps changing, so the model got it near the history's end"
     return [f"{problem}; skim: 0 reads the history as it was sent"] if plan.request.moved_stamps else []
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from front_end import App, chatml, exchanges, user
 from kvkeep.engine.state_checkpoints import NEAR
+from scripted import CLOCK, call, writing
 from serving import serve
 from tiny import tiny_chat
 
@@ -24,6 +25,10 @@ def system(text):
 
 def stamped(stamp, label=""):
     return system(f"You are {label}. {stamp}\n{RULES}")
+
+
+def with_note(messages, opening, stamp):
+    return [opening, *messages[1:-1], system(stamp), messages[-1]]
 
 
 def result(label):
@@ -61,21 +66,21 @@ def test_a_clock_in_the_system_message_costs_a_note_and_the_model_gets_only_the_
     for turn in range(6):
         clock, label = f"It is 9:0{turn}.", f"{policy} {name}"
         app.messages[0] = stamped(clock, label)
-        read = app.send(result(turn) if turn in (3, 4) else f"{label}, question {turn}")
+        read = app.send(f"{label}, question {turn}")
         ids.append(app.id), sent.append(app.messages.copy())
-        expected = [stamped("", label), *app.sent[1:], system(clock)] if turn else app.sent
+        expected = with_note(app.sent, stamped("", label), clock) if turn else app.sent
         prompt = chatml(as_shown(expected))
         assert stream(app) == prompt + app.text
         assert any("stamp" in each for each in app.cache.get("warnings", [])) == (turn > 0)
         if turn > 1:
-            assert read <= size(app, expected[-3:])
+            assert read <= size(app, expected[-4:])
     assert app.logprobs == app.scored(app.encode(prompt))
     assert app.cache["kept_messages"][-3:] == [len(app.messages) - back for back in (3, 2, 1)]
     if not name:
         assert [messages_of(server, id) for id in ids[:-1]] == sent[:-1]
 
     app.messages = app.sent
-    assert app.send() <= size(app, expected[-1:]) and stream(app) == prompt + app.text
+    assert app.send() <= size(app, expected[-2:]) and stream(app) == prompt + app.text
     app.send("As it is, please.", skim=0)
     assert stream(app) == chatml(as_shown(app.sent)) + app.text
 
@@ -97,7 +102,7 @@ def test_only_a_sentence_that_keeps_changing_is_moved(server, stamps, first_move
         app.messages[0] = stamped(stamp)
         app.send(f"{stamps[1]} question {turn}")
         is_moved = first_moved is not None and turn >= first_moved
-        assert stream(app) == chatml([stamped(""), *app.sent[1:], system(stamp)] if is_moved else app.sent) + app.text
+        assert stream(app) == chatml(with_note(app.sent, stamped(""), stamp) if is_moved else app.sent) + app.text
 
 
 def test_a_clock_stays_where_it_is_in_a_chat_that_is_quick_to_read(server):
@@ -117,8 +122,27 @@ def test_a_moved_clock_stays_moved_after_a_restart_and_before_a_started_reply(mo
             app.server, app.messages[0] = server, stamped(f"It is 9:0{turn}.")
             started = [{"role": "assistant", "content": "Well, "}] * (turn == 2)
             read, shown = app.send(f"question {turn}", *started), stream(app)
-    assert shown == chatml([stamped(""), *app.sent[1:-1], system("It is 9:02.")]) + "Well, " + app.text
-    assert read < 100
+    assert shown == chatml(with_note(app.sent[:-1], stamped(""), "It is 9:02.")) + "Well, " + app.text
+    assert read <= size(app, [*app.sent[-4:], system("It is 9:02.")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [None, "sink:window=600"])
+def test_in_a_tool_loop_the_clock_goes_before_the_last_call(server, model, policy):
+    messages, lengths = [None, *exchanges(20), user(f"Watch the clock under {policy}.")], []
+    for step in range(5):
+        messages[0] = stamped(f"It is 9:0{step}.")
+        with writing(model, call("clock", "{}")):
+            reply = server.ok("/v1/chat/completions", messages=messages, tools=[CLOCK], policy=policy)
+        made, usage = reply["choices"][0]["message"], reply["usage"]
+        messages += [made, result(step) | {"tool_call_id": made["tool_calls"][0]["id"]}]
+        lengths.append(usage["prompt_tokens"])
+        shown = messages_of(server, reply["session_id"])
+        assert [each["content"].count("9:0") for each in shown].count(1) == 1
+        if step > 1:
+            assert shown[-4] == system(f"It is 9:0{step}.")
+            read = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            assert read <= 2 * (lengths[-1] - lengths[-2]) + size(App(server), shown[-4:-3])
 
 
 @pytest.mark.slow
@@ -133,7 +157,7 @@ def test_a_response_keeps_its_instructions_as_they_were_sent(server):
         each for _, each in made
     ]
     usage, shown = made[-1][0]["usage"], messages_of(server, made[-1][0]["session_id"])
-    assert usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"] < 100
+    assert usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"] < 150
     assert [each["content"] for each in shown if "9:0" in each["content"]] == ["It is 9:03."]
 
 
