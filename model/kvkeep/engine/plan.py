@@ -29,7 +29,7 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True)
 class Generation:
-    """How to generate a reply."""
+    """The settings for generating one reply: its length, sampling, stop conditions, logprobs and constraint."""
 
     max_tokens: int = 0
     sampling: Sampling = field(default_factory=Sampling)

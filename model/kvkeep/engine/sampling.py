@@ -37,11 +37,11 @@ def log_normaliser(logits: Floats) -> float:
 
 
 class Sampler:
-    """Samples the tokens of one turn, which follow `stream`. DRY and bad words need the `tokenizer`.
+    """Samples one turn's tokens. `stream` holds the tokens before them. DRY and bad words need `tokenizer`.
 
-    As at OpenAI, the presence and frequency penalties count only this turn's tokens. As in transformers, the repetition
-    penalty counts the stream before them too: here its newest `limit` tokens, so that it does not grow for ever.
-    `repeat_last_n` replaces that with a sliding window, as in llama.cpp.
+    The presence and frequency penalties count only this turn's tokens, as at OpenAI. The repetition penalty also
+    counts the last `limit` tokens of `stream`, or all of them if `limit` is None, as transformers does.
+    If `repeat_last_n` is 0 or more, it counts a sliding window of that size instead, as in llama.cpp.
     """
 
     def __init__(

@@ -46,8 +46,9 @@ def keeps_policy(toolkit: Toolkit, state: State, request: Generate) -> bool:
 def choose_policy(toolkit: Toolkit, state: State, request: Generate, new_opening: Opening | None) -> PolicyChoice:
     """Choose a turn's policy. `new_opening` is given if the turn starts the stream, or replaces it from its start.
 
-    A session keeps its policy if the request names none or repeats the spec, so `auto` keeps its allowance. The session
-    also keeps its first shares, even if it had none, until it is rebuilt.
+    A session keeps its policy if the request repeats its spec, or names none and is not a history. A history
+    without a spec asks for the default. While the spec is unchanged, `auto` keeps its allowance.
+    The session keeps its first shares, even empty ones, until it is rebuilt or its stream is replaced.
     """
     model, own, specs = toolkit.model, state.cache.policy if state.cache else None, request.policies
     spec: str | None = spec_text(toolkit, specs)

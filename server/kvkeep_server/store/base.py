@@ -78,7 +78,10 @@ class Store(Protocol):
         """Add a record. Raises ConflictError unless its version directly follows the stored one, or is the first."""
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
-        """Store a named part of a session. Does nothing if the session's `Version.life` is no longer `life`."""
+        """Store `data` as the session's part called `name`.
+
+        Does nothing if the session was deleted or its log replaced, so that `life` is out of date.
+        """
 
     def load_part(self, key: Key, life: str, name: str) -> bytes | None: ...
 

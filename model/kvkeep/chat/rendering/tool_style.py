@@ -29,7 +29,7 @@ PROBE_ARGUMENTS = {"some_key": "some_value"}
 
 @dataclass(frozen=True)
 class ToolStyle:
-    """What a template does with tools, calls and results."""
+    """A description of how a chat template renders tool definitions, tool calls and their results."""
 
     format: CallFormat = DEFAULT_FORMAT
     has_tools: bool = False  # the template renders tools' definitions and results. Otherwise kvkeep does.

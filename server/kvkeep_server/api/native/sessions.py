@@ -45,7 +45,7 @@ async def get_session(key: KeyInPath, caller: PlainCaller) -> SessionReply:
 
 @router.get("/{session_id}/heads", response_model=HeadsReply)
 async def get_heads(key: KeyInPath, caller: PlainCaller) -> Response:
-    """What each layer and K/V head of the session's cache holds."""
+    """List what the session's cache holds in each layer and K/V head."""
     heads = await caller.run(caller.service.operations.heads, key)
     listing = await asyncio.to_thread(heads.model_dump_json)  # it can be megabytes
     return Response(listing, media_type="application/json")
