@@ -57,6 +57,27 @@ def test_replies_that_outgrow_the_cap_together_wait_or_replay_and_give_the_same_
     assert cap / 2 < max(sizes) <= cap
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_replies_with_fixed_state_wait_or_replay_within_the_cap_too(family, sizes):
+    model = tiny(family, **LONG)
+
+    def replies(client, threads):
+        def reply(index):
+            return client.generate(random_tokens(300, index), max_tokens=300, policy="full", session_id=f"s{index}")
+
+        with ThreadPoolExecutor(threads) as pool:
+            return [each["logprobs"] for each in pool.map(reply, range(3))]
+
+    with serve(model) as client:
+        expected = replies(client, 1)
+    sizes.clear()
+    cap = 2 * allocated_bytes(model.backend, POLICIES.parse("full"), 512) + 4 * model.backend.state_bytes
+    with serve(model, cache_memory=cap) as client:
+        assert replies(client, 3) == expected
+    assert cap / 2 < max(sizes) <= cap
+
+
 def test_a_client_that_leaves_a_turn_whose_cache_was_taken_keeps_what_it_got():
     with serve(tiny(**LONG), cache_memory=size_of(2048), policy="window:window=1900") as client:
         with contextlib.ExitStack() as streams:
