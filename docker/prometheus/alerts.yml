@@ -22,6 +22,19 @@ groups:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its cache memory in use, and turns wait"
           description: Raise --cache-memory, use --kv int8 or smaller budgets, or add a replica.
 
+      # A session that outgrows the model's context must evict. One that outgrows a smaller allowance lacks only memory.
+      - alert: KvkeepSmallAllowance
+        expr: |
+          sum by (job, instance) (kvkeep_sessions_evicting{policy="auto"})
+          / sum by (job, instance) (kvkeep_sessions{policy="auto"}) > 0.25
+          and on (job, instance) kvkeep_auto_allowance_entries < kvkeep_context_tokens
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the sessions under auto evict on {{ $labels.instance }}"
+          description: Memory holds the allowance below the model's context. Raise --cache-memory, or use --kv int8.
+
       - alert: KvkeepQueueGrowing
         expr: |
           kvkeep_num_requests_waiting > 0

@@ -21,7 +21,8 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         memory, admission, quota = self.resources.memory, self.resources.admission, self.resources.archive.quota
-        entries, sizes, sessions = Tally[str](), Tally[str](), Tally[str]()
+        toolkit = self.resources.toolkit
+        entries, sizes, fixed, sessions, evicting = (Tally[str]() for _ in range(5))
         for resident in list(memory.residents):
             running, snapshot = resident.session.running, resident.session.cache
             if holder := (running and running.reader) or (snapshot and snapshot.loaded):
@@ -29,10 +30,14 @@ class Gauges(Collector):
                 entries[cache.policy.name] += cache.entries
                 sizes[cache.policy.name] += occupied_bytes(cache.backend, cache.entries, cache.tokens_read)
                 sessions[cache.policy.name] += resident.key is not None
+                fixed[cache.policy.name] += occupied_bytes(cache.backend, 0, cache.tokens_read)
+                evicting[cache.policy.name] += resident.key is not None and cache.tokens_read > cache.entries
         for name, meaning, values in (
             ("cache_bytes", "Bytes that the entries and the fixed state in memory occupy.", sizes),
+            ("cache_fixed_state_bytes", "Those of them that are fixed state.", fixed),
             ("cache_entries", "Entries in memory, counted for one layer and K/V head.", entries),
             ("sessions", "Sessions in memory.", sessions),
+            ("sessions_evicting", "Sessions in memory that have evicted entries.", evicting),
         ):
             family = GaugeMetricFamily(f"kvkeep_{name}", meaning, labels=["policy"])
             for policy in self.resources.policies.classes:
@@ -46,6 +51,8 @@ class Gauges(Collector):
             ("cache_index_bytes", "Those of them that hold recall's indexes.", indexes),
             ("cache_checkpoint_bytes", "Those of them that hold idle sessions' state checkpoints.", checkpoints),
             ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
+            ("auto_allowance_entries", "The entries that a new session may keep under auto.", toolkit.allowance),
+            ("context_tokens", "The model's context.", toolkit.model.shape.context),
             ("num_requests_running", "Turns that are running.", len(admission.running)),
             ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),
             ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),
@@ -58,5 +65,5 @@ class Gauges(Collector):
             yield GaugeMetricFamily(f"kvkeep_{name}", meaning, value)
         meaning = "Sessions read from the store, because they were not in memory or another server had moved them on."
         yield CounterMetricFamily("kvkeep_session_loads", meaning, self.directory.loads)
-        embedded = embedder.embedded if (embedder := self.resources.toolkit.recaller.embedder) else 0
+        embedded = embedder.embedded if (embedder := toolkit.recaller.embedder) else 0
         yield CounterMetricFamily("kvkeep_embedded_passages", "Passages embedded for recall by meaning.", embedded)

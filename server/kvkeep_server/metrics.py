@@ -38,6 +38,7 @@ class Metrics:
         self.skimmed_tokens = counter("prompt_tokens_skimmed", "Prompt tokens passed over.")
         self.recalled_tokens = counter("recalled_tokens", "Tokens that recall had the model read again.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.reasoning_tokens = counter("reasoning_tokens", "Generated tokens that were part of a thought.")
         self.drafted_tokens = counter("drafted_tokens", "Tokens that speculation guessed.")
         self.drafts_kept = counter("drafted_tokens_kept", "Those of them that were right.")
         self.requests = counter("requests", "Requests for a turn, by how they ended.", "outcome", OUTCOMES)

@@ -18,6 +18,35 @@ tests:
               summary: dead does not answer
               description: Read its log. A first start is slow, since it downloads the model.
 
+  - name: small allowance
+    interval: 1m
+    input_series:
+      - {series: 'kvkeep_sessions_evicting{instance="short", policy="auto"}', values: 4x20}
+      - {series: 'kvkeep_sessions{instance="short", policy="auto"}', values: 10x20}
+      - {series: 'kvkeep_auto_allowance_entries{instance="short"}', values: 2048x20}
+      - {series: 'kvkeep_context_tokens{instance="short"}', values: 8192x20}
+      - {series: 'kvkeep_sessions_evicting{instance="short-chats", policy="auto"}', values: 2x20}
+      - {series: 'kvkeep_sessions{instance="short-chats", policy="auto"}', values: 10x20}
+      - {series: 'kvkeep_auto_allowance_entries{instance="short-chats"}', values: 2048x20}
+      - {series: 'kvkeep_context_tokens{instance="short-chats"}', values: 8192x20}
+      - {series: 'kvkeep_sessions_evicting{instance="whole-context", policy="auto"}', values: 9x20}
+      - {series: 'kvkeep_sessions{instance="whole-context", policy="auto"}', values: 10x20}
+      - {series: 'kvkeep_auto_allowance_entries{instance="whole-context"}', values: 8192x20}
+      - {series: 'kvkeep_context_tokens{instance="whole-context"}', values: 8192x20}
+      - {series: 'kvkeep_sessions_evicting{instance="by-choice", policy="sink"}', values: 9x20}
+      - {series: 'kvkeep_sessions{instance="by-choice", policy="sink"}', values: 10x20}
+      - {series: 'kvkeep_auto_allowance_entries{instance="by-choice"}', values: 2048x20}
+      - {series: 'kvkeep_context_tokens{instance="by-choice"}', values: 8192x20}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: KvkeepSmallAllowance}
+      - eval_time: 16m
+        alertname: KvkeepSmallAllowance
+        exp_alerts:
+          - exp_labels: {instance: short, severity: warning}
+            exp_annotations:
+              summary: 40% of the sessions under auto evict on short
+              description: Memory holds the allowance below the model's context. Raise --cache-memory, or use --kv int8.
+
   - name: full cache
     interval: 1m
     input_series:

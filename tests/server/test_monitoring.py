@@ -122,6 +122,7 @@ def test_the_panels_add_replicas_up_but_count_a_shared_store_once(watched):
     assert values("Entries kept", policy="sink") == [24 + 14]
     assert values("Entries per session", policy="sink") == [19]
     assert values("Sessions in memory and stored", 0, policy="sink") == [2]
+    assert values("Sessions that evict", policy="sink") == [1]
     assert values("Sessions in memory and stored", 1) == [2]
     assert values("Cache bytes against capacity", 2) == [2 * watched.servers[0].metric("cache_capacity_bytes")]
     assert len(values("Tokens generated, by replica")) == 2

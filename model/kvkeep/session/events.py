@@ -12,7 +12,16 @@ from kvkeep.chat.messages import Message
 from kvkeep.chat.replies.parts import Arguments, CallStarted, Part, Reasoning, Text, message_of
 from kvkeep.engine.writer import Token
 from kvkeep.session.plan import PromptCounts
-from kvkeep.session.results import CacheReply, Delta, PromptDetails, Reply, Timing, TurnUsage, tool_calls
+from kvkeep.session.results import (
+    CacheReply,
+    CompletionDetails,
+    Delta,
+    PromptDetails,
+    Reply,
+    Timing,
+    TurnUsage,
+    tool_calls,
+)
 
 __all__ = ["Arguments", "CallStarted", "Done", "Event", "Generated", "Reasoning", "Shown", "Started", "Text", "Whole"]
 
@@ -46,11 +55,16 @@ class Generated:
     # The tokens whose text has now been sent, so that logprobs describe that text and no other. Those of a stop
     # string never are.
     shown: Sequence[Shown]
+    parts: Sequence[Part] | None = None  # those that it completed; only in a chat with a model that thinks
 
     def delta(self, logprobs: bool) -> Delta:
         token = self.token
         scores = [token.logprob] if logprobs else None
-        return Delta(text=token.text, token_ids=[token.id], entries=token.entries, logprobs=scores)
+        delta = Delta(text=token.text, token_ids=[token.id], entries=token.entries, logprobs=scores)
+        if self.parts is not None:
+            message = message_of(self.parts)
+            delta.content, delta.reasoning_content = message.content, message.reasoning
+        return delta
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,9 @@ class Whole:
             total_tokens=done.new_prompt_tokens + len(tokens),
             prompt_tokens_details=PromptDetails(cached_tokens=done.prompt.cached) if done.prompt.cached else None,
         )
+        if done.reasoning_tokens:
+            usage.completion_tokens_details = CompletionDetails(reasoning_tokens=done.reasoning_tokens)
+        may_think = any(each.parts is not None for each in self.generated)
         return Reply(
             text="".join(token.text for token in tokens),
             token_ids=[token.id for token in tokens],
@@ -104,4 +121,6 @@ class Whole:
             timing=done.timing,
             logprobs=[token.logprob for token in tokens] if logprobs else None,
             tool_calls=tool_calls(self.message),
+            content=self.message.content if may_think else None,
+            reasoning_content=self.message.reasoning if may_think else None,
         )

@@ -35,7 +35,7 @@ class ReplyStream:
         # The whole text has the marks of thoughts and calls, even those that are special tokens.
         mark = "" if token.ending in ("end token", "stop string") else self.plan.form.special.get(token.id, "")
         marked = token._replace(text=token.text + mark) if mark else token
-        self._emit([*started, *parts, Generated(marked, self._shown(token))])
+        self._emit([*started, *parts, Generated(marked, self._shown(token), parts if self.plan.form.thought else None)])
 
     def _started(self) -> Started:
         counts, scorer = self.plan.prompt_counts(self.turn), self.turn.scorer

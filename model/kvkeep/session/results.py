@@ -45,8 +45,13 @@ class PromptDetails(BaseModel):
     cached_tokens: int = Field(description="The prompt tokens that did not have to be read again.")
 
 
+class CompletionDetails(BaseModel):
+    reasoning_tokens: int
+
+
 class TurnUsage(Usage):
     prompt_tokens_details: PromptDetails | None = unless_absent("Only if some of the prompt had been read before.")
+    completion_tokens_details: CompletionDetails | None = unless_absent("Only if the model thought.")
 
 
 class LastTurn(Usage):
@@ -88,6 +93,8 @@ class Reply(BaseModel):
     timing: Timing
     logprobs: list[float] | None = unless_absent("If asked for: one for each generated token.")
     tool_calls: list[ToolCall] | None = unless_absent("If the reply calls any tools.")
+    content: str | None = unless_absent("In a chat with a model that thinks: the answer in `text`, without marks.")
+    reasoning_content: str | None = unless_absent("Beside `content`: the thoughts in `text`, without marks.")
 
 
 class Delta(BaseModel):
@@ -97,6 +104,8 @@ class Delta(BaseModel):
     token_ids: list[int]
     entries: int
     logprobs: list[float] | None = unless_absent("If asked for.")
+    content: str | None = unless_absent("In a chat with a model that thinks: the next piece of the answer.")
+    reasoning_content: str | None = unless_absent("Beside `content`: the next piece of the thoughts.")
 
 
 class ScoreReply(BaseModel):

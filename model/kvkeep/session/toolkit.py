@@ -74,6 +74,14 @@ class Toolkit:
         return Template(self.model.folder, self._chat_template)
 
     @cached_property
+    def thinks(self) -> bool:
+        """Whether the model has a chat template with marks for reasoning."""
+        try:
+            return self.template.thought is not None
+        except InputError:
+            return False
+
+    @cached_property
     def renderer(self) -> Renderer:
         return Renderer(self.model, self.template)
 

@@ -9,7 +9,8 @@ def chat(
     url: Annotated[str, typer.Option(help="A running `kvkeep serve`.")] = "http://127.0.0.1:8000",
     policy: Annotated[str | None, typer.Option(metavar="SPEC", help="Default: the server's.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message, which is pinned.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply, with its thoughts.")] = 512,
+    think: Annotated[bool, typer.Option(help="Let a model think before it answers, if it can.")] = True,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.3,
     api_key: Annotated[
         str | None, typer.Option(envvar="KVKEEP_API_KEY", metavar="KEY", help="If it needs one.")
@@ -19,5 +20,8 @@ def chat(
     from kvkeep_server.tools.chat.remote import RemoteSession
     from kvkeep_server.tools.chat.terminal import converse
 
+    settings: dict[str, object] = {"max_tokens": max_tokens, "temperature": temperature}
+    if not think:
+        settings["chat_template_kwargs"] = {"enable_thinking": False}
     with RemoteSession(url, api_key) as session:
-        converse(session, policy, system, {"max_tokens": max_tokens, "temperature": temperature})
+        converse(session, policy, system, settings)

@@ -11,6 +11,7 @@ from kvkeep.session.reply import ReplyStream
 from kvkeep.session.reply_plan import ReplyPlan, plan_reply
 from kvkeep.session.requests import Generate
 from kvkeep.session.state import State
+from kvkeep_server.metrics import Metrics
 from kvkeep_server.residents.exchanges import Receipt
 from kvkeep_server.residents.resident import Resident
 from kvkeep_server.resources import Resources
@@ -108,7 +109,7 @@ class Replies:
                 if plan.found:
                     await resources.indexes.save(resident, plan.found.index)
                 await resources.snapshots.save_if_due(resident)
-        _finish(job, stream, after)
+        _finish(job, stream, after, resources.metrics)
         return stream.turn
 
     async def _other_choice(self, job: Job, plan: ReplyPlan, first: Resident, number: int) -> None:
@@ -118,7 +119,7 @@ class Replies:
         async with self.by_id.hold(None, job) as resident:
             runner = Runner(self.resources, job, resident, stream.plan, stream.turn, first.session)
             async with runner.running():
-                _finish(job, stream, stream.state_after())
+                _finish(job, stream, stream.state_after(), self.resources.metrics)
 
 
 def _receipt(chat: ChatTurn, stream: ReplyStream) -> Receipt | None:
@@ -133,7 +134,8 @@ def _emit(job: Job, choice: int, events: Sequence[Event]) -> None:
     job.has_output.set()
 
 
-def _finish(job: Job, stream: ReplyStream, after: State | None) -> None:
+def _finish(job: Job, stream: ReplyStream, after: State | None, metrics: Metrics) -> None:
+    metrics.reasoning_tokens.labels(stream.turn.plan.policy.name).inc(stream.reasoning_tokens)
     if stream.turn.outcome == "aborted" or not after:
         raise job.cancel_reason
     stream.finish(after, job.arrived_at)

@@ -6,7 +6,13 @@ import re
 import signal
 import subprocess
 
-from serving import KVKEEP, free_port, heed_ctrl_c, serve, wait_until
+import pytest
+from typer.testing import CliRunner
+
+from chat_formats import FAMILIES, model_of
+from kvkeep_server.cli import app
+from scripted import writing
+from serving import KVKEEP, events, free_port, heed_ctrl_c, serve, wait_until
 
 
 def chat(url, typed, *flags, **options):
@@ -52,3 +58,29 @@ def test_a_clients_base_url_and_a_byte_that_is_no_text(server):
     strict = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
     done = chat(f"{server.url}/v1/", "caf\udce9\nhello\n", env=strict, errors="surrogateescape")
     assert done.returncode == 0 and "surrogate" in done.stderr and "entries" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Qwen3.5", "Gemma 4", "Ministral 3"])
+def test_a_thought_comes_apart_from_the_answer_and_no_mark_shows(name):
+    model, _ = model_of(name)
+    reply = FAMILIES[name].answer.format("Yes.")
+    with serve(model) as server, writing(model, reply, reply, reply):
+        printed = CliRunner().invoke(app, ["chat", "--url", server.url], input="Well?\n").stdout
+        body = {"messages": [{"role": "user", "content": "Well?"}]}
+        whole = server.ok("/generate", **body)
+        with server.stream("POST", "/generate", json=body | {"stream": True}) as response:
+            streamed = list(events(response))
+        thought_tokens = whole["usage"]["completion_tokens_details"]["reasoning_tokens"]
+        assert server.metric("reasoning_tokens_total", policy="auto") == 3 * thought_tokens
+        assert server.get("/health").json()["thinks"]
+    *lines, figures = printed.splitlines()[1:]
+    assert lines == ["[thinking]", "Hm.", "[answer]", "Yes."] and f"{thought_tokens} tokens of thought" in figures
+    for field, text in {"text": reply, "reasoning_content": "Hm.", "content": "Yes."}.items():
+        assert whole[field] == "".join(event[field] for event in streamed) == text
+
+
+def test_no_think_gives_the_answer_alone():
+    model, _ = model_of("Qwen3.5")  # its template opens a thought, unless told not to
+    with serve(model) as server, writing(model, "Yes."):
+        printed = CliRunner().invoke(app, ["chat", "--url", server.url, "--no-think"], input="Well?\n").stdout
+    assert printed.splitlines()[1] == "Yes."

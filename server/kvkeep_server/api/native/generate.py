@@ -53,5 +53,7 @@ async def _events(job: Job, logprobs: bool) -> AsyncIterator[dict[str, Any]]:
         if isinstance(event, Generated):
             yield event.delta(logprobs).model_dump()
     # The last event repeats no text or token, so that a client can simply join all events.
-    emptied: dict[str, Any] = {"text": "", "token_ids": []} | ({"logprobs": []} if logprobs else {})
-    yield Whole.of(events).reply(False).model_dump() | emptied | {"session_id": job.session_id, "done": True}
+    reply = Whole.of(events).reply(False).model_dump()
+    emptied: dict[str, Any] = {name: "" for name in ("text", "content", "reasoning_content") if name in reply}
+    emptied |= {"token_ids": []} | ({"logprobs": []} if logprobs else {})
+    yield reply | emptied | {"session_id": job.session_id, "done": True}

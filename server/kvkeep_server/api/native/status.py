@@ -33,6 +33,7 @@ class Health(BaseModel):
     version: str = version("kvkeep")
     model: str
     context: int
+    thinks: bool = Field(description="Its chat template has marks for reasoning.")
 
 
 @router.get("/policies")
@@ -53,7 +54,7 @@ async def health(caller: PlainCaller) -> Health:
     if service.engine.stalled_seconds() > (limit := service.settings.stall_seconds):
         problem = f"the engine has not finished a step in {limit:g} seconds; restart the server"
         raise ApiError(503, "engine_stalled", problem, retry=True)
-    return Health(model=service.model.name, context=service.model.shape.context)
+    return Health(model=service.model.name, context=service.model.shape.context, thinks=service.toolkit.thinks)
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

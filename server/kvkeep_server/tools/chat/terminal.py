@@ -19,6 +19,23 @@ HELP = """\
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+class ReplyPrinter:
+    """Prints a streamed reply. A thought is dimmed, and stands between two notes in place of the model's own marks."""
+
+    def __init__(self) -> None:
+        self._is_thinking = False
+        self._line_end = ""  # what a note needs before it, to begin a line
+
+    def add(self, event: dict[str, Any]) -> None:
+        for text, is_thought in ((event.get("reasoning_content"), True), (event.get("content", event["text"]), False)):
+            if not text:
+                continue
+            if is_thought != self._is_thinking:
+                _note(self._line_end + ("[thinking]" if is_thought else "[answer]"))
+            self._is_thinking, self._line_end = is_thought, "\n"
+            typer.secho(CONTROLS.sub("", text), dim=is_thought or None, nl=False)
+
+
 class TerminalChat:
     def __init__(
         self, session: RemoteSession, policy: str | None, system: str | None, settings: dict[str, Any]
@@ -29,12 +46,13 @@ class TerminalChat:
     def say(self, text: str) -> None:
         opening, event = not self._session.cache(), {}
         messages = [*(self._opening if opening else []), {"role": "user", "content": text}]
+        printer = ReplyPrinter()
         try:
             with contextlib.closing(
                 self._session.turn(messages=messages, policy=self._policy, **self._settings)
             ) as turn:
                 for event in turn:
-                    print(CONTROLS.sub("", event["text"]), end="", flush=True)
+                    printer.add(event)
         except KeyboardInterrupt:
             if opening and not event:  # the session may hold only a part of the system message
                 self._session.forget()
@@ -98,6 +116,8 @@ def _figures(event: dict[str, Any]) -> str:
     figures = [_spec(cache["policy"]), f"{cache['entries']} entries", f"{cache['evicted']} evicted"]
     if recalled := sum(stop - start for start, stop in cache["recalled"]):
         figures.append(f"{recalled} recalled")
+    if details := event["usage"].get("completion_tokens_details"):
+        figures.append(f"{details['reasoning_tokens']} tokens of thought")
     figures.append(f"first token {1000 * timing['first_token_seconds']:.0f} ms")
     if timing["per_token_seconds"]:
         figures.append(f"{1 / timing['per_token_seconds']:.0f} tokens/s")

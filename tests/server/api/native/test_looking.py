@@ -1,9 +1,12 @@
 """The requests that look at a session and leave it as it was: its heads, and scoring a text after it."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from serving import serve
-from tiny import FADE, held, logprobs, random_tokens, run, tiny, tiny_chat
+from tiny import FADE, checkpoint, held, logprobs, random_tokens, run, tiny, tiny_chat
 
 PROMPT, TEXT = random_tokens(150), random_tokens(40, 1)
 POLICIES = [FADE, "sink:first=3,window=9"]
@@ -68,3 +71,20 @@ def test_scoring_needs_a_session_that_exists_and_a_token(client):
     client.generate(PROMPT, session_id="s")
     assert len(client.ok("/score", prompt=[5], session_id="s")["logprobs"]) == 1
     assert client.post("/score", json={"prompt": "", "session_id": "s"}).json()["error"]["param"] == "prompt"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "lfm2", "gpt_oss"])
+def test_heads_and_the_gauges_tell_fixed_state_from_entries(family):
+    model = tiny(family)
+    with serve(model) as client:
+        cache = client.generate(PROMPT, session_id="s", policy="sink:window=8")["cache"]
+        client.generate(PROMPT, session_id="whole")
+        listing = client.get("/sessions/s/heads").json()
+        beyond_entries = cache["bytes"] - sum(head["entries"] for head in listing["heads"]) * model.backend.slot_bytes
+        assert client.metric("cache_fixed_state_bytes", policy="sink") == beyond_entries
+        assert [client.metric("sessions_evicting", policy=name) for name in ("sink", "auto")] == [1, 0]
+        assert client.metric("auto_allowance_entries") == client.get("/policies").json()["default"]["budget"]
+        assert not client.get("/health").json()["thinks"]
+    others = json.loads(Path(checkpoint(family), "config.json").read_text())["num_hidden_layers"] - listing["layers"]
+    fixed_state = {"layers": others, "bytes": beyond_entries, "reaches_any_age": family == "qwen3_5"}
+    assert listing.get("fixed_state") == (None if family == "llama" else fixed_state)
