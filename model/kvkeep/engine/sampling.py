@@ -64,10 +64,10 @@ class Sampler:
             self._dry = DryPenalty(sampling, Vocabulary(tokenizer), self._recent)
             self._dry_window = self._dry_window if self._dry_window > 0 else limit or LONGEST_WINDOW
 
-    def sample(self, logits: Floats, position: int, too_early: Sequence[int] = ()) -> int:
-        """Sample the next token. The tokens in `too_early` are banned, unless no other token is possible."""
+    def sample(self, logits: Floats, position: int, avoided: Sequence[int] = ()) -> int:
+        """Sample the next token. The tokens in `avoided` are banned, unless no other token is possible."""
         bans = self._bad_words or len(self._allowed)
-        if self._penalises or self._dry or bans or too_early:
+        if self._penalises or self._dry or bans or avoided:
             logits = logits.copy()
         if self._penalises:
             self._penalise(logits)
@@ -75,8 +75,8 @@ class Sampler:
             self._dry.apply(logits, self._newest(self._dry_window))
         if bans:
             self._ban(logits)
-        if too_early:
-            _ban_unless_last(logits, [token for token in too_early if token < len(logits)])
+        if avoided:
+            _ban_unless_last(logits, [token for token in avoided if token < len(logits)])
         token = draw(logits, self._settings, position)
         self._counts[token] += 1
         self._recent.append(token)

@@ -48,8 +48,9 @@ class Writer:
         generation, choices = self._generation, logits[: self._model.tokenizer.size]
         constraint, is_too_short = self._constraint, self._count < generation.min_tokens
         too_early = [*self._model.end_tokens, *self._stop_tokens] if is_too_short else ()
+        avoided = [*self._model.suppressed_tokens, *too_early]
         possible = constraint.restrict(choices) if constraint else choices
-        token = self._sampler.sample(possible, self._start + self._count, too_early)
+        token = self._sampler.sample(possible, self._start + self._count, avoided)
         if not math.isfinite(logits[token]):
             raise ModelError("the model's logits are not finite; its weights may be damaged")
         self._count += 1

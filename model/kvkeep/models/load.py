@@ -37,6 +37,7 @@ from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
 from kvkeep.models.packed_weights import METHODS
 from kvkeep.models.quantise import narrowed
 from kvkeep.models.shares import Shares, find_shares
+from kvkeep.models.suppressed_tokens import find_suppressed_tokens
 from kvkeep.models.tensors import Tensors, TensorSource, read_json
 from kvkeep.models.unused_tensors import read_all
 from kvkeep.text.tokenizer import Tokenizer
@@ -107,6 +108,7 @@ class Model:
     fingerprint: str  # of all that K/V depends on: config, weights, precision and backend
     shares: Shares | None  # None if it has not been calibrated
     generation_config: Mapping[str, Any]  # defaults for a request's sampling fields: its makers', and the user's
+    suppressed_tokens: tuple[int, ...]  # its makers ban these from replies
 
 
 def load_model(
@@ -135,6 +137,8 @@ def load_model(
     with _loading(name):
         given, digest = Path(shares).expanduser() if shares else None, source.tensors.digest()
         found = None if shares is False else find_shares(source.shares_key(), source.shape, given)
+        settings = read_json(source.folder / "generation_config.json")
+        suppressed = find_suppressed_tokens(settings, source.tokenizer.size)
         try:
             chosen, decoder = _build(source, weights, kv, choose_device(device), backend, threads)
         except torch.OutOfMemoryError as error:
@@ -145,11 +149,20 @@ def load_model(
         parts.append("sliding")
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    settings = read_json(source.folder / "generation_config.json")
     generation = {key: settings[key] for key in SAMPLING_KEYS if key in settings}
     ends = find_end_tokens(source.folder, source.config, source.tokenizer)
     return Model(
-        name, source.folder, chosen.shape, chosen, decoder, source.tokenizer, ends, fingerprint, found, generation
+        name,
+        source.folder,
+        chosen.shape,
+        chosen,
+        decoder,
+        source.tokenizer,
+        ends,
+        fingerprint,
+        found,
+        generation,
+        suppressed,
     )
 
 

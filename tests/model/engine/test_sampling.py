@@ -167,7 +167,7 @@ def test_bans_that_leave_no_token_are_an_error_but_min_tokens_gives_way():
     logits = np.array([-np.inf, 1, -np.inf], np.float32)  # as a grammar leaves them
     with pytest.raises(InputError, match="allowed_token_ids leaves no token"):
         Sampler(Sampling(allowed_token_ids=[0, 2])).sample(logits, 0)
-    assert Sampler(Sampling(temperature=1)).sample(logits, 0, too_early=[1]) == 1
+    assert Sampler(Sampling(temperature=1)).sample(logits, 0, avoided=[1]) == 1
 
 
 def test_min_tokens_and_stop_tokens_end_a_reply_where_transformers_does():

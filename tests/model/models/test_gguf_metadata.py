@@ -148,6 +148,12 @@ def test_the_makers_sampling_settings_are_the_defaults(load):
     assert load(checkpoint(), without_penalty).generation_config == {"temperature": 0.0}
 
 
+def test_the_tokens_that_the_makers_suppress_are_read(load):
+    assert load(checkpoint(), {"tokenizer.ggml.suppress_tokens": [7, 200, 9999]}).suppressed_tokens == (7, 200)
+    with pytest.raises(ModelError, match="suppress_tokens is not a list"):
+        load(checkpoint(), {"tokenizer.ggml.suppress_tokens": ["7"]})
+
+
 def test_heads_that_are_listed_for_each_layer_load_as_one_number_does(load):
     lists = under("llama.attention", {"head_count": [4, 4], "head_count_kv": [2, 2]})
     assert load(checkpoint(), lists).fingerprint == load(checkpoint(), {}).fingerprint

@@ -206,6 +206,23 @@ def test_end_tokens_come_from_both_levels_of_a_config_and_only_from_the_vocabula
     assert load_model(folder, device="cpu").end_tokens == {0, 1}
 
 
+def test_suppressed_tokens_are_banned_as_transformers_bans_them(tmp_path):
+    folder, prompt = make_checkpoint(tmp_path, eos_token_id=None), TOKENS[:9]
+
+    def greedy():
+        turn = run(load_model(folder, device="cpu"), prompt, "full", max_tokens=8, sampling=Sampling(temperature=0))
+        return [token.id for token in turn.tokens]
+
+    banned = greedy()[::2]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*banned, 9999]}))
+    peer = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = peer.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :].tolist()
+    assert greedy() == expected and not set(banned) & set(expected)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": "12"}))
+    with pytest.raises(ModelError, match=r"suppress_tokens .* is not a list"):
+        load_model(folder)
+
+
 def test_longrope_is_held_to_its_original_length_and_works_out_its_own_gain():
     scaling = {key: value for key, value in FAMILIES["phi3"]["rope_scaling"].items() if key != "attention_factor"}
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ from kvkeep.models.gguf.tensors import GgufTensors
 from kvkeep.models.gguf.tokenizer import build_tokenizer, end_tokens, tokenizer_config, tokenizer_fields
 from kvkeep.models.tensors import read_json
 
-CACHE_FORMAT = 3  # it is part of the folder's name, so that a later release makes its own
+CACHE_FORMAT = 4  # it is part of the folder's name, so that a later release makes its own
 LISTING = "tensors.json"
 ARCHITECTURES = {
     name: architecture

@@ -12,8 +12,8 @@ NAMES = {
 
 
 def sampling_settings(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Return the `general.sampling.*` keys under the names that they have in generation_config.json."""
-    settings = {}
+    """Return the file's sampling keys under the names that they have in generation_config.json."""
+    settings = {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens", [])}
     for key, name in NAMES.items():
         if (value := metadata.get(f"general.sampling.{key}")) is not None:
             # The file holds float32, in which 0.6 has become 0.60000002.

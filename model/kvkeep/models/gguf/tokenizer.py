@@ -99,7 +99,8 @@ def _more_end_tokens(own: dict[str, Any]) -> list[int]:
 
 
 def _check_fields(own: dict[str, Any]) -> None:
-    lists = {"tokens": str, "merges": str, "token_type": int, "scores": float | int, "eos_token_ids": int}
+    lists = {"tokens": str, "merges": str, "token_type": int, "scores": float | int}
+    lists |= {"eos_token_ids": int, "suppress_tokens": int}
     for key, kind in lists.items():
         values = own.get(key, [])
         if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):

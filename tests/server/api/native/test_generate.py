@@ -29,7 +29,7 @@ def script(monkeypatch):
 
     def answer(text, *more):
         tokens = [*tiny().tokenizer.encode(text), *more]
-        monkeypatch.setattr(Sampler, "sample", lambda self, logits, position, too_early: tokens[position - 1])
+        monkeypatch.setattr(Sampler, "sample", lambda self, logits, position, avoided: tokens[position - 1])
 
     return answer
 
