@@ -17,6 +17,7 @@ from kvkeep.errors import InputError
 from kvkeep_server.errors import ApiError, long_lane_full
 from kvkeep_server.memory.cap import Memory
 from kvkeep_server.residents.resident import Resident
+from kvkeep_server.store.base import Key
 
 LONG_TOKENS = 512  # a turn with more than this to read takes the long lane
 LONG_READERS = 2  # reading more long prompts at once would finish none of them sooner
@@ -95,12 +96,12 @@ class Admission:
             ticket.admitted.set_result(False)
         self.wake()
 
-    def add_prefix(self, ticket: Ticket, owner: str, prefix: Snapshot) -> None:
+    def add_prefix(self, ticket: Ticket, source: Key, prefix: Snapshot) -> None:
         """Keep a running turn's copy of its cache as a prefix, and deduct its bytes from the turn's reservation."""
         size = min(prefix.nbytes + prefix.log.nbytes, ticket.prefix_bytes)
         ticket.prefix_bytes -= size
         self._memory.charge(ticket.resident, ticket.resident.charged - size)
-        self._memory.prefixes.add(owner, prefix)
+        self._memory.prefixes.add(source, prefix)
 
     def finished_reading(self, ticket: Ticket) -> None:
         if ticket.copy_bytes:

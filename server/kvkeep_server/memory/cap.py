@@ -61,10 +61,10 @@ class Memory:
         counted = resident in self.residents or len(self.residents) < MOST_RESIDENTS
         return counted and self.allocated - (resident.charged if resident else 0) + size <= self.capacity
 
-    def keep_as_prefix(self, owner: str, snapshot: Snapshot) -> bool:
+    def keep_as_prefix(self, source: Key, snapshot: Snapshot) -> bool:
         """Keep a session's discarded cache as a prefix, if it fits in free memory. Returns whether it was kept."""
         snapshot = snapshot.within(self.capacity - self.allocated - snapshot.log.nbytes)
-        return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(owner, snapshot)
+        return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(source, snapshot)
 
     def room_for(self, resident: Resident | None) -> int:
         """Return the bytes that `resident` could have if all K/V that is not in use were dropped."""

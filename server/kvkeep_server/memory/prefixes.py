@@ -9,6 +9,7 @@ from kvkeep.engine.log import Log
 from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.engine.turn import Turn
 from kvkeep.spans import common_start
+from kvkeep_server.store.base import Key
 
 FEWEST_SAVED = 64  # a prefix is kept or used only if it saves reading this many tokens
 MOST_PREFIXES = 256
@@ -17,13 +18,13 @@ MEMORY_SHARE = 0.25  # of --cache-memory, at most
 
 
 class Use(NamedTuple):
-    owner: str
+    source: Key  # the session that left the prefix. The id is empty for a request without a session.
     nbytes: int
     time: float
 
 
 class Prefixes:
-    """Snapshots that belong to no session. Any turn under the same API key may start from one."""
+    """Snapshots that turns have left behind. Any turn under the same API key may start from one."""
 
     def __init__(self, cache_memory: int, is_on: bool) -> None:
         self.capacity = int(cache_memory * MEMORY_SHARE) if is_on else 0
@@ -37,7 +38,7 @@ class Prefixes:
     def like(self, owner: str, log: Log) -> list[Snapshot]:
         """Return the owner's prefixes that begin with the same FEWEST_SAVED tokens as the log."""
         start = log.tokens[:FEWEST_SAVED]
-        own = (each for each, use in self._kept.items() if use.owner == owner)
+        own = (each for each, use in self._kept.items() if use.source.owner == owner)
         return [each for each in own if each.log.tokens[:FEWEST_SAVED] == start]
 
     def plan_copies(self, owner: str, turn: Turn, start: int, first: int, skips_plain: bool) -> tuple[set[int], int]:
@@ -65,7 +66,7 @@ class Prefixes:
         # Each copy also has the turn's state checkpoints, as far as the prefixes' memory goes.
         return positions, max(size, min(size + len(positions) * turn.wanted_for_states(), self.capacity))
 
-    def add(self, owner: str, prefix: Snapshot) -> bool:
+    def add(self, source: Key, prefix: Snapshot) -> bool:
         """Keep a prefix, dropping any that it makes redundant, and return whether it was kept.
 
         If it was, its K/V must never be changed again.
@@ -73,10 +74,10 @@ class Prefixes:
         prefix = prefix.within(self.capacity - prefix.log.nbytes)
         if (size := prefix.nbytes + prefix.log.nbytes) > self.capacity or prefix.position < FEWEST_SAVED:
             return False
-        for kept in self.like(owner, prefix.log):
+        for kept in self.like(source.owner, prefix.log):
             if best_start(kept.log, kept.position + 1, [prefix]).position == kept.position:
                 self.nbytes -= self._kept.pop(kept).nbytes
-        self._kept[prefix], self.nbytes = Use(owner, size, time.time()), self.nbytes + size
+        self._kept[prefix], self.nbytes = Use(source, size, time.time()), self.nbytes + size
         while self.nbytes > self.capacity or len(self._kept) > MOST_PREFIXES:
             self.drop_oldest()
         return True
@@ -85,6 +86,11 @@ class Prefixes:
         """Mark the snapshot as recently used, if it is a prefix."""
         if snapshot and (use := self._kept.pop(snapshot, None)):
             self._kept[snapshot] = use._replace(time=time.time())
+
+    def drop_from(self, source: Key) -> None:
+        """Drop the prefixes that a session has left, so that text which was erased from it is not found in them."""
+        for prefix in [each for each, use in self._kept.items() if use.source == source]:
+            self.nbytes -= self._kept.pop(prefix).nbytes
 
     def drop_oldest(self) -> None:
         self.nbytes -= self._kept.popitem(last=False)[1].nbytes

@@ -102,6 +102,8 @@ class SessionsById:
         resident.updated, tree = time.time(), resident.tree
         if not resident.key:
             return
+        if change.erased:
+            self._chats.resources.memory.prefixes.drop_from(resident.key)
         if (newest := tree.newest) and tree.history(newest).messages != state.transcript.messages:
             line = list(tree.ancestry(newest))
             if change.erased:

@@ -128,6 +128,7 @@ class Directory:
         async with self.hold(key, refresh=False) as resident:
             existed |= await self._archive.call(self._archive.store.delete, key) or resident.is_remembered
             self._clear(resident)
+            self._memory.prefixes.drop_from(key)
         if not existed:
             raise unknown_session(key)
 

@@ -73,7 +73,7 @@ class Replies:
             if not resident.exists and (cache := resident.session.cache):  # its client may send it all back
                 self.resources.memory.drop(resident)
                 if not request.score_prompt:
-                    self.resources.memory.keep_as_prefix(job.owner, cache)
+                    self.resources.memory.keep_as_prefix(resident.key or Key(job.owner, ""), cache)
         if is_audited:
             self.auditor.add(turn)
 

@@ -19,6 +19,7 @@ from kvkeep_server.metrics import Meter
 from kvkeep_server.residents.resident import Resident
 from kvkeep_server.residents.snapshots import SLOW_TOKENS
 from kvkeep_server.resources import Resources
+from kvkeep_server.store.base import Key
 from kvkeep_server.turns.job import Job
 
 
@@ -63,7 +64,7 @@ class Runner:
             resident.in_use = False
             memory.charge(resident, session.nbytes)
             if unkept and not session.cache and self._may_share:  # a retry can reuse what it has read
-                memory.keep_as_prefix(self.job.owner, unkept)
+                memory.keep_as_prefix(self._source, unkept)
             self.resources.admission.leave(ticket)
 
     def _own_start(self) -> Start:
@@ -78,6 +79,11 @@ class Runner:
             return own
         shared = best_start(turn.log, turn.plan.latest_start, prefixes.like(self.job.owner, turn.log))
         return shared if shared.position >= own.position + FEWEST_SAVED else own
+
+    @property
+    def _source(self) -> Key:
+        """The key under which the turn leaves its prefixes."""
+        return self.resident.key or Key(self.job.owner, "")
 
     @property
     def _may_share(self) -> bool:
@@ -109,7 +115,7 @@ class Runner:
         # A chat's client may come back to a long branch that it leaves now.
         cache, used = session.cache, turn.start.position if turn.takes_cache else 0
         if cache and self.resident.is_chat and cache.position - used > SLOW_TOKENS:
-            turn.takes_cache &= not memory.keep_as_prefix(self.job.owner, cache)
+            turn.takes_cache &= not memory.keep_as_prefix(self._source, cache)
         session.hand_over()
 
     async def _run_in_engine(self, ticket: Ticket) -> None:
@@ -128,7 +134,7 @@ class Runner:
                 loop.call_soon_threadsafe(action, *arguments)
 
         turn.on_token, turn.on_leave = partial(on_loop, deliver), partial(on_loop, left_engine.set)
-        turn.on_copy = partial(on_loop, admission.add_prefix, ticket, job.owner)
+        turn.on_copy = partial(on_loop, admission.add_prefix, ticket, self._source)
         turn.copies_at = turn.copies_at if ticket.prefix_bytes else set()
         while True:
             if not turn.reader and not (turn.tokens and job.cancelled):

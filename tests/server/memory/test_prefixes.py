@@ -85,6 +85,24 @@ def test_a_retry_goes_on_from_what_was_read(sharing, plain, path):
     assert [reply.get(key) for key in ("choices", "logprobs")] == [expected.get(key) for key in ("choices", "logprobs")]
 
 
+@pytest.mark.parametrize("how", ["delete", "rewind"])
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions", "/v1/responses"])
+def test_erased_text_cannot_be_found_in_a_prefix_and_other_prefixes_stay(sharing, path, how):
+    secret, other = [user("My code is 48213. " * 8)], random_tokens(100)
+    body = {
+        "/generate": {"messages": secret, "max_tokens": 2, "session_id": "mine"},
+        "/v1/chat/completions": {"messages": secret, "max_tokens": 2},
+        "/v1/responses": {"input": secret, "max_output_tokens": 2},
+    }[path]
+    sharing.generate(other, session_id="other")
+    before = sharing.metric("cache_prefix_bytes")
+    session = f"/sessions/{sharing.ok(path, **body)['session_id']}"
+    assert sharing.metric("cache_prefix_bytes") > before
+    erased = sharing.delete(session) if how == "delete" else sharing.post(f"{session}/rewind", json={"position": 0})
+    assert erased.is_success and sharing.metric("cache_prefix_bytes") == before
+    assert cached(sharing.ok("/generate", messages=secret, max_tokens=2)) == 0 < cached(sharing.generate(other))
+
+
 def test_reuse_stays_within_one_key():
     with serve(tiny_chat(), api_key=["one", "two"]) as server:
         body = {"prompt": random_tokens(100), "max_tokens": 1}
