@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -188,7 +189,7 @@ class Session:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the session's log to a file.
 
-        An earlier file of that name is replaced only once the new one is whole.
+        An earlier file of that name is replaced only once the new one is whole, and its permissions are kept.
         """
         with self._alone() as state:
             data = encode_file(self._toolkit, state)
@@ -196,6 +197,8 @@ class Session:
         unfinished = target.with_name(f".{target.name}.{os.getpid()}.{threading.get_ident()}")
         try:
             with unfinished.open("wb") as file:
+                if target.is_file():
+                    shutil.copymode(target, unfinished)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

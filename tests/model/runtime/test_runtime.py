@@ -162,6 +162,13 @@ def test_closing_stops_turns_and_sessions_can_still_be_saved(runtime, tmp_path):
     assert runtime.open(tmp_path / "late.kvkeep").token_ids == session.token_ids != []
 
 
+def test_a_private_file_stays_private_when_it_is_saved_again(runtime, tmp_path):
+    (path := tmp_path / "private.kvkeep").touch(0o600)
+    (session := runtime.session()).generate("a", **SAMPLED)
+    session.save(path)
+    assert (path.stat().st_mode & 0o777, runtime.open(path).token_ids) == (0o600, session.token_ids)
+
+
 def test_a_session_keeps_its_engine_alive_and_no_longer():
     before = set(threading.enumerate())
     session = kvkeep.load(chat_checkpoint(), device="cpu", threads=1).session()
