@@ -9,6 +9,7 @@ from kvkeep.backends.base import Backend
 from kvkeep.backends.precision import Precision
 from kvkeep.backends.shape import Shape
 from kvkeep.errors import ModelError
+from kvkeep.models.machine import cpus_within_quota
 
 Device = Literal["auto", "cpu", "cuda"]
 BackendName = Literal["auto", "reference"]
@@ -44,6 +45,6 @@ def choose_backend(
 
         return ReferenceBackend(shape, precision, device, threads)
     logger.info("loading the CPU kernels; the first start compiles them, in about half a minute")
-    from kvkeep.backends.cpu.backend import CpuBackend
+    from kvkeep.backends.cpu.backend import DEFAULT_THREADS, CpuBackend
 
-    return CpuBackend(shape, precision, threads)
+    return CpuBackend(shape, precision, threads or cpus_within_quota(DEFAULT_THREADS))

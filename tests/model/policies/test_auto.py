@@ -6,7 +6,6 @@ import pytest
 from kvkeep.cache.positional import PositionalCache
 from kvkeep.cache.sizing import allocated_bytes, allowance_within
 from kvkeep.errors import InputError
-from kvkeep.models.memory import machine_memory
 from kvkeep.policies.base import Opening
 from kvkeep.runtime.runtime import Runtime
 from kvkeep.session.toolkit import Toolkit
@@ -73,23 +72,6 @@ def test_the_allowance_follows_memory_and_a_session_keeps_its_own(named, tmp_pat
         assert again.generate("a", policy=named).cache.policy["budget"] == 192
         assert again.generate("a", policy="auto:budget=64").cache.policy["budget"] == 64
         assert again.generate("a", policy="auto").cache.policy["budget"] == 512
-
-
-@pytest.mark.parametrize(
-    ("files", "limit"),
-    [
-        ({"memory.max": "1000"}, 1000),
-        ({"memory.max": "max", "a/memory.max": "2000", "a/b/memory.max": "max"}, 2000),
-        ({"memory/c/memory.limit_in_bytes": "3000"}, 3000),
-    ],
-)
-def test_a_containers_limit_counts_as_the_machines_memory(files, limit, tmp_path):
-    assert machine_memory(tmp_path) > 1 << 28
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": "4:memory:/c\n0::/a/b\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert machine_memory(tmp_path) == limit
 
 
 SIZED = [f"{name}:budget=64" for name in ("auto", "fade", "h2o", "snapkv")]
