@@ -19,10 +19,11 @@ RUN useradd --uid 10001 --create-home kvkeep \
     && install --directory --owner kvkeep --group kvkeep /models /sessions
 COPY --from=build /opt/kvkeep /opt/kvkeep
 
-# Compiled kernels lie beside the models, so that a new container need not compile them again.
+# Compiled kernels and calibrated shares lie beside the models, so that a new container has them too.
 ENV PATH=/opt/kvkeep/bin:$PATH \
     HF_HOME=/models/huggingface \
     XDG_CACHE_HOME=/models/cache \
+    XDG_DATA_HOME=/models/data \
     NUMBA_CACHE_DIR=/models/numba \
     KVKEEP_STORE=/sessions/sessions.db \
     KVKEEP_HOST=0.0.0.0 \

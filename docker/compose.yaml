@@ -48,7 +48,10 @@ services:
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/kvkeep.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_SECURITY_ADMIN_PASSWORD:
+      # Grafana ignores an empty variable, and then follows grafana.ini.
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: ${GF_SECURITY_ADMIN_PASSWORD:+false}
     volumes:
+      - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
       - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro

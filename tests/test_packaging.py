@@ -1,12 +1,19 @@
 """What ships: the wheel, and the files of the compose stack, which must agree with each other and with the server."""
 
+import configparser
 import json
+import os
 import re
+import shutil
+import signal
+import socket
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import psutil
+import pytest
 import yaml
 
 from kvkeep_server.service import CLOSING_SECONDS
@@ -47,6 +54,30 @@ def test_the_image_and_the_stack_set_only_variables_that_the_server_reads():
     cuda = yaml.safe_load((DOCKER / "compose.cuda.yaml").read_text())["services"]["kvkeep"]
     names = {*re.findall(r"KVKEEP_\w+", DOCKERFILE), *SERVICES["kvkeep"]["environment"], *cuda["environment"]}
     assert names - {f"KVKEEP_{name.upper()}" for name in Settings.model_fields} == {"HF_TOKEN"}
+
+
+def test_sigterm_ends_a_command_that_is_its_containers_first_process():
+    in_container = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*in_container, "true"]).returncode:
+        pytest.skip("this system does not let a user make a PID namespace")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        outer = psutil.Popen([*in_container, sys.executable, "-m", "kvkeep_server", "chat", "--url", url])
+        try:
+            silent.settimeout(60)
+            with silent.accept()[0]:
+                os.kill(outer.children()[0].pid, signal.SIGTERM)
+                assert outer.wait(60) == 128 + signal.SIGTERM
+        finally:
+            if outer.is_running():
+                outer.kill()
+
+
+def test_grafana_has_an_admin_only_if_it_is_given_a_password():
+    (settings := configparser.ConfigParser()).read(mounted("grafana", "/etc/grafana/grafana.ini"))
+    assert settings.getboolean("security", "disable_initial_admin_creation")
+    override = SERVICES["grafana"]["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"]
+    assert override == "${GF_SECURITY_ADMIN_PASSWORD:+false}"
 
 
 def test_the_stack_is_pinned_and_on_loopback_and_lets_the_server_drain():

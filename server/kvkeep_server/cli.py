@@ -1,7 +1,9 @@
 """The `kvkeep` command."""
 
 import importlib
+import os
 import pkgutil
+import signal
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -37,6 +39,9 @@ for found in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
+    # A container's first process gets SIGTERM only if it has a handler. uvicorn sets its own while it serves.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     try:
         app()
     except KvkeepError as error:
