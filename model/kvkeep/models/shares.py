@@ -39,12 +39,16 @@ def find_shares(digest: str, shape: Shape, given: Path | None) -> Shares | None:
     if path is None:
         return None
     found = _read(path)
-    # A file has a row for each growing layer or, if it is from an earlier release, for the sliding ones too.
-    rows = [found.shares[layer] for layer in shape.growing_layers] if len(found.shares) == shape.depth else found.shares
+    rows = growing_rows(found.shares, shape)
     if [len(row) for row in rows] != [shape.kv_heads] * shape.layers:
         problem = f"{path} is for {found.model!r:.200}, not for {shape.layers} layers of {shape.kv_heads} K/V heads"
         raise InputError(f"{problem}; run kvkeep calibrate on this model", "shares")
     return tuple(share for row in rows for share in row)
+
+
+def growing_rows(rows: Sequence[Sequence[int]], shape: Shape) -> Sequence[Sequence[int]]:
+    """Keep the rows of the growing layers. Earlier releases wrote a row of shares for each sliding layer too."""
+    return [rows[layer] for layer in shape.growing_layers] if len(rows) == shape.depth else rows
 
 
 def encode_shares(model: str, digest: str, shares: Sequence[Sequence[int]]) -> str:

@@ -19,7 +19,7 @@ from kvkeep.engine.log import Event, Log, LogSize, RoleStart, TurnEnd
 from kvkeep.errors import InputError, MissingPolicyError, OtherModelError
 from kvkeep.policies.base import Policy
 from kvkeep.session.results import LastTurn
-from kvkeep.session.saving.upgrades import upgraded_header, upgraded_state
+from kvkeep.session.saving.upgrades import upgraded_event, upgraded_header, upgraded_state
 from kvkeep.session.state import Change, State
 from kvkeep.session.toolkit import Toolkit
 from kvkeep.spans import Position, Span
@@ -109,7 +109,7 @@ def decode_state(toolkit: Toolkit, summary_json: str | bytes, records: Iterable[
             log.truncate(LogSize(*header.keeps[:-1]))
             del placed[header.keeps[-1] :]
         log.tokens.frombytes(np.frombuffer(tokens, "<u4").astype(np.uint32).tobytes())
-        log.events += header.events
+        log.events += [upgraded_event(event, toolkit.model.shape) for event in header.events]
         log.roles += header.roles
         log.turn_ends += header.turn_ends
         placed += header.messages

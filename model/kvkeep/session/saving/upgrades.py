@@ -5,8 +5,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kvkeep.backends.shape import Shape
 from kvkeep.chat.messages import Message
 from kvkeep.chat.transcript import Transcript
+from kvkeep.engine.log import Event, Switch
+from kvkeep.models.shares import growing_rows
 from kvkeep.policies.positional import Sink
 from kvkeep.session.state import State
 
@@ -31,6 +34,14 @@ def upgraded_header(line: bytes) -> Any:
         return header | {"messages": [(message, message.pop("place")) for message in messages]}
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError("a record is malformed") from error
+
+
+def upgraded_event(event: Event, shape: Shape) -> Event:
+    """Leave the sliding layers out of a switch's shares, if it has shares for those too."""
+    if not isinstance(event, Switch) or not event.shares or len(event.shares) != shape.depth * shape.kv_heads:
+        return event
+    rows = [event.shares[at : at + shape.kv_heads] for at in range(0, len(event.shares), shape.kv_heads)]
+    return replace(event, shares=tuple(share for row in growing_rows(rows, shape) for share in row))
 
 
 def upgraded_state(state: State, context: int) -> State:
