@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvkeep.evaluation.compare.facts import invent, plant
+from kvkeep.evaluation.compare.lookups.facts import invent
 from kvkeep.models.load import load_model
 from kvkeep.recall.index import Index
 from kvkeep.session.requests import Generate
@@ -69,7 +69,10 @@ def show(name: str, times: list[float]) -> None:
 async def measure(flags: argparse.Namespace, settings: Settings) -> None:
     model, text, facts = load_model(weights=flags.weights), read_text(flags.text), invent(20, seed=7)
     tokens = model.tokenizer.encode(text)
-    stream = model.tokenizer.encode(plant(text, [fact.statement for fact in facts], len(text)))
+    paragraphs = text.split("\n\n")
+    for rank, fact in enumerate(facts):
+        paragraphs[rank * len(paragraphs) // len(facts)] += f" {fact.statement}"
+    stream = model.tokenizer.encode("\n\n".join(paragraphs))
     stream += tokens * (TOKENS // len(tokens))
     async with (service := Service(settings, model)).running():
         for start in range(0, TOKENS, TURN_TOKENS):

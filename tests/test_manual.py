@@ -32,7 +32,7 @@ DESCRIBED_IN = {
     "calibrate": ["fade.md"],
     "chat": ["chat.md"],
     "check": ["plugins.md"],
-    "compare": ["policies.md", "recall.md"],
+    "compare": ["compare.md", "recall.md"],
     "load": ["load-testing.md"],
     "serve": ["operating.md"],
     "study": ["study.md"],

@@ -1,6 +1,8 @@
 """Confidence intervals."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
@@ -22,6 +24,33 @@ class Interval:
         mean = float(np.average(samples, weights=weights))
         margin = student_quantile(len(samples) - 1) * float(samples.std(ddof=1)) / len(samples) ** 0.5
         return cls(mean, mean - margin, mean + margin)
+
+    @classmethod
+    def of_scores(cls, groups: Sequence[Samples]) -> Self:
+        """The interval for the mean of the groups' means, where each sample is a score from 0 to 1."""
+        return cls._of_bounded(groups, [0, 0, 1, 1])
+
+    @classmethod
+    def of_score_gaps(cls, groups: Sequence[Samples]) -> Self:
+        """The same, where each sample is the difference between two scores for one question."""
+        return cls._of_bounded(groups, [-1, 1])
+
+    @classmethod
+    def _of_bounded(cls, groups: Sequence[Samples], extremes: Sequence[float]) -> Self:
+        """A normal interval, after the groups have shared a few made-up samples at the `extremes` of the range.
+
+        A few questions are often all right or all wrong, and Student's interval would then have no width.
+        """
+        means, variances = [], []
+        for group in groups:
+            samples = np.concatenate((group, extremes))
+            weights = np.concatenate((np.ones(len(group)), np.full(len(extremes), 1 / len(groups))))
+            means.append(np.average(samples, weights=weights))
+            variances.append(np.average((samples - means[-1]) ** 2, weights=weights) / (weights.sum() - 1))
+        mean, centre = float(np.mean([group.mean() for group in groups])), float(np.mean(means))
+        margin = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * float(np.sum(variances)) ** 0.5 / len(groups)
+        low, high = max(min(extremes), centre - margin), min(max(extremes), centre + margin)
+        return cls(mean, min(mean, low), max(mean, high))
 
     def __str__(self) -> str:
         return f"{self.mean:+.4f} ± {self.high - self.mean:.4f}"

@@ -18,7 +18,8 @@ def new_figure(title: str, width: float, height: float) -> Figure:
 
 
 def draw_intervals(axes: Axes, places: Sequence[float], intervals: Sequence[Interval], **style: Any) -> None:
-    means, margins = [each.mean for each in intervals], [each.high - each.mean for each in intervals]
+    means = [each.mean for each in intervals]
+    margins = [[each.mean - each.low for each in intervals], [each.high - each.mean for each in intervals]]
     style.setdefault("marker", "o")
     style.setdefault("markersize", 4)
     axes.errorbar(places, means, margins, elinewidth=1, capsize=2, **style)

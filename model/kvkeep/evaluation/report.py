@@ -40,6 +40,10 @@ class Setup:
     def size(self) -> str:
         return f"{self.sequences} x {self.length} tokens"
 
+    def on(self, texts: Sequence[str]) -> str:
+        """Describe a run over these texts, of which `text` is the first."""
+        return str(self) if len(texts) == 1 else f"{self.model} on {len(texts)} texts, {self.size}"
+
     def __str__(self) -> str:
         return f"{self.model} on {Path(self.text).name}, {self.size}"
 

@@ -15,7 +15,7 @@ Policies = Annotated[
     list[str] | None,
     typer.Option(
         metavar="SPEC",
-        help="May be repeated. Default: window, sink, h2o, snapkv, fade and the plug-ins (recall: sink).",
+        help="May be repeated. Default: window, sink, h2o, snapkv, fade and the plug-ins. For lookups: auto and sink.",
     ),
 ]
 Budgets = Annotated[
@@ -23,21 +23,32 @@ Budgets = Annotated[
     typer.Option(
         min=1,
         metavar="ENTRIES",
-        help="For each spec that states no size. May be repeated. Default: 1/16, 1/8 and 1/4 of --end (recall: 256).",
+        help="For each spec that states no size. May be repeated. Default: 1/16, 1/8 and 1/4 of --end (chats: 256).",
     ),
 ]
 Gap = Annotated[float | None, typer.Option(min=0, metavar="NATS", help="The loss over full's to accept. Default: 0.1.")]
 Start = Annotated[int | None, typer.Option(min=1, help="The first token scored. Default: the largest cache's size.")]
 End = Annotated[
     int | None,
-    typer.Option(min=1, help="Tokens in a sequence. Default: 2048 (recall: 4096), or as many as there can be."),
+    typer.Option(min=1, help="Tokens in a sequence. Default: 2048 (lookups: 4096), or as many as there can be."),
 ]
 Task = Annotated[
-    Literal["loss", "recall"],
-    typer.Option(help="recall asks for facts planted in a text, or the questions of a .json file of chats."),
+    Literal["loss", "lookups", "recall"],
+    typer.Option(help="lookups asks about tasks planted in the text. recall asks the questions of a .json of chats."),
 ]
 Sequences = Annotated[
-    int | None, typer.Option(min=1, help="Cut from each text's start. Default: as many as make 2048 tokens.")
+    int | None,
+    typer.Option(min=1, help="Cut from each text's start. Default: as many as make 2048 tokens (lookups: 1)."),
+]
+Kinds = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Plant only this kind of task. May be repeated. Default: all.")
+]
+Points = Annotated[
+    float | None, typer.Option(min=0, max=100, help="How far below full's a score of 100 points may be. Default: 5.")
+]
+Skim = Annotated[
+    int | None,
+    typer.Option(min=0, metavar="N", help="The newest tokens that a cache reads; 0 is all. Default: as for serve."),
 ]
 Against = Annotated[
     str | None, typer.Option(metavar="SPEC", help="The baseline that each other policy is paired with. Default: sink.")
@@ -45,9 +56,16 @@ Against = Annotated[
 Reference = Annotated[
     str | None,
     typer.Option(
-        metavar="SPEC", help="What gaps and KL are from. One that evicts lets --end pass the context. Default: full."
+        metavar="SPEC",
+        help="What gaps and KL are from; for lookups, it may be none. Default: full.",
     ),
 ]
+# The flags that only some tasks take.
+TAKEN_BY = {
+    "loss": {"against", "reference", "gap", "start", "end", "sequences"},
+    "lookups": {"reference", "points", "end", "sequences", "kind", "seed", "skim", "recall-by"},
+    "recall": {"chat", "answers", "recall-by"},
+}
 
 
 def compare(
@@ -62,7 +80,10 @@ def compare(
     start: Start = None,
     end: End = None,
     sequences: Sequences = None,
-    seed: Annotated[int | None, typer.Option(help="Of the recall task's facts. Default: 0.")] = None,
+    kind: Kinds = None,
+    points: Points = None,
+    skim: Skim = None,
+    seed: Annotated[int | None, typer.Option(help="Of the planted tasks. Default: 0.")] = None,
     chat: Annotated[list[str] | None, typer.Option(metavar="ID", help="Use only this chat. May be repeated.")] = None,
     answers: Annotated[
         int | None, typer.Option(min=0, help="How many of the chats' questions the model answers. Default: 100.")
@@ -79,15 +100,19 @@ def compare(
 ) -> None:
     """Measure policies and budgets on your text, and name the smallest cache that is good enough."""
     from kvkeep.engine.share_estimate import with_shares
+    from kvkeep.evaluation.compare.asker import Asker
     from kvkeep.evaluation.compare.candidates import default_policies
     from kvkeep.evaluation.compare.chat_files import read_chats
     from kvkeep.evaluation.compare.chat_recall import chat_plot, chat_table, plan_chats, run_chats
     from kvkeep.evaluation.compare.comparison import summarise
+    from kvkeep.evaluation.compare.lookups.plan import FULL, plan_lookups
+    from kvkeep.evaluation.compare.lookups.plot import lookup_plot
+    from kvkeep.evaluation.compare.lookups.results import summarise_lookups
+    from kvkeep.evaluation.compare.lookups.run import answer, answer_reference
+    from kvkeep.evaluation.compare.lookups.tables import lookup_tables
     from kvkeep.evaluation.compare.measure import measure, write_token_table
     from kvkeep.evaluation.compare.plan import plan_comparison
     from kvkeep.evaluation.compare.plot import compare_plot
-    from kvkeep.evaluation.compare.recall_report import recall_plot, recall_table
-    from kvkeep.evaluation.compare.recall_task import plan_recall, run_recall
     from kvkeep.evaluation.compare.tables import compare_tables
     from kvkeep.evaluation.report import check_writable, write_report, writing_in
     from kvkeep.models.load import load_model
@@ -95,21 +120,31 @@ def compare(
     from kvkeep.recall.meaning import load_embedder
     from kvkeep.text.files import read_text
 
-    for_loss = {"gap": gap, "start": start, "sequences": sequences, "against": against, "reference": reference}
-    for_chats, is_chats = {"chat": chat, "answers": answers}, task == "recall" and texts[0].suffix.lower() == ".json"
-    others: dict[str, object] = {**for_chats, "seed": seed, "recall-by": recall_by}
-    if task == "recall":
-        others = {**for_loss, "seed": seed, "end": end} if is_chats else {**for_loss, **for_chats}
-    if name := next((name for name, value in others.items() if value is not None), None):
-        with_file = "" if task == "loss" else " with a file of chats" if is_chats else " with a plain text"
-        raise InputError(f"--{name} means nothing to --task {task}{with_file}; leave it out", name)
+    is_chats = task == "recall" and texts[0].suffix.lower() == ".json"
+    task = "lookups" if task == "recall" and not is_chats else task
+    given: dict[str, object] = {
+        "against": against,
+        "reference": reference,
+        "gap": gap,
+        "start": start,
+        "end": end,
+        "sequences": sequences,
+    }
+    given |= {"kind": kind, "points": points, "skim": skim, "seed": seed, "chat": chat, "answers": answers}
+    for name, value in (given | {"recall-by": recall_by}).items():
+        if value is not None and name not in TAKEN_BY[task]:
+            with_file = " with a file of chats" if is_chats else ""
+            raise InputError(f"--{name} means nothing to --task {task}{with_file}; leave it out", name)
+    if math.isnan(points := 5 if points is None else points):
+        raise InputError("--points is nan; give a number from 0 to 100", "points")
     if not math.isfinite(gap := 0.1 if gap is None else gap):
         raise InputError(f"--gap is {gap}; give a number of nats, such as 0.1", "gap")
-    if task == "recall" and len(texts) > 1:
-        raise InputError(f"--task recall takes one text, not {len(texts)}; run it once for each", "text")
+    if is_chats and len(texts) > 1:
+        raise InputError(f"--task recall takes one file, not {len(texts)}; run it once for each", "text")
     contents, registry = {str(path): read_text(path) for path in texts}, Registry(plugin or ())
     policies = list(map(registry.parse, policy or ()))
-    baseline, yardstick = (registry.parse(spec) if spec else None for spec in (against, reference))
+    baseline = registry.parse(against) if against else None
+    yardstick = None if (task, reference) == ("lookups", "none") else registry.parse(reference) if reference else FULL
     source, content = next(iter(contents.items()))
     chats = read_chats(content, source, chat or ()) if is_chats else []
     loaded = load_model(model, weights=weights, kv=kv, device=device, threads=threads, shares=shares)
@@ -123,13 +158,17 @@ def compare(
         print(chat_table(found))
         print(write_report(out, "recall-chats", found, chat_plot(found)))
         return
-    if task == "recall":
-        asking = plan_recall(loaded, content, source, policies, budget or (), end, seed or 0)
+    if task == "lookups":
+        asker = Asker(loaded, embedder)
+        asking = plan_lookups(
+            asker, contents, policies, budget or (), end, sequences, yardstick, kind or (), seed or 0, skim
+        )
         check_writable(out)
         with progress_bar("asking", asking.steps) as advance:
-            replies = run_recall(loaded, asking, advance, embedder)
-        print(recall_table(replies))
-        print(write_report(out, "recall", replies, recall_plot(replies)))
+            answered = answer_reference(asker, asking, advance), answer(asker, asking, asking.policies, advance)
+        scored = summarise_lookups(loaded, asking, *answered, points / 100, recall_by or "words")
+        print(lookup_tables(scored))
+        print(write_report(out, "lookups", scored, lookup_plot(scored)))
         return
     policies = policies or default_policies(registry, bool(loaded.shares))
     plan = plan_comparison(loaded, contents, policies, budget or (), start, end, sequences, baseline, yardstick)

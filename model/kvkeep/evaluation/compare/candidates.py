@@ -1,6 +1,6 @@
 """The policies that `compare` tries: specs, crossed with budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvkeep.errors import InputError
 from kvkeep.policies.base import Policy, PositionalPolicy, ScoredPolicy
@@ -28,16 +28,9 @@ def default_budgets(length: int) -> list[int]:
 
 
 def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int, has_shares: bool) -> list[Policy]:
-    """Return them resolved, without `full`.
-
-    A policy that states its size keeps it, and any other is given each budget.
-    """
-    found: dict[str, Policy] = {}
-    for policy in policies:
-        if not isinstance(policy, Full):
-            for sized in [policy] if states_size(policy) else [_sized(policy, budget, context) for budget in budgets]:
-                resolved = sized.resolve(context, has_shares=has_shares)
-                found[str(resolved)] = resolved
+    """Return them at their sizes and resolved, without `full`."""
+    resolved = (each.resolve(context, has_shares=has_shares) for each in with_sizes(policies, budgets, context))
+    found = {str(each): each for each in resolved}
     if not found:
         raise InputError("full is what the others are compared with; name a policy that evicts, such as sink", "policy")
     if len(found) > MOST_CANDIDATES:
@@ -45,6 +38,13 @@ def candidates(policies: Sequence[Policy], budgets: Sequence[int], context: int,
             f"these policies and budgets make {len(found)} caches; {MOST_CANDIDATES} is the most", "policy"
         )
     return list(found.values())
+
+
+def with_sizes(policies: Sequence[Policy], budgets: Sequence[int], context: int) -> Iterator[Policy]:
+    """Yield the policies, without `full`. One that states its size keeps it, and any other is given each budget."""
+    for policy in policies:
+        if not isinstance(policy, Full):
+            yield from [policy] if states_size(policy) else (_sized(policy, budget, context) for budget in budgets)
 
 
 def check_budgets(policies: Sequence[Policy], budgets: Sequence[int]) -> None:

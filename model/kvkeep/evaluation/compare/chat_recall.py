@@ -12,18 +12,21 @@ from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 
-from kvkeep.evaluation.compare.asker import REPLY_TOKENS, Asker
+from kvkeep.evaluation.compare.asker import REPLY_TOKENS, Asker, Question
+from kvkeep.evaluation.compare.candidates import candidates, check_budgets
 from kvkeep.evaluation.compare.chat_files import Chat
-from kvkeep.evaluation.compare.recall_task import QUESTION_TOKENS, sized_policies
 from kvkeep.evaluation.report import format_table
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
-from kvkeep.policies.positional import Full
+from kvkeep.policies.positional import Full, Sink
 from kvkeep.recall.meaning import Embedder
 from kvkeep.session.live import LiveSession
 from kvkeep.spans import without
 
 NEWEST_TOKENS = 4096  # what `full` reads, as a client that trims its history would send
+QUESTION_TOKENS = 96  # left free in the context, for a question and its frame
+DEFAULT_BUDGET = 256
+RECALL_SHARE = 0.4  # the share of the window given to recall, when a spec does not set `recall`
 SYSTEM = "Answer questions about this chat in a few words."
 
 
@@ -57,7 +60,18 @@ class ChatComparison:
 
 
 def plan_chats(model: Model, policies: Sequence[Policy], budgets: Sequence[int]) -> list[Policy]:
-    return [Full(), *sized_policies(model, policies, budgets)]
+    """List `full`, and then each policy that evicts, at each budget, without recall and with it."""
+    context, evicting = model.shape.context, [policy for policy in policies if not isinstance(policy, Full)]
+    check_budgets(evicting := evicting or [Sink()], budgets)
+    sized = candidates(evicting, budgets or [min(DEFAULT_BUDGET, context // 2)], context, bool(model.shares))
+    tried = {str(each): each for policy in sized for each in _with_and_without_recall(policy, context)}
+    return [Full(), *tried.values()]
+
+
+def _with_and_without_recall(policy: Policy, context: int) -> list[Policy]:
+    stated = "recall" in policy.model_fields_set
+    most = policy.recall_tokens if stated else int(RECALL_SHARE * policy.recall_window)
+    return [policy.model_copy(update={"recall": each}).resolve(context) for each in (0, most)]
 
 
 def run_chats(
@@ -87,8 +101,8 @@ def run_chats(
 
 def _ask(asker: Asker, session: LiveSession, chat: Chat, asked: list[int], policy: Policy) -> list[ChatAnswer]:
     recalls = [asker.recall_for(session, each.question, policy) for each in chat.questions]
-    turns = asker.ask(session, [chat.questions[at].question for at in asked], policy)
-    replies, found = dict(zip(asked, (turn.text for turn in turns), strict=True)), []
+    answered = asker.ask(session, [Question(chat.questions[at].question) for at in asked], policy)
+    replies, found = dict(zip(asked, (each.text for each in answered), strict=True)), []
     places = dict(zip((turn.id for turn in chat.turns), session.state.transcript.places[1:], strict=False))
     for at, (question, recall) in enumerate(zip(chat.questions, recalls, strict=True)):
         back = [

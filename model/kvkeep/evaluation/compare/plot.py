@@ -1,32 +1,38 @@
 """The plot of a comparison."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from kvkeep.evaluation.compare.comparison import Comparison, Result
+from kvkeep.evaluation.compare.comparison import Comparison
 from kvkeep.evaluation.compare.tables import describe, reference_name
 from kvkeep.evaluation.plots import GUIDE, doubling_axis, draw_intervals, new_figure
 
 MARKERS = "osD^vP*"
 
 
+class Sized(Protocol):
+    @property
+    def policy(self) -> str: ...
+
+    @property
+    def peak_entries(self) -> int: ...
+
+
+Row = TypeVar("Row", bound=Sized)
+
+
 def compare_plot(comparison: Comparison) -> Figure:
     tried, name = comparison.results[1:], reference_name(comparison)
     figure = new_figure(f"{describe(comparison)}, scoring from {comparison.start}; bars are 95% intervals", 12, 4.2)
     gaps, divergence, agreement = figure.subplots(1, 3)
-    families: dict[str, list[Result]] = defaultdict(list)
-    for row in sorted(tried, key=lambda row: row.peak_entries):
-        families[_family(row.policy, [each.policy for each in tried])].append(row)
-    for index, (family, rows) in enumerate(families.items()):
+    for rows, style in families(tried):
         sizes = [row.peak_entries for row in rows]
-        # Markers are hollow and of different shapes, so that equal results can lie on each other and still show.
-        style: dict[str, Any] = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "fillstyle": "none"}
-        style |= {"markersize": 7, "linestyle": "-" if len(set(sizes)) == len(sizes) else ""}
-        draw_intervals(gaps, sizes, [row.gap for row in rows], label=family, **style)
+        draw_intervals(gaps, sizes, [row.gap for row in rows], **style)
+        del style["label"]
         divergence.plot(sizes, [row.kl for row in rows], **style)
         agreement.plot(sizes, [100 * row.agreement for row in rows], **style)
     gaps.axhline(comparison.gap_allowed, label="gap allowed", **GUIDE)
@@ -47,6 +53,18 @@ def compare_plot(comparison: Comparison) -> Figure:
         doubling_axis(axes, sorted({row.peak_entries for row in tried}))
     figure.legend(loc="outside right center")
     return figure
+
+
+def families(results: Sequence[Row]) -> Iterator[tuple[list[Row], dict[str, Any]]]:
+    """Group the results that differ only in size. Yield each group, smallest first, with the style of its line."""
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in sorted(results, key=lambda row: row.peak_entries):
+        groups[_family(row.policy, [each.policy for each in results])].append(row)
+    for index, (label, rows) in enumerate(groups.items()):
+        # Markers are hollow and of different shapes, so that equal results can lie on each other and still show.
+        style: dict[str, Any] = {"color": f"C{index}", "marker": MARKERS[index % len(MARKERS)], "fillstyle": "none"}
+        is_curve = len({row.peak_entries for row in rows}) == len(rows)
+        yield rows, style | {"label": label, "markersize": 7, "linestyle": "-" if is_curve else ""}
 
 
 def _family(spec: str, specs: Sequence[str]) -> str:

@@ -17,8 +17,7 @@ def compare_tables(comparison: Comparison) -> str:
 
 
 def describe(comparison: Comparison) -> str:
-    setup, texts = comparison.setup, comparison.texts
-    return str(setup) if len(texts) == 1 else f"{setup.model} on {len(texts)} texts, {setup.size}"
+    return comparison.setup.on(comparison.texts)
 
 
 def reference_name(comparison: Comparison) -> str:

@@ -1,14 +1,13 @@
-"""Invents facts with a question for each, and plants them in a text."""
+"""Invents facts, each with two questions and a later correction."""
 
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Kind:
-    """Templates for one kind of fact. `subjects` and `values` are comma-separated lists."""
+class Template:
+    """The wording of one sort of fact. `subjects` and `values` are comma-separated lists."""
 
     statement: str
     question: str
@@ -17,35 +16,35 @@ class Kind:
     values: str = ""  # if empty, each value is a random five-digit number
 
 
-KINDS = [
-    Kind(
+TEMPLATES = [
+    Template(
         "The code for the {subject} is {value}.",
         "What is the code for the {subject}?",
         "Which digits unlock the {noun}?",
         "old boathouse,north cellar,blue locker,garden shed,steel safe,back gate,wine vault,upper attic",
     ),
-    Kind(
+    Template(
         "The {subject} is named {value}.",
         "What is the {subject} named?",
         "What do people call the {noun}?",
         "miller's parrot,baker's spaniel,grey donkey,vicar's tortoise,tame ferret,prize goat,harbour cat,lame pony",
         "Biscuit,Marzipan,Ziggy,Waffles,Pickle,Nutmeg,Juniper,Pepper,Mango,Gizmo,Cosmo,Pretzel,Rocket,Bingo,Taco,Yoda",
     ),
-    Kind(
+    Template(
         "The {subject} was born in {value}.",
         "Where was the {subject} born?",
         "Which city does the {noun} come from?",
         "new organist,ship's surgeon,head gardener,shy chemist,night porter,town clockmaker,royal poet,tall tailor",
         "Lisbon,Krakow,Nairobi,Osaka,Quito,Bergen,Tunis,Havana,Riga,Manila,Dakar,Zagreb,Perth,Lima,Hanoi,Tallinn",
     ),
-    Kind(
+    Template(
         "The {subject} is made of {value}.",
         "What is the {subject} made of?",
         "Which material was used to build the {noun}?",
         "chapel sundial,fine chessboard,little flute,great telescope,hall lantern,tiny compass,racing canoe,toy drum",
         "bamboo,pewter,walnut,copper,granite,porcelain,ebony,bronze,cedar,titanium,jade,cork,nickel,quartz,teak,zinc",
     ),
-    Kind(
+    Template(
         "The {subject} keeps a {value} under the bed.",
         "What does the {subject} keep under the bed?",
         "Which object is hidden where the {noun} sleeps?",
@@ -65,45 +64,25 @@ class Fact:
     corrected: str
 
 
-def invent(count: int, seed: int) -> list[Fact]:
-    """Return `count` facts in random order, drawn evenly from the kinds. No two share a subject or a value."""
+def invent(count: int, seed: int | str) -> list[Fact]:
+    """Return `count` facts in random order, drawn evenly from the templates. No two share a subject or a value."""
     rng, groups = random.Random(seed), []
-    for kind in KINDS:
-        subjects = rng.sample(kind.subjects.split(","), k=kind.subjects.count(",") + 1)
-        pool: Sequence[object] = kind.values.split(",") if kind.values else range(10_000, 100_000)
+    for template in TEMPLATES:
+        subjects = rng.sample(template.subjects.split(","), k=template.subjects.count(",") + 1)
+        pool: Sequence[object] = template.values.split(",") if template.values else range(10_000, 100_000)
         values = list(map(str, rng.sample(pool, k=2 * len(subjects))))
-        groups.append(list(map(_fact, [kind] * len(subjects), subjects, values[::2], values[1::2])))
+        groups.append(list(map(_fact, [template] * len(subjects), subjects, values[::2], values[1::2])))
     facts = [fact for row in zip(*groups, strict=True) for fact in row][:count]
     return rng.sample(facts, k=len(facts))
 
 
-def _fact(kind: Kind, subject: str, value: str, later: str) -> Fact:
-    restated = kind.statement.format(subject=subject, value=later)
+def _fact(template: Template, subject: str, value: str, later: str) -> Fact:
+    restated = template.statement.format(subject=subject, value=later)
     return Fact(
-        kind.statement.format(subject=subject, value=value),
-        kind.question.format(subject=subject),
-        kind.reworded.format(noun=subject.split()[-1]),
+        template.statement.format(subject=subject, value=value),
+        template.question.format(subject=subject),
+        template.reworded.format(noun=subject.split()[-1]),
         value,
         f"Correction: t{restated[1:]}",
         later,
     )
-
-
-def plant(text: str, statements: Sequence[str], until: int) -> str:
-    """Insert the statements at even intervals in the first `until` characters of the text.
-
-    Each goes between two sentences, if a sentence ends nearby.
-    """
-    parts, done, step = [], 0, until / (len(statements) + 1)
-    for rank, statement in enumerate(statements, 1):
-        at = int(rank * step)
-        near = text[at : int(at + step)]
-        gap = re.search(r"(?<=[a-z]{4}[.!?])\s", near) or re.search(r"\s", near)
-        at += gap.start() if gap else 0
-        parts += [text[done:at], " ", statement, "" if gap else " "]
-        done = at
-    return "".join([*parts, text[done:]])
-
-
-def says(reply: str, value: str) -> bool:
-    return re.search(rf"\b{value}\b", reply, re.IGNORECASE) is not None
