@@ -25,6 +25,7 @@ from kvkeep.recall.terms import terms
 from tiny import POLICIES, chat_checkpoint, checkpoint, tiny_chat
 
 LONG = {"max_position_embeddings": 8192}
+SPACES = 64  # a text without spaces gets one more after each planted piece
 WORDS = "rain fell over distant hills nobody travelled that evening while dogs slept near warm fires"
 
 
@@ -81,7 +82,7 @@ def test_every_answer_follows_from_the_text_and_lies_before_its_last_quarter(tex
             planted = exam.planted.text(length)
             assert length - 20 < len(planted) <= length
             for kind, lookup in exam.lookups:
-                assert sorted(solve(planted[: int(0.77 * length)], kind, lookup)) == sorted(lookup.expected)
+                assert sorted(solve(planted[: length * 3 // 4 + SPACES], kind, lookup)) == sorted(lookup.expected)
                 assert not mark(tiny_chat().tokenizer, kind, lookup, lookup.question + lookup.begun).score > 0.1
 
 

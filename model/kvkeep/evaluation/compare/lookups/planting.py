@@ -70,7 +70,8 @@ class PlantedText:
         self._parts: list[tuple[int, int, str]] = []
         done, quoted, step = 0, 0, self._spacing(length)
         for rank, piece in enumerate(tasks.pieces, 1):
-            cut = self._cut_near(self._character(int(rank * step) + quoted), done)
+            wanted, latest = (self._character(int(each * step) + quoted) for each in (rank, len(tasks.pieces)))
+            cut = self._cut_near(wanted, done, latest)
             end = cut if piece else self._add_quotation(cut)
             self._parts.append((done, cut, _set_off(piece, text[cut : cut + 1]) if piece else text[cut:end]))
             done, quoted = end, quoted + self._token(end) - self._token(cut)
@@ -79,12 +80,14 @@ class PlantedText:
     def text(self, length: int | None = None) -> str:
         """Return the text. A smaller `length` gives the same tasks, with less of the user's text between them."""
         length = length or self._length
-        share, parts, owed = self._spacing(length) / self._spacing(self._length), [INSTRUCTION], 0.0
+        share, parts = self._spacing(length) / self._spacing(self._length), [INSTRUCTION]
+        # The characters of the user's text that are still to be placed: before the next piece, and before the last.
+        due, left = 0.0, share * sum(end - start for start, end, _ in self._parts)
         for start, end, piece in self._parts:
-            owed += share * (end - start)  # what one cut takes too much or too little, the next ones make up for
-            cut = end if share == 1 else min(end, self._cut_near(start + max(0, int(owed)), start))
+            due += share * (end - start)
+            cut = end if share == 1 else self._cut_near(start + int(due), start, min(end, start + int(left)))
             parts += [self._text[start:cut], piece]
-            owed -= cut - start
+            due, left = due - (cut - start), left - (cut - start)
         return self._tokenizer.decode(self._tokenizer.encode("".join([*parts, self._rest]))[:length])
 
     def _spacing(self, length: int) -> float:
@@ -112,13 +115,12 @@ class PlantedText:
         at = self._character(token)
         return space.start() if (space := BREAKS[-1].search(self._text, at, at + LONGEST_WORD)) else at
 
-    def _cut_near(self, wanted: int, earliest: int) -> int:
-        """Return where to cut the text, from the character `earliest` on: at or shortly before `wanted` if it can."""
-        wanted = max(wanted, earliest)
+    def _cut_near(self, wanted: int, earliest: int, latest: int) -> int:
+        """Return the character at which to cut the text: at or shortly before `wanted` if there is a break there."""
+        wanted = max(earliest, min(wanted, latest))
+        nearby = max(earliest, wanted - REACH), min(latest, wanted + REACH) + 1
         for pattern in BREAKS:
-            if cuts := [
-                each.start() for each in pattern.finditer(self._text, max(earliest, wanted - REACH), wanted + REACH)
-            ]:
+            if cuts := [each.start() for each in pattern.finditer(self._text, *nearby)]:
                 return min(cuts, key=lambda cut: (cut > wanted, abs(cut - wanted)))
         return wanted
 
