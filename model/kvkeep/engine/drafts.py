@@ -5,9 +5,9 @@ A guess is kept only if sampling gives that same token, so speculation never cha
 
 from array import array
 
-SHORTEST_MATCH, LONG_MATCH = 4, 10  # tokens at the stream's end that must have occurred before
+from kvkeep.text.ngrams import FURTHEST_BACK, LONG_MATCH, SHORTEST_MATCH, after_last_match
+
 SHORT_DRAFT, LONG_DRAFT = 3, 7  # with the sampled token they fill one or two of the kernels' tiles
-FURTHEST_BACK = 1 << 18  # tokens searched, which bounds the time that a step spends here
 LONGEST_REST = 32
 
 
@@ -46,13 +46,10 @@ class Drafter:
         if not self._known:
             self._first = self._known = max(0, len(tokens) - FURTHEST_BACK)
         self._text += tokens[self._known :]
-        self._known, size = len(tokens), tokens.itemsize
+        self._known = len(tokens)
         for length in (LONG_MATCH, SHORTEST_MATCH):
-            ending, end = self._text[-length * size :], len(self._text) - size
-            while (at := self._text.rfind(ending, 0, end)) > 0 and at % size:  # it began in the middle of a token
-                end = at + len(ending) - 1
-            if at >= 0:
-                return self._first + (at + len(ending)) // size
+            if found := after_last_match(self._text, tokens[-length:], self._known - self._first - 1):
+                return self._first + found
         return 0
 
 

@@ -27,6 +27,11 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+# Decides on recall in mid-reply. It gets the log after each of one reply's tokens, and may return a recall to be read
+# before that token.
+ReplyRecall = Callable[[Log], Recall | None]
+
+
 @dataclass(frozen=True)
 class Generation:
     """The settings for generating one reply: its length, sampling, stop conditions, logprobs and constraint."""
@@ -55,6 +60,7 @@ class TurnPlan:
     evicted_before: int = 0  # the turn's own evictions are those beyond this number
     is_rebuild: bool = False
     recall: Recall | None = None  # the log's last event, if this turn has added one
+    new_reply_recall: Callable[[], ReplyRecall] | None = None
     checkpoint_at: int | None = None  # the position that a later turn may want to go back to
     is_continued: bool = True  # if not, no later turn will start from this one, and it takes no state checkpoints
     observe_from: int | None = None  # the first position whose logits the turn's observer gets

@@ -11,7 +11,7 @@ from kvkeep.backends.base import Chunk, Floats
 from kvkeep.cache.sizing import allocated_bytes, fixed_state_bytes
 from kvkeep.engine.cache_state import CacheState
 from kvkeep.engine.drafts import Drafter
-from kvkeep.engine.log import Log, Skim, Switch, TurnEnd
+from kvkeep.engine.log import Log, Recall, Skim, Switch, TurnEnd
 from kvkeep.engine.plan import Generation, TurnPlan, plan_turn
 from kvkeep.engine.reader import Reader, copy_of
 from kvkeep.engine.scheduler import Demand
@@ -48,8 +48,9 @@ class Turn:
         self.is_background = False  # it runs only while no other turn does
         self.scorer = None if plan.observe_from is None else Scorer(plan.log.tokens, plan.generation.top_logprobs)
         self.observer: Observer | None = self.scorer
+        self._plain_end = self.log.plain_end()
         # A cache that can be cut back is its own checkpoint, so a copy is needed only from where that ends.
-        self.checkpoint_at = max(plan.checkpoint_at, self.log.plain_end()) if plan.checkpoint_at else None
+        self.checkpoint_at = max(plan.checkpoint_at, self._plain_end) if plan.checkpoint_at else None
         self.checkpoint: Snapshot | None = None  # an earlier turn's, until this turn takes a new one
         self.room_for_states = 0  # the bytes that its state checkpoints may take. See `wanted_for_states`.
         self.copies_at: set[int] = set()  # positions at which `on_copy` gets a copy of the cache
@@ -60,6 +61,7 @@ class Turn:
 
         self.reader: Reader | None = None
         self.tokens: list[Token] = []
+        self.reply_recalls: list[Recall] = []
         self.outcome: Outcome | None = None
         self.error: Exception | None = None
         self.state: CacheState | None = None  # at its last pause or its end. None if it failed or added nothing.
@@ -74,6 +76,11 @@ class Turn:
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
+
+    @property
+    def recalls(self) -> list[Recall]:
+        """The turn's recalls: that for its prompt, and then those in its reply."""
+        return [self.plan.recall, *self.reply_recalls] if self.plan.recall else self.reply_recalls
 
     @property
     def _reader(self) -> Reader:
@@ -108,6 +115,8 @@ class Turn:
         peak = allocated_bytes(backend, own.cache.policy, own.cache.most_entries) if own else 0
         for event in (*self.log.events[applied:], Switch(end, policy)):
             position, entries = event.at, entries + event.at - position
+            if event.at == end and self.plan.new_reply_recall and end > self._plain_end:
+                entries += policy.most_recalled_in_reply(end - len(self.plan.log.tokens))
             if isinstance(event, Switch):
                 may_restart = backend.shape.learned_positions and position > context
                 peak = max(peak, allocated_bytes(backend, policy, entries + may_restart * (context // 2)))
@@ -149,6 +158,7 @@ class Turn:
         self.reused, self.skims = reader.position, self.log.skims(reader.applied)
         self._stop_at = max(plan.read_end, self.log.events[-1].at) if plan.unread else None
         self._writer, self._drafter = Writer(self.model, plan.generation, self.log.tokens, plan.policy.limit), Drafter()
+        self._reply_recall = plan.new_reply_recall() if plan.new_reply_recall else None
         wanted = {*self.copies_at, -1 if self.checkpoint_at is None else self.checkpoint_at}
         reached = (at for at in wanted if not any(start < at <= end for start, end in self.skims))
         self._pauses = sorted(at for at in reached if at >= reader.position)
@@ -183,7 +193,7 @@ class Turn:
         restarts, chunk = reader.restarts, reader.take(count, drafts)
         self.has_drafts = bool(drafts) and not reader.inserted
         chunk.wants_all_hidden = bool(self.observer or drafts)
-        is_replaying = reader.backlog > 1 if self.tokens else reader.position < self.plan.prompt_start - 1
+        is_replaying = reader.position < (len(self.log.tokens) if self.tokens else self.plan.prompt_start) - 1
         if not is_replaying or (self.plan.is_rebuild and not self.tokens):
             self.restarts += reader.restarts - restarts
         return chunk
@@ -206,17 +216,17 @@ class Turn:
         return reader.at_rest and reader.applied == len(self.log.events) and reader.backlog <= self.plan.unread
 
     def sample(self, logits: Floats) -> None:
-        self._add([self._writer.write(logits)], self._reader.cache.entries)
+        self._add([self._write(logits)], self._reader.cache.entries)
 
     def check_drafts(self, chunk: Chunk, hidden: Floats, logits: Floats) -> None:
         """Verify a chunk's drafts: sample at each of its tokens, until a sample differs from the next draft.
 
-        The cache keeps only the tokens before the first wrong draft.
+        The cache keeps only the tokens before the first wrong draft, or before a recall.
         """
-        written, entries = list[Token](), self._reader.cache.entries + 1
+        written, entries, events = list[Token](), self._reader.cache.entries + 1, len(self.log.events)
         for row, draft in zip(logits, [*chunk.tokens[1:], None], strict=True):
-            written.append(self._writer.write(row))
-            if written[-1].ending or written[-1].id != draft:
+            written.append(self._write(row))
+            if written[-1].ending or written[-1].id != draft or len(self.log.events) > events:
                 break
         self._reader.accept(chunk, hidden[: len(written)])
         self.drafted, self.drafts_kept = self.drafted + len(chunk.tokens) - 1, self.drafts_kept + len(written) - 1
@@ -224,8 +234,18 @@ class Turn:
             self._drafter.learn(accepted=len(written) - 1)
         self._add(written, entries)
 
+    def _write(self, logits: Floats) -> Token:
+        """Sample a token and append it to the log, together with any recall that is to be read before it."""
+        token, log = self._writer.write(logits), self.log
+        log.tokens.append(token.id)
+        may_recall = not token.ending and len(log.tokens) > self._plain_end
+        if may_recall and self._reply_recall and (recall := self._reply_recall(log)):
+            log.events.append(recall)
+            self.reply_recalls.append(recall)
+        return token
+
     def _add(self, written: list[Token], first_entries: int) -> None:
-        """Append sampled tokens to the log and report them. Finish the turn if the last one ends the reply.
+        """Report sampled tokens. Finish the turn if the last one ends the reply.
 
         `first_entries` is the cache's entry count when the first was sampled, unless the cache was full.
         """
@@ -234,7 +254,6 @@ class Turn:
             entries = min(reader.cache.entries, first_entries + index)
             evicted_since = len(written) - 1 - index - (reader.cache.entries - entries)
             evicted = max(0, reader.evicted - evicted_since - self.plan.evicted_before)
-            self.log.tokens.append(token.id)
             self.tokens.append(token._replace(entries=entries, evicted=evicted, time=now))
             if self.on_token:
                 self.on_token(self.tokens[-1])

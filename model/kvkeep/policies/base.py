@@ -108,6 +108,10 @@ class Policy(BaseModel):
     def recall_tokens(self) -> int:
         return getattr(self, "recall", 0)
 
+    def most_recalled_in_reply(self, reply_tokens: int) -> int:
+        """Return how many tokens recall may add to a reply of this length. This bounds the time per token."""
+        return 2 * self.recall_tokens + 3 * reply_tokens if self.recall_tokens else 0
+
     @property
     def recall_window(self) -> int:
         """The newest tokens that the model can be counted on to see.

@@ -46,6 +46,10 @@ def query_keys(word: str) -> dict[int, float]:
     return found | {key("stem", stem): 1.0}
 
 
+def stem_key(word: str) -> int:
+    return key("stem", _stem(word))
+
+
 def speaker_key(name: str) -> int:
     return key("speaker", name.casefold())
 

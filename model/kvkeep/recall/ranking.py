@@ -158,7 +158,7 @@ def _by_words(
         for at, group in enumerate(groups):
             scores[at] += gains if word in group or word is None else 0
             totals[at] += full if word in group else 0
-        if word and len(exact) and _is_rare(word, tokenizer):
+        if word and len(exact) and is_rare(word, tokenizer):
             shares[exact] = min(good_share, LOW_SHARE)
     needed = shares * np.minimum(totals, MOST_WEIGHT * _rarity(0, count))[:, None]
     return scores.sum(0), np.logical_or.reduce((scores >= needed) & (scores > 0))
@@ -185,10 +185,10 @@ def _best(scores: Floats) -> list[int]:
 def _is_remark(query: str, topics: set[str], tokenizer: Tokenizer) -> bool:
     """Whether the query is a short sentence of everyday words that asks for nothing, such as "Sleep tight!"."""
     is_statement = query.rstrip().endswith((".", "!")) and not REQUEST.search(query) and not PERSONAL.search(query)
-    return is_statement and len(topics) <= 2 and all(_is_rare(word, tokenizer) is False for word in topics)
+    return is_statement and len(topics) <= 2 and all(is_rare(word, tokenizer) is False for word in topics)
 
 
-def _is_rare(word: str, tokenizer: Tokenizer) -> bool | None:
+def is_rare(word: str, tokenizer: Tokenizer) -> bool | None:
     """Whether the word is rare in the language at large, judging by the tokenizer. None if that cannot tell.
 
     A tokenizer learns the commonest words first, so a rare word has a high id or takes several tokens. A small

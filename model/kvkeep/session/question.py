@@ -195,9 +195,8 @@ def _may_evict(
     state: State, request: Generate, splice: Splice, policy: Policy, pins: Sequence[Span], question: Question
 ) -> bool:
     """Whether the turn could evict any of its question. A pin that is not needed would only slow each step."""
-    end = (
-        splice.end + policy.recall_tokens + (request.generation.max_tokens or DEFAULT_REPLY_TOKENS)
-    )  # a later turn may reply
+    reply_tokens = request.generation.max_tokens or DEFAULT_REPLY_TOKENS  # a later turn may reply
+    end = splice.end + policy.recall_tokens + reply_tokens
     window = getattr(policy, "window", 0) - pinned_beside(policy, pins) * isinstance(policy, PositionalPolicy)
     fills_cache = state.has_lost_text or end > max(policy.plain_entries, policy.question_room)
-    return fills_cache and end - question.whole[0] > window
+    return fills_cache and end + policy.most_recalled_in_reply(reply_tokens) - question.whole[0] > window

@@ -77,12 +77,16 @@ def plan_recall(
     is_within_pinned = any(start < query.at < stop for start, stop in policy.pinned)
     if room < toolkit.recaller.least_room or query.at < earliest or is_within_pinned:
         return None
-    is_named = isinstance(request.input, History) and request.input.is_named
-    barred = [query.span] if is_named else [query.span, splice.trimmed_span]
+    barred = [query.span, *out_of_reach(request, splice)]
     since = max(query.span[1], end + room - window) if query.repeated else end
     recent = takewhile(lambda event: event.at >= since, reversed(log.events))
     copies = [span for event in recent if isinstance(event, Recall) for span in event.spans]
     return RecallPlan(log, state.transcript, cache, skims, query, barred, room, copies)
+
+
+def out_of_reach(request: Generate, splice: Splice) -> list[Span]:
+    """Return the spans that must not be recalled: what a client has trimmed, unless it names its chat."""
+    return [] if isinstance(request.input, History) and request.input.is_named else [splice.trimmed_span]
 
 
 def held_after(log: Log, cache: CacheState | None, skims: Sequence[Span], recalled: int = 0) -> list[Span]:

@@ -10,10 +10,10 @@ from kvkeep.engine.turn import Turn
 from kvkeep.engine.writer import Token
 from kvkeep.session.events import Done, Event, Generated, Shown, Started
 from kvkeep.session.reply_plan import ReplyPlan
-from kvkeep.session.results import CacheReply, Timing
+from kvkeep.session.results import CacheReply, RecalledAt, Timing
 from kvkeep.session.state import State
 from kvkeep.session.warnings import warnings_for
-from kvkeep.spans import total
+from kvkeep.spans import merged, total
 
 
 class ReplyStream:
@@ -67,7 +67,8 @@ class ReplyStream:
         may_skim = plan.request.is_history or plan.request.skim is not None or plan.toolkit.skim is not None
         cache = CacheReply.of(
             after.cache,
-            recalled=list(plan.turn.recall.spans) if plan.turn.recall else [],
+            recalled=merged(span for recall in turn.recalls for span in recall.spans),
+            recalled_in_reply=[RecalledAt(at=each.at, spans=list(each.spans)) for each in turn.reply_recalls] or None,
             restarts=turn.restarts if turn.model.shape.learned_positions else None,
             skimmed=(total(plan.skims) if plan.request.rebuild else counts.skimmed) if may_skim else None,
             warnings=warnings_for(plan, after) or None,

@@ -14,6 +14,7 @@ from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.engine.turn import Turn
 from kvkeep.errors import ContextError, InputError, OverflowingError, PositionError
 from kvkeep.policies.base import PLAIN_TEXT, Policy
+from kvkeep.recall.in_reply import Sources
 from kvkeep.recall.index import Index
 from kvkeep.recall.recaller import Lookup
 from kvkeep.session.additions import Splicer
@@ -22,7 +23,8 @@ from kvkeep.session.pins import pins_after
 from kvkeep.session.plan import Plan
 from kvkeep.session.policy_choice import choose_policy
 from kvkeep.session.question import Question, find_question, question_pins
-from kvkeep.session.recall import RecallPlan, plan_recall
+from kvkeep.session.recall import RecallPlan, out_of_reach, plan_recall
+from kvkeep.session.reply_recall import ReplyRecallPlan
 from kvkeep.session.requests import Generate
 from kvkeep.session.results import LastTurn
 from kvkeep.session.skims import skims_for
@@ -59,7 +61,12 @@ class ReplyPlan(Plan):
         if not self.recall:
             return self
         found, recall = self.recall.search(self.toolkit.recaller, index)
-        return replace(self, turn=self.turn.with_recall(recall) if recall else self.turn, recall=None, found=found)
+        turn = self.turn.with_recall(recall) if recall else self.turn
+        if isinstance(in_reply := turn.new_reply_recall, ReplyRecallPlan):
+            spans, question = [*self.recall.copies, *(recall.spans if recall else ())], self.recall.query.text
+            sources = replace(in_reply.sources, recalled=spans, question=question, index=found.index)
+            turn = replace(turn, new_reply_recall=replace(in_reply, sources=sources))
+        return replace(self, turn=turn, recall=None, found=found)
 
     def other_choice(self, number: int) -> "ReplyPlan":
         """Plan another reply to the same prompt, as for `n` > 1. It takes no checkpoint, since no session keeps it."""
@@ -145,7 +152,11 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     trimmed = splice.trimmed if request.is_history or new_opening else state.trimmed
     first = new_opening.first if new_opening else state.first
     after = State(turn.log, transcript, setup, first, trimmed=trimmed, spec=spec)
-    recall = plan_recall(toolkit, request, splice, question, after, None if request.rebuild else cache, skims)
+    cache = None if request.rebuild else cache
+    recall = plan_recall(toolkit, request, splice, question, after, cache, skims)
+    if request.may_recall and policy.recall_tokens:
+        sources = Sources(turn.log.tokens, out_of_reach(request, splice))
+        turn = replace(turn, new_reply_recall=ReplyRecallPlan(toolkit.vocabulary, turn.log, cache, skims, sources))
     return ReplyPlan(turn, after, change, toolkit, state, request, splice, form, skims, lacks_shares, recall)
 
 

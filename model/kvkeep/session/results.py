@@ -14,6 +14,13 @@ def unless_absent(description: str) -> Any:
     return Field(None, exclude_if=lambda value: value is None, description=description)
 
 
+class RecalledAt(BaseModel):
+    """One recall in mid-reply."""
+
+    at: int = Field(description="The position of the reply's token before which the text was read.")
+    spans: list[tuple[int, int]] = Field(description="The [start, end) ranges that were read again.")
+
+
 class CacheReply(BaseModel):
     """The policy and the statistics of a session's cache after a turn."""
 
@@ -23,6 +30,7 @@ class CacheReply(BaseModel):
     evicted: int
     bytes: int
     recalled: list[tuple[int, int]] = Field([], description="The [start, end) ranges read again for this turn.")
+    recalled_in_reply: list[RecalledAt] | None = unless_absent("If there were any: the recalls made in mid-reply.")
     restarts: int | None = unless_absent("Only with learned positions: how often their table ran out in this turn.")
     skimmed: int | None = unless_absent("If the turn may skim: the tokens that it passed over without reading them.")
     pins: list[tuple[int, int]] | None = unless_absent("If requests have pinned any text: its [start, end) ranges.")

@@ -38,7 +38,7 @@ class Auditor:
     def add(self, turn: Turn) -> None:
         # A turn that saw more than the audit would, or saw recalled text, has no fair reference.
         remembers_more = turn.model.shape.has_delta_layers and len(turn.log.tokens) > self._reach
-        if turn.tokens and turn.tokens[-1].entries < self._reach and not turn.plan.recall and not remembers_more:
+        if turn.tokens and turn.tokens[-1].entries < self._reach and not turn.recalls and not remembers_more:
             served = [token.logprob for token in turn.tokens[-self._reach // 2 :]]
             self._samples.append(Sample(turn.plan.policy.name, turn.log.tokens[-self._reach :].tolist(), served))
 

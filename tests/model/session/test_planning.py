@@ -31,7 +31,7 @@ def toolkit():
 @pytest.fixture(scope="module")
 def session(toolkit):
     """It has read CHAT whole, and has replied with one token."""
-    session, request = LiveSession(), Generate(History.of(CHAT), Generation(1), skim=0)
+    session, request = LiveSession(), Generate(History.of(CHAT), Generation(1), skim=0, keep_question=False)
     stream = ReplyStream(plan_reply(toolkit, session.state, request, []), lambda _: None)
     session.lend_to(stream.turn)
     Engine(toolkit.model).run([stream.turn])

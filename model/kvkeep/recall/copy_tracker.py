@@ -1,0 +1,91 @@
+"""Follows the place in the earlier text that a reply is copying from, and decides what to read ahead."""
+
+import re
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+
+from kvkeep.spans import Span
+from kvkeep.text.ngrams import FURTHEST_BACK, LONG_MATCH, SHORTEST_MATCH, after_last_match
+from kvkeep.text.vocabulary import Vocabulary
+
+LEAST_COPIED = 12  # tokens. A shorter match may be chance, or a name.
+MOST_MISSES = 8  # tokens in a row that may differ from the source, as where a reply joins two lines or renames a word
+SEARCH_EVERY = 8  # tokens. All the earlier text is searched only this often.
+# Where a reply may mean to stop copying, from the largest break: the end of a paragraph, a sentence or a line.
+BREAKS = [re.compile(each) for each in (r"\n\s*\n", r"[.!?][\"'\u201d\u2019)]*\s|\u3002", r"\n")]
+
+
+class CopyTracker:
+    """Tracks one reply's source: the earlier text that it copies word for word, or nearly."""
+
+    def __init__(self, vocabulary: Vocabulary, earlier: "array[int]") -> None:
+        self._vocabulary, self._earlier = vocabulary, earlier
+        self.source = 0  # the position of the token that the reply would copy next, or 0
+        self._began = self._misses = 0
+
+    @property
+    def is_copying(self) -> bool:
+        return bool(self.source) and self.source - self._misses - self._began >= LEAST_COPIED
+
+    def add(self, stream: "array[int]", recalled: Sequence[Span]) -> None:
+        """Follow the stream's newest token. `recalled` has the likeliest sources, the newest last."""
+        source, agreeing = self.source, SHORTEST_MATCH if self._misses else 1
+        if source and self._earlier[source + 1 - agreeing : source + 1] == stream[-agreeing:]:
+            self.source, self._misses = source + 1, 0
+        elif source and self._misses < SHORTEST_MATCH:  # the reply may have only replaced a token
+            self.source, self._misses = source + 1, self._misses + 1
+        elif found := self._search(stream, recalled):
+            self.source, length = found
+            goes_on = source and abs(self.source - source) <= 2 * MOST_MISSES
+            self._began, self._misses = self._began if goes_on else self.source - length, 0
+        elif source and self._misses < MOST_MISSES:
+            self.source, self._misses = source + 1, self._misses + 1
+        else:
+            self.source = self._misses = 0
+
+    def may_stop_at(self, position: int) -> bool:
+        """Whether this position is a break in the text, of a kind that the copy has not gone past yet.
+
+        A reply that has copied one sentence or one row is probably an answer, and should not be led on.
+        """
+        kind = break_at(self._vocabulary, self._earlier, position)
+        copied = "".join(self._vocabulary.pieces(self._earlier[max(self._began, position - 256) : position]))
+        return kind is not None and not kind.search(copied.strip()[:-1])
+
+    def _search(self, stream: "array[int]", recalled: Sequence[Span]) -> tuple[int, int] | None:
+        """Return the position after an earlier occurrence of the stream's last tokens, and the length of that match."""
+        near = [(max(0, self.source - 2 * MOST_MISSES), self.source + MOST_MISSES)] if self.source else []
+        for length in (LONG_MATCH, SHORTEST_MATCH):
+            for start, stop in (*near, *reversed(recalled)):
+                if found := after_last_match(self._earlier[start:stop].tobytes(), stream[-length:], stop - start):
+                    return start + found, length
+        first = max(0, len(self._earlier) - FURTHEST_BACK)
+        found = 0 if len(stream) % SEARCH_EVERY else after_last_match(self._text, stream[-LONG_MATCH:], FURTHEST_BACK)
+        return (first + found, LONG_MATCH) if found else None
+
+    @cached_property
+    def _text(self) -> bytes:
+        return self._earlier[-FURTHEST_BACK:].tobytes()
+
+
+def break_at(vocabulary: Vocabulary, tokens: "array[int]", position: int) -> re.Pattern[str] | None:
+    """Return the largest of BREAKS that lies just before the token at this position, or None."""
+    before = "".join(vocabulary.pieces(tokens[max(0, position - 3) : position]))
+    after = "".join(vocabulary.pieces(tokens[position : position + 3]))
+    gap = before[len(before.rstrip()) :] + after[: len(after) - len(after.lstrip())]
+    last_word = "".join(before.split()[-1:])
+    return next((kind for kind in BREAKS if kind.search(last_word[-2:] + gap)), None)
+
+
+def reading_ahead(vocabulary: Vocabulary, tokens: "array[int]", position: int, limits: Span) -> Span:
+    """Return the longest span around `position` that lies within `limits`, and within one message.
+
+    If the limit falls on a break, the span ends a little earlier, so that the text is seen to go on.
+    """
+    (start, stop), special = limits, vocabulary.special
+    start = next((at + 1 for at in reversed(range(start, position)) if tokens[at] in special), start)
+    end = next((at for at in range(position, min(stop, len(tokens))) if tokens[at] in special), min(stop, len(tokens)))
+    if end == stop:
+        end = next((at for at in range(stop, position, -1) if not break_at(vocabulary, tokens, at)), stop)
+    return start, end
