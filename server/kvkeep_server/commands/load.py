@@ -30,6 +30,7 @@ def load(
     turns: Annotated[int, typer.Option(min=1, help="Turns before a session gives way to a new one.")] = 16,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=1_000_000, help="Tokens read in each turn.")] = 48,
     max_tokens: Annotated[int, typer.Option(min=1, max=1_000_000, help="Tokens generated in each turn.")] = 48,
+    chat: Annotated[bool, typer.Option("--chat", help="Send messages, so that a model that can think does.")] = False,
     timeout: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds after which a turn has failed.")] = 60,
     seed: Annotated[int, typer.Option(help="For arrival times, prompts and sampling.")] = 0,
     most: Annotated[
@@ -71,6 +72,7 @@ def load(
         turns=turns,
         prompt_tokens=prompt_tokens,
         max_tokens=max_tokens,
+        chat=chat,
         timeout=timeout,
         seed=seed,
     )
@@ -80,7 +82,7 @@ def load(
         asyncio.run(run.play(show))
 
     report = make_report(run, thresholds)
-    print_report(report)
+    print_report(report, run.tally.all.shown_times)
     try:
         if json_file:
             json_file.write_text(json.dumps(report, indent=2) + "\n")

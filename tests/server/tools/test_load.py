@@ -16,11 +16,13 @@ import time
 import pytest
 from typer.testing import CliRunner
 
+from chat_formats import FAMILIES, model_of
 from kvkeep.errors import InputError
 from kvkeep_server.cli import app
 from kvkeep_server.metrics import TOKEN_SECONDS
 from kvkeep_server.tools.load.thresholds import FIGURES
 from paths import ROOT
+from scripted import writing
 from serving import KVKEEP, serve, wait_until
 from tiny import tiny
 
@@ -118,6 +120,39 @@ def test_its_counts_and_its_median_agree_with_the_servers_metrics(tmp_path):
         assert server.get("/sessions").json()["sessions"] == []
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "secret" not in done.stdout + done.stderr + json.dumps(report)
+
+
+def test_under_auto_it_says_whether_sessions_evicted_and_counts_recall_and_fixed_state(load):
+    model = tiny("qwen3_5")
+    flags = ["--duration", 0.5, "--concurrency", 1, "--sessions", 1, "--prompt-tokens", 40, "--max-tokens", 2]
+    with serve(model) as server:
+        whole = load(server.url, *flags, "--turns", 1)
+        assert "Nothing was evicted" in whole.stdout and whole.report["all"]["turns_past_budget"] == 0
+        assert whole.report["all"]["largest_cache_bytes"] == 41 * model.backend.entry_bytes + model.backend.state_bytes
+        small = load(server.url, *flags, "--policy", "auto:budget=256", "--max-tokens", 300, "--turns", 4)
+        total = small.report["all"]
+        assert "Nothing was evicted" not in small.stdout and total["turns_past_budget"] == total["finished"]
+        assert total["recalled_tokens"] == server.metric("recalled_tokens_total")
+
+
+def test_in_a_chat_it_tells_thoughts_from_answers(load):
+    model, _ = model_of("gpt-oss")
+    with serve(model) as server, writing(model, *[FAMILIES["gpt-oss"].answer.format("Yes.")] * 1000):
+        result = load(server.url, "--chat", "--duration", 0.2, "--concurrency", 1, "--max-tokens", 40)
+        total = result.report["all"]
+        assert total["reasoning_tokens"] == server.metric("reasoning_tokens_total") == 5 * total["finished"]
+    assert total["first_token_seconds"]["p50"] <= total["first_answer_seconds"]["p50"] <= total["turn_seconds"]["p50"]
+    assert "of them in thoughts" in result.stdout and "first of answer" in result.stdout
+
+
+def test_the_answer_begins_after_the_thought_and_recalls_are_counted(load):
+    thought, answer = (TOKEN.replace("{", f'{{"content": "{text}", ') for text in ("", "a"))
+    cache = {"recalled": [[0, 4], [10, 15]], "recalled_in_reply": [{"at": 30, "spans": [[10, 15]]}]}
+    done = DONE.replace('"usage"', f'"cache": {json.dumps(cache)}, "usage"')
+    with scripted(lambda: (200, {}, [thought, 0.05, answer, done])) as url:
+        total = load(url, "--duration", 0.1, "--concurrency", 1).report["all"]
+    assert total["first_answer_seconds"]["p50"] >= 0.05
+    assert (total["recalled_tokens"], total["reply_recalls"]) == (9 * total["finished"], total["finished"])
 
 
 def test_a_session_has_its_turns_and_then_gives_way(load):
@@ -251,6 +286,7 @@ def locked():
         ("--url {url}/v1", "not a ready kvkeep server"),
         ("--url 127.0.0.1", "not an HTTP address"),
         ("--url http://127.0.0.1:port", "Invalid port"),
+        ("--chat", "no chat template"),
         ("--rate 1 --concurrency 1", "give one of them"),
         ("--max speed=1", "per_token_seconds.p95"),
         ("--max failed", "needs a plain number"),

@@ -30,7 +30,10 @@ class Result:
     retry_after: float = 0.0
     prompt_tokens: int = 0
     token_times: list[float] = field(default_factory=list)
+    first_answer_seconds: float | None = None  # None if the turn never got past its thought
     seconds: float = 0.0
+    reasoning_tokens: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)  # the reply's
 
 
 class Client:
@@ -140,10 +143,15 @@ async def _read_stream(response: httpx.Response, due: float) -> Result:
         elif event.get("done"):
             result.outcome, result.problem, result.seconds = "finished", "", now
             not_read = event["usage"].get("prompt_tokens_details", {}).get("cached_tokens", 0)
-            not_read += event.get("cache", {}).get("skimmed", 0)
+            result.cache = event.get("cache", {})
+            result.reasoning_tokens = event["usage"].get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+            not_read += result.cache.get("skimmed", 0)
             result.prompt_tokens = int(event["usage"]["prompt_tokens"] - not_read)
         else:
             result.token_times += [now] * len(event["token_ids"])
+            # Only a model that may think sends `content`. With any other, the answer begins at the first token.
+            if result.first_answer_seconds is None and event.get("content") != "":
+                result.first_answer_seconds = now
     return result
 
 

@@ -15,5 +15,6 @@ class Plan:
     turns: int
     prompt_tokens: int
     max_tokens: int
+    chat: bool  # turns are messages, and not plain prompts
     timeout: float
     seed: int

@@ -7,15 +7,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from kvkeep_server.tools.load.run import Run
-from kvkeep_server.tools.load.tally import TIMES
 
 SHARES = np.linspace(0, 1, 501)
 
 
 def save_plot(run: Run, path: Path) -> None:
     figure = Figure(figsize=(12, 4.2), layout="constrained")
-    panels = figure.subplots(1, len(TIMES), sharey=True)
-    for axes, (name, title) in zip(panels, TIMES.items(), strict=True):
+    titles = run.tally.all.shown_times
+    panels = figure.subplots(1, len(titles), sharey=True)
+    for axes, (name, title) in zip(panels, titles.items(), strict=True):
         for group in run.tally.policies.values():
             times = group.times[name] or [np.nan]
             axes.plot(1000 * np.quantile(times, SHARES), SHARES)

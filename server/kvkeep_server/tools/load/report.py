@@ -9,10 +9,10 @@ from rich.table import Column, Table
 
 from kvkeep_server.tools.load.client import Outcome
 from kvkeep_server.tools.load.run import Run
-from kvkeep_server.tools.load.tally import TIMES
 from kvkeep_server.tools.load.thresholds import Threshold
 
 PROBLEMS_SHOWN = 5
+NOTHING_EVICTED = "Nothing was evicted. To test eviction, give a budget, as in --policy auto:budget=256."
 
 
 def make_report(run: Run, thresholds: list[Threshold]) -> dict[str, Any]:
@@ -29,22 +29,28 @@ def make_report(run: Run, thresholds: list[Threshold]) -> dict[str, Any]:
     }
 
 
-def print_report(report: dict[str, Any]) -> None:
+def print_report(report: dict[str, Any], shown_times: dict[str, str]) -> None:
     # Specs and the server's messages are text, not markup.
     console = Console(markup=False, emoji=False, highlight=False)
     outcomes = get_args(Outcome)
-    counts, times = _table(*outcomes, "tokens/s"), _table(*(label.lower() for label in TIMES.values()))
+    counts, times = _table(*outcomes, "tokens/s"), _table(*(label.lower() for label in shown_times.values()))
+    caches = _table("turns past budget", "tokens recalled", "mid-reply recalls", "largest, MiB")
     total, policies = report["all"], report["policies"]
     for policy, figures in (policies | {"all": total} if len(policies) > 1 else policies).items():
         counts.add_row(policy, *(f"{figures[name]:,}" for name in outcomes), f"{figures['tokens_per_second']:,.1f}")
-        times.add_row(policy, *(" / ".join(map(_milliseconds, figures[name].values())) for name in TIMES))
+        times.add_row(policy, *(" / ".join(map(_milliseconds, figures[name].values())) for name in shown_times))
+        events = (f"{figures[name]:,}" for name in ("turns_past_budget", "recalled_tokens", "reply_recalls"))
+        caches.add_row(policy, *events, f"{figures['largest_cache_bytes'] / 2**20:,.1f}")
+    thoughts = f", {total['reasoning_tokens']:,} of them in thoughts" if total["reasoning_tokens"] else ""
     console.print(
         f"{total['finished']:,} turns finished in {report['seconds']:.1f} s ({total['turns_per_second']:.2f}/s): "
-        f"{total['prompt_tokens']:,} tokens read, {total['generated_tokens']:,} generated.\n",
+        f"{total['prompt_tokens']:,} tokens read, {total['generated_tokens']:,} generated{thoughts}.\n",
         soft_wrap=True,
     )
-    console.print(counts, "\nMilliseconds, p50 / p95 / p99:\n", times)
+    console.print(counts, "\nMilliseconds, p50 / p95 / p99:\n", times, "\nCaches:\n", caches)
     notes = [f"{count:,} x {problem}" for problem, count in list(report["problems"].items())[:PROBLEMS_SHOWN]]
+    if total["finished"] and not total["turns_past_budget"]:
+        notes.append(NOTHING_EVICTED)
     if report["undeleted_sessions"]:
         notes.append(f"Could not delete {report['undeleted_sessions']:,} sessions; their ids start with load-.")
     for check in report["thresholds"]:

@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable
+from typing import Any
 
 from kvkeep.errors import InputError
 from kvkeep_server.tools.load.client import Client, Result
@@ -79,13 +80,15 @@ class Run:
 
     async def _turn(self, due: float) -> Result:
         session, plan = self.sessions.take(), self.plan
-        start = self._prompts.randrange(len(self._passage))
-        body = {
-            "prompt": list(itertools.islice(itertools.cycle(self._passage), start, start + plan.prompt_tokens)),
-            "max_tokens": plan.max_tokens,
-            "ignore_eos": True,
-            "seed": self._prompts.getrandbits(31),
-        } | ({} if session.policy == SERVER_POLICY else {"policy": session.policy})
+        body = (
+            self._input()
+            | {
+                "max_tokens": plan.max_tokens,
+                "ignore_eos": True,
+                "seed": self._prompts.getrandbits(31),
+            }
+            | ({} if session.policy == SERVER_POLICY else {"policy": session.policy})
+        )
         self.in_flight += 1
         result = await self.client.generate(session.id, body, due)
         self.in_flight -= 1
@@ -100,6 +103,15 @@ class Run:
             self.sessions.retire()
             await self._delete(session.id)
         return result
+
+    def _input(self) -> dict[str, Any]:
+        """Return a turn's prompt, or with `chat` a message of about as many tokens."""
+        start, length = self._prompts.randrange(len(self._passage)), self.plan.prompt_tokens
+        if not self.plan.chat:
+            return {"prompt": list(itertools.islice(itertools.cycle(self._passage), start, start + length))}
+        first, last = (len(PASSAGE) * token // len(self._passage) for token in (start, start + length))
+        text = "".join(itertools.islice(itertools.cycle(PASSAGE), first, last))
+        return {"messages": [{"role": "user", "content": text}]}
 
     async def _delete(self, session: str) -> bool:
         if gone := await self.client.delete(session):
