@@ -18,7 +18,7 @@ class HeadReply(BaseModel):
 
 
 class FixedStateReply(BaseModel):
-    """The sliding and recurrent layers, which no policy governs."""
+    """The layers that keep no entries of their own, such as sliding and recurrent ones. No policy governs them."""
 
     layers: int
     bytes: int = Field(description="Their part of `cache.bytes`.")

@@ -21,10 +21,15 @@ const connectionFailed = () => new ApiError({ message: "The connection to the se
 
 export const access = { key: "", onRefused() {} };
 
+/** A number that tells whether the key has changed, without keeping a key that the user has removed. */
+export const keyChecksum = () => [...access.key].reduce((sum, letter) => (31 * sum + letter.charCodeAt()) | 0, 0);
+
 /** Yields the response's body as it arrives. With `mayBeSilent`, the server may take any time to answer. */
-async function* request(method, path, { session, body, signal, mayBeSilent, keepalive } = {}) {
+async function* request(method, path, details = {}) {
+  const { session, body, signal, mayBeSilent, keepalive } = details;
+  const { key } = access;
   const headers = { "Content-Type": "application/json" };
-  if (access.key) headers.Authorization = `Bearer ${access.key}`;
+  if (key) headers.Authorization = `Bearer ${key}`;
   // Balancers route by this header.
   if (session) headers["X-Session-ID"] = session;
 
@@ -47,6 +52,8 @@ async function* request(method, path, { session, body, signal, mayBeSilent, keep
   if (!response.ok) {
     const { status } = response;
     const { error } = await waitFor(response.json()).catch(() => ({}));
+    // The user has entered another key meanwhile, which this refusal says nothing about.
+    if (status === 401 && key !== access.key) return yield* request(method, path, details);
     if (status === 401) access.onRefused();
     throw new ApiError({ message: `The server answered ${status}.`, ...error, status });
   }
@@ -66,7 +73,7 @@ const change = (method, session, path, body, signal) =>
   json(method, `sessions/${session}${path}`, { session, body, signal, mayBeSilent: true });
 
 export const health = () => json("GET", "health");
-export const policies = async () => (await json("GET", "policies")).policies;
+export const policies = () => json("GET", "policies");
 export const describe = (session, signal) => look(session, "", signal);
 export const heads = (session, signal) => look(session, "/heads", signal);
 export const pin = (session, range, signal) => change("POST", session, "/pins", range, signal);

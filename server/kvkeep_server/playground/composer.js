@@ -12,6 +12,11 @@ export class Composer {
       event.preventDefault();
       form.requestSubmit();
     });
+    // Typing goes to the box from anywhere but a field. Otherwise its first space would press the last button again.
+    addEventListener("keydown", ({ key, ctrlKey, metaKey, target }) => {
+      const isText = /^(\S|Dead|Process)$/u.test(key) && !ctrlKey && !metaKey;
+      if (isText && !target.closest("input, select, textarea, dialog")) this.#box.focus();
+    });
   }
 
   /** All text that has not been sent: the outgoing message, and whatever has been typed since. */

@@ -1,15 +1,14 @@
 // The map of what each layer and head holds: a row for each head, and the stream's positions from left to right.
 
-// In CSS pixels. Rows get thinner as heads get more numerous, and past the thinnest the map scrolls.
-const HEIGHT = 160;
-const THINNEST_ROW = 2;
+// In CSS pixels. The whole map fits the height that the style sheet allows, however thin that makes its rows.
 const THICKEST_ROW = 14;
 const LABEL_HEIGHT = 14;
-const LAYER_GAP = 2;
+const WIDEST_GAP = 2;
 // The opacity of a pixel that holds anything at all. Without it, one entry in a long stream would not show.
 const FAINTEST = 0.2;
 
 const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 1 });
+const percent = (share) => `${100 * share}%`;
 const clamp = (number, least, most) => Math.min(most, Math.max(least, number));
 
 /** Cuts `length` positions into equal columns, and gives the share of each that the disjoint `ranges` cover. */
@@ -34,7 +33,6 @@ function summarize({ heads }) {
 /** Resizes and clears a canvas, and lets `draw` give the shapes. They take the canvas's CSS colour. */
 function paint(canvas, width, height, draw) {
   Object.assign(canvas, { width, height });
-  canvas.style.height = `${height}px`;
   const context = canvas.getContext("2d");
   draw(context);
   context.globalCompositeOperation = "source-in";
@@ -48,6 +46,9 @@ export class HeadsMap {
   #listing = null;
   /** The index of the head that the readout describes. */
   #chosen = 0;
+  /** In lines of the canvases, which are then scaled to the map's height. */
+  #rowHeight;
+  #layerHeight;
 
   constructor(element) {
     this.#element = element;
@@ -55,8 +56,13 @@ export class HeadsMap {
     rows.addEventListener("pointermove", (event) => this.#onPointer(event));
     rows.addEventListener("pointerdown", (event) => this.#onPointer(event));
     rows.addEventListener("keydown", (event) => this.#onKey(event));
-    element.addEventListener("toggle", () => this.#draw());
-    new ResizeObserver(() => this.#draw()).observe(this.#find(".axis"));
+    element.addEventListener("toggle", () => {
+      this.#draw();
+      // On a small screen the panel scrolls. Only it does, so that the side in view stays the same.
+      if (element.open) element.parentElement.scrollTop = element.parentElement.scrollHeight;
+    });
+    const resizes = new ResizeObserver(() => this.#draw());
+    for (const each of [this.#find(".axis"), element.closest(".pane")]) resizes.observe(each);
     // A listener on matchMedia would keep a closed pane alive. The style sheet makes a new theme a transition instead.
     element.addEventListener("transitionend", () => this.#draw());
   }
@@ -74,14 +80,6 @@ export class HeadsMap {
     return this.#element.querySelector(selector);
   }
 
-  get #rowHeight() {
-    return clamp(Math.floor(HEIGHT / this.#listing.heads.length), THINNEST_ROW, THICKEST_ROW);
-  }
-
-  get #layerHeight() {
-    return this.#listing.kv_heads * this.#rowHeight + LAYER_GAP;
-  }
-
   get #height() {
     return this.#listing.layers * this.#layerHeight;
   }
@@ -92,19 +90,35 @@ export class HeadsMap {
 
   #draw() {
     if (!this.#listing || !this.#element.open) return;
-    this.#drawLayerLabels();
+    this.#drawLayerLabels(this.#fit());
     this.#drawPositions();
     this.#drawEntries();
     this.#choose(this.#chosen);
   }
 
-  #drawLayerLabels() {
+  /** Chooses the rows' height, and returns the map's in CSS pixels. */
+  #fit() {
+    const { layers, kv_heads } = this.#listing;
+    const rows = this.#find(".rows");
+    const room = Math.floor(parseFloat(getComputedStyle(rows).maxHeight));
+    const height = Math.min(room, layers * (kv_heads * THICKEST_ROW + WIDEST_GAP)) || 1;
+    const gap = clamp(Math.floor(height / layers / kv_heads / 2), 1, WIDEST_GAP);
+    this.#rowHeight = Math.max(1, Math.floor((height / layers - gap) / kv_heads));
+    this.#layerHeight = kv_heads * this.#rowHeight + gap;
+    rows.style.height = `${height}px`;
+    // With more lines than pixels, blending them shows every head, where picking some would not.
+    rows.classList.toggle("blended", this.#height > height);
+    return height;
+  }
+
+  #drawLayerLabels(height) {
+    const { layers } = this.#listing;
     const labels = [];
-    const step = Math.ceil(LABEL_HEIGHT / this.#layerHeight);
-    for (let layer = 0; layer < this.#listing.layers; layer += step) {
+    const step = Math.ceil((LABEL_HEIGHT * layers) / height);
+    for (let layer = 0; layer + step <= layers; layer += step) {
       const label = document.createElement("span");
       label.textContent = layer;
-      label.style.top = `${layer * this.#layerHeight}px`;
+      label.style.top = percent(layer / layers);
       labels.push(label);
     }
     this.#find(".layers").replaceChildren(...labels);
@@ -143,13 +157,15 @@ export class HeadsMap {
     const { heads } = this.#listing;
     this.#chosen = clamp(index, 0, heads.length - 1);
     const chosen = heads[this.#chosen];
-    Object.assign(this.#find(".cursor").style, { top: `${this.#top(chosen)}px`, height: `${this.#rowHeight}px` });
+    const [top, height] = [this.#top(chosen), this.#rowHeight].map((lines) => percent(lines / this.#height));
+    Object.assign(this.#find(".cursor").style, { top, height });
     this.#find(".readout").textContent = `Layer ${chosen.layer}, head ${chosen.head}: ${count(chosen.entries)} entries`;
   }
 
   #onPointer({ clientY }) {
     const { kv_heads } = this.#listing;
-    const y = clientY - this.#find(".positions").getBoundingClientRect().top;
+    const { top, height } = this.#find(".positions").getBoundingClientRect();
+    const y = ((clientY - top) / height) * this.#height;
     const head = Math.min(kv_heads - 1, Math.floor((y % this.#layerHeight) / this.#rowHeight));
     this.#choose(Math.floor(y / this.#layerHeight) * kv_heads + head);
   }
@@ -160,6 +176,5 @@ export class HeadsMap {
     if (!(event.key in steps)) return;
     event.preventDefault();
     this.#choose(this.#chosen + steps[event.key]);
-    this.#find(".cursor").scrollIntoView({ block: "nearest" });
   }
 }

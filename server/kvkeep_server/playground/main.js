@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import { Chat } from "./chat.js";
 import { Composer } from "./composer.js";
+import { Deletions } from "./deletions.js";
 import { explain } from "./errors.js";
 import { Pane } from "./pane.js";
 import { ignoreRepeatedPresses, onPress } from "./presses.js";
@@ -15,20 +16,23 @@ const forkButtons = [byId("fork"), byId("tour-fork")];
 const saved = loadState();
 const composer = new Composer(byId("composer"), saved.unsent ?? "");
 const work = new Work(update);
+const deletions = new Deletions(byId("undeleted"), saved.deletions, save);
 const panes = [];
-let policies;
+let catalog;
 let nextConnect;
 
 async function connect() {
   clearTimeout(nextConnect);
   try {
-    policies = await api.policies();
+    catalog = await api.policies();
     if (!panes.length) {
       for (const { chat, spec, showsHeads } of saved.panes ?? [{}]) addPane(new Chat(chat), spec, showsHeads);
     }
     const stale = panes.filter(({ chat }) => chat.isStale);
     if (!work.isRunning) work.run(stale);
-    byId("model").textContent = (await api.health()).model;
+    const { model, thinks } = await api.health();
+    byId("model").textContent = model;
+    byId("thinking").hidden = !thinks;
     byId("error").hidden = true;
   } catch (error) {
     Object.assign(byId("error"), { textContent: explain(error), hidden: false });
@@ -37,12 +41,20 @@ async function connect() {
 }
 
 function addPane(chat, spec, showsHeads) {
-  const pane = new Pane(chat, policies, spec, showsHeads);
+  const pane = new Pane(chat, catalog, spec, showsHeads);
   const act = (label, action) => work.run([pane], () => work.step([pane], label, (_, signal) => action(signal)));
   onPress(pane.find(".rebuild"), () => act("Rebuilding…", (signal) => pane.chat.rebuild(pane.picker.spec, signal)));
   pane.transcript.onPin = (message) => {
-    if (!work.isRunning) act("Changing the pin…", (signal) => pane.chat.togglePin(message, signal));
+    if (!work.isRunning) act("Changing the pin…", (signal) => pane.chat.togglePin(message, pane.picker.spec, signal));
   };
+  onPress(pane.find(".again"), () => {
+    const onFirstToken = () => pane.progress.stop();
+    pane.transcript.follow();
+    act("Waiting for the reply…", async (signal) => {
+      const { chat, picker } = pane;
+      byId("spoken").textContent = await chat.replyAgain(picker.spec, turnSettings().fields, onFirstToken, signal);
+    });
+  });
   onPress(pane.find(".close"), () => {
     deleteChat(pane);
     pane.element.remove();
@@ -57,15 +69,15 @@ function addPane(chat, spec, showsHeads) {
 
 function deleteChat(pane) {
   work.stopRetrying(pane);
-  pane.chat.forget();
+  if (pane.chat.mayExist) deletions.add(pane.chat);
 }
 
 /** The message counts as sent once a reply has begun. If none does, no side keeps it, and typed text comes back. */
 async function send(text) {
-  const { system, ...sampling } = turnSettings();
+  const settings = turnSettings();
   const replies = [];
   const refresh = ({ chat }, signal) => chat.refresh(signal);
-  const read = ({ chat, picker }, signal) => chat.read(text, picker.spec, system, signal);
+  const read = ({ chat, picker }, signal) => chat.read(text, picker.spec, settings, signal);
   const reply = async (pane, signal) => {
     const onFirstToken = () => {
       pane.progress.stop();
@@ -73,7 +85,7 @@ async function send(text) {
       composer.markSent();
       save();
     };
-    replies[panes.indexOf(pane)] = await pane.chat.reply(sampling, onFirstToken, signal);
+    replies[panes.indexOf(pane)] = await pane.chat.reply(settings.fields, onFirstToken, signal);
   };
 
   for (const pane of panes) pane.transcript.follow();
@@ -92,24 +104,17 @@ async function fork() {
   const [source] = panes;
   let pane;
   const addCopy = async ({ chat, picker }, signal) => {
-    pane = addPane(await chat.fork(signal), contrast(picker.spec), source.find(".heads").open);
+    const copy = await chat.fork((unused) => deletions.add(unused), signal);
+    pane = addPane(copy, picker.contrast(chat.snapshot.cache.policy), source.find(".heads").open);
   };
   await work.run([source], () => work.step([source], "Forking…", addCopy));
-  pane?.find("select").focus();
   pane?.reveal();
-}
-
-/** The change that shows most in a short chat: recall turned on, or off. */
-function contrast(spec) {
-  // Under fade, recall is limited by the budget and not by the window.
-  const window = spec.name === "fade" ? spec.budget / 2 : (spec.window ?? spec.budget / 2);
-  return window > 1 ? { ...spec, recall: spec.recall ? 0 : Math.floor(window / 2) } : spec;
 }
 
 /** Updates the controls and saves the state. It uses aria-disabled, since a disabled button would lose the focus. */
 function update() {
   const off = work.isRunning || !panes.length;
-  for (const button of document.querySelectorAll("#tour button, #reset, .close")) button.ariaDisabled = off;
+  for (const button of document.querySelectorAll("#tour button, #reset, .close, .again")) button.ariaDisabled = off;
   for (const pane of panes) pane.find(".rebuild").ariaDisabled = off || !pane.chat.position;
   for (const button of forkButtons) button.ariaDisabled = off || panes.length > 1;
   byId("send").ariaDisabled = !panes.length;
@@ -120,7 +125,8 @@ function update() {
 
 function save() {
   // There are no panes until the server has answered, and the saved ones must outlast that wait.
-  return saveState({ panes: panes.length ? panes : saved.panes, unsent: composer.unsent, settings: settingsToSave() });
+  const settings = settingsToSave();
+  return saveState({ panes: panes.length ? panes : saved.panes, unsent: composer.unsent, settings, deletions });
 }
 
 ignoreRepeatedPresses();
@@ -151,6 +157,7 @@ addEventListener("beforeunload", (event) => {
   if (!save() && composer.unsent) event.preventDefault();
 });
 
-setUpSettings(saved.settings ?? {}, connect);
+const reachServer = () => Promise.all([connect(), deletions.tryAll()]);
+setUpSettings(saved.settings ?? {}, reachServer);
 update();
-connect();
+reachServer();

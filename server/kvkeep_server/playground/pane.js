@@ -1,9 +1,11 @@
 // One side of the page: a chat, its policy picker, its figures and its transcript.
 
+import { EvictedBanner } from "./banner.js";
 import { HeadsMap } from "./heads.js";
-import { contentRange, withRecalled } from "./messages.js";
+import { contentRange } from "./messages.js";
 import { Picker } from "./picker.js";
 import { Progress } from "./progress.js";
+import { lostRow, toRows } from "./rows.js";
 import { limit, pinAt, shade } from "./shading.js";
 import { Transcript } from "./transcript.js";
 
@@ -14,12 +16,18 @@ const size = (bytes) => (bytes < 2 ** 20 ? `${(bytes / 2 ** 10).toFixed(0)} KiB`
 export class Pane {
   element = document.querySelector("#pane").content.firstElementChild.cloneNode(true);
   transcript = new Transcript(this.find(".transcript"));
+  banner = new EvictedBanner(this.find(".above"), this.find(".transcript"));
   headsMap = new HeadsMap(this.find(".heads"));
   progress = new Progress(this.find(".progress"));
+  /** Whether the last request broke off, and the page has caught up with the server since. */
+  hasReconnected = false;
   #frame = null;
 
-  constructor(chat, policies, spec, showsHeads) {
-    this.picker = new Picker(this.find(".picker"), policies, spec);
+  /** `catalog` is the reply of /policies. */
+  constructor(chat, catalog, spec, showsHeads) {
+    this.picker = new Picker(this.find(".picker"), catalog, spec);
+    const usual = `${catalog.default.name}, keeps up to ${count(limit(catalog.default) ?? 0)} tokens`;
+    if (limit(catalog.default)) this.find(".usual").textContent = `The server's own policy, ${usual}.`;
     this.find(".heads").open = showsHeads;
     this.show(chat);
   }
@@ -37,6 +45,7 @@ export class Pane {
     // Tokens may come faster than frames.
     chat.onChange = () => (this.#frame ??= requestAnimationFrame(() => this.draw()));
     chat.onChange();
+    this.hasReconnected = false;
     this.complain("");
   }
 
@@ -52,20 +61,40 @@ export class Pane {
   draw() {
     this.#frame = null;
     const { snapshot, draft, lastTurn, position } = this.chat;
-    const runs = position ? shade(snapshot, lastTurn.recalled, position + (draft?.parts.length ?? 0)) : [];
-    const rows = position ? withRecalled(snapshot.messages, lastTurn.recalled) : [];
+    const runs = position ? shade(snapshot, lastTurn.recalled, position + (draft?.tokens ?? 0)) : [];
+    const rows = position ? toRows([...snapshot.messages, ...(draft ? [draft] : [])], lastTurn) : [];
+    const isLost = Boolean(position && !draft && lastTurn.unfinished?.text && position <= lastTurn.replyStart);
+    if (isLost) rows.push(lostRow(lastTurn.unfinished.text));
     const pinOf = (message) => {
-      const range = message !== draft && message.role !== "recall" && contentRange(message);
+      const range = message !== draft && contentRange(message);
       return range ? Boolean(pinAt(snapshot, range[0])) : undefined;
     };
-    this.transcript.draw(draft ? [...rows, draft] : rows, runs, pinOf);
+    this.#drawNotice(isLost);
+    this.transcript.draw(rows, runs, pinOf);
     const totals = { pinned: 0, kept: 0, partial: 0, evicted: 0, recalled: 0 };
     for (const { start, end, state } of runs) totals[state] += end - start;
     this.#drawFigures(totals.evicted);
+    setText(this.find(".partly"), totals.partial ? `+${count(totals.partial)} partly` : "");
     this.#drawOverview(runs, totals);
+    this.banner.show(`↑ ${count(totals.evicted)} evicted`);
+    setText(this.find(".fixed"), snapshot.heads?.fixed_state ? aboutFixedState(snapshot.heads) : "");
     setText(this.find(".warnings"), lastTurn.warnings.join("\n"));
     const absence = position ? "Could not be loaded. The next turn tries again." : "Nothing is held yet.";
     this.headsMap.show(snapshot.heads, absence);
+  }
+
+  /** Unlike an error, the notice stays when the server is back, until the user goes on. */
+  #drawNotice(isLost) {
+    const { lastTurn, position, draft } = this.chat;
+    const { unfinished, endedInThought, replyStart } = position ? lastTurn : {};
+    let text = this.hasReconnected ? "The last request broke off. This is the chat as the server now has it." : "";
+    if (endedInThought) text = "The model ran out of tokens while it was thinking. Allow it more under Settings.";
+    if (unfinished) text = draft || position > replyStart ? "The reply broke off." : "This message got no reply.";
+    if (isLost) text = "The reply broke off, and the server did not keep it.";
+    this.find(".notice").hidden = !text;
+    setText(this.find(".notice .what"), text);
+    setText(this.find(".notice .why"), unfinished?.reason ?? "");
+    this.find(".again").hidden = !unfinished && !endedInThought;
   }
 
   /** `evicted` counts the chat's tokens, as the legend does. The server's count has recalled copies in it too. */
@@ -79,7 +108,8 @@ export class Pane {
     const most = limit(cache.policy);
     set("entries", most ? `${count(entries)} / ${count(most)}` : count(entries));
     set("evicted", count(evicted));
-    set("bytes", size((cache.bytes / (cache.entries || 1)) * entries));
+    const fixed = snapshot.heads?.fixed_state?.bytes ?? 0;
+    set("bytes", size(fixed + ((cache.bytes - fixed) / (cache.entries || 1)) * entries));
     for (const name of ["firstToken", "perToken"]) {
       if (lastTurn[name] !== undefined) set(name, milliseconds(lastTurn[name]));
     }
@@ -96,6 +126,12 @@ export class Pane {
     for (const [state, total] of Object.entries(totals)) this.find(`.legend .${state} b`).textContent = count(total);
     this.find(".legend .partial").hidden = !totals.partial;
   }
+}
+
+function aboutFixedState({ layers, fixed_state: fixed }) {
+  const shown = `The shades and Heads show ${layers} of ${layers + fixed.layers} layers.`;
+  const trace = fixed.reaches_any_age ? " Evicted text leaves a trace in it." : "";
+  return `${shown} The others keep ${size(fixed.bytes)} of fixed state, which no policy evicts.${trace}`;
 }
 
 /** Hides the element if there is no text. A screen reader would announce the same text each time that it is set. */

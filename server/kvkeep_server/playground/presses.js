@@ -3,8 +3,19 @@
 const DOUBLE_TAP_MS = 300;
 const DOUBLE_TAP_PIXELS = 10;
 
+/** A press does nothing if the button's label changes while it is held, as when Stop becomes Send. */
 export function onPress(button, action) {
-  button.addEventListener("click", () => button.ariaDisabled === "true" || action());
+  let pressedLabel;
+  const press = () => (pressedLabel = button.textContent);
+  button.addEventListener("pointerdown", press);
+  button.addEventListener("keydown", (event) => event.repeat || press());
+  button.addEventListener("blur", () => (pressedLabel = undefined));
+  button.addEventListener("click", () => {
+    // A screen reader may click without a press.
+    const hasChanged = (pressedLabel ?? button.textContent) !== button.textContent;
+    pressedLabel = undefined;
+    if (!hasChanged && button.ariaDisabled !== "true") action();
+  });
 }
 
 /**

@@ -40,8 +40,8 @@ export async function describeWhenFree(id, signal) {
 export async function fetchSnapshot(session, known, plainPlaces, signal) {
   const { session_id: id, cache, kept } = session;
   if (!cache.position) return EMPTY;
-  // The template's tokens after the last message can be replaced by the next turn.
-  const settled = endOfMessages(known);
+  // The next turn can replace the template's tokens after the last message, and a reply's end token too.
+  const settled = Math.max(0, endOfMessages(known) - 1);
   const pieces = known.pieces.slice(0, settled).concat(await api.pieces(id, settled, cache.position, signal));
   const places = plainPlaces
     ? withUnlistedReply(plainPlaces, cache.position)

@@ -1,6 +1,6 @@
 // Keeps the page's state over a reload. It is for this tab only, so that an API key does not outlive the visit.
 
-// Change the number when the state's shape changes.
+// Change the number when a state in the old shape can no longer be read.
 const NAME = "kvkeep-playground-1";
 
 export function loadState() {

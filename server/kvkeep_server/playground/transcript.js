@@ -1,6 +1,14 @@
 // Draws messages as shaded text. Their text only ever enters the page as text nodes.
 
-const SPEAKERS = { system: "System", user: "You", assistant: "Model", recall: "Recall" };
+const SPEAKERS = {
+  system: "System",
+  user: "You",
+  assistant: "Model",
+  thought: "Thought",
+  recall: "Recall",
+  lost: "Lost",
+};
+const TITLES = { partial: "held by some heads", lost: "streamed to this page, but not kept by the server" };
 
 export class Transcript {
   #element;
@@ -25,19 +33,18 @@ export class Transcript {
     this.#follows = true;
   }
 
-  /** `pinOf` tells whether a message is pinned: true, false, or undefined if it cannot be. */
-  draw(messages, runs, pinOf) {
-    const element = this.#element;
-    for (const row of this.#rows.splice(messages.length)) row.element.remove();
-    messages.forEach((message, index) => {
+  /** `rows` are from rows.js. `pinOf` tells whether a message is pinned: true, false, or undefined if it cannot be. */
+  draw(rows, runs, pinOf) {
+    for (const row of this.#rows.splice(rows.length)) row.element.remove();
+    rows.forEach(({ role, parts, message }, index) => {
       const row = (this.#rows[index] ??= this.#addRow());
-      const isPinned = pinOf(message);
+      const isPinned = message && pinOf(message);
       row.message = message;
       Object.assign(row.pin, { hidden: isPinned === undefined, ariaPressed: Boolean(isPinned) });
-      const spans = toSpans(message.parts, runs);
-      const drawn = JSON.stringify([message.role, spans]);
+      const spans = toSpans(parts, runs);
+      const drawn = JSON.stringify([role, spans]);
       // Rows that stand keep the reader's selection.
-      if (row.drawn !== drawn) fill(row, message.role, spans);
+      if (row.drawn !== drawn) fill(row, role, spans);
       row.drawn = drawn;
     });
     this.#keepUp();
@@ -65,9 +72,9 @@ export class Transcript {
 function toSpans(parts, runs) {
   const spans = [];
   let run = 0;
-  for (const { position, text, template } of parts) {
-    while (runs[run].end <= position) run++;
-    const { state } = runs[run];
+  for (const { position, text, template, state: ownState } of parts) {
+    while (!ownState && runs[run].end <= position) run++;
+    const state = ownState ?? runs[run].state;
     const last = spans.at(-1);
     if (last?.state === state && last.template === template) last.text += text;
     else spans.push({ state, template, text });
@@ -82,7 +89,7 @@ function fill({ element, speaker, body }, role, spans) {
   for (const { state, template, text } of spans) {
     const span = body.appendChild(document.createElement("span"));
     span.className = template ? `${state} template` : state;
-    span.title = state === "partial" ? "held by some heads" : state;
+    span.title = TITLES[state] ?? state;
     span.textContent = text;
   }
 }

@@ -29,12 +29,14 @@ export class Work {
     for (const pane of panes) {
       this.stopRetrying(pane);
       pane.complain("");
+      pane.hasReconnected = false;
     }
     await task();
     const stale = panes.filter(({ chat }) => chat.isStale);
     await this.step(stale, "Loading the chat…", async (pane, signal) => {
+      const hasFailed = !pane.find(".error").hidden;
       const shouldRetry = await this.#refresh(pane, signal);
-      if (shouldRetry) this.#keepRetrying(pane);
+      if (shouldRetry) this.#keepRetrying(pane, hasFailed);
     });
     this.#step = null;
     for (const pane of panes) pane.draw();
@@ -70,14 +72,21 @@ export class Work {
     this.#retries.get(pane)?.abort();
   }
 
-  /** This does not count as work, so the controls stay usable while the server is away. */
-  async #keepRetrying(pane) {
+  /**
+   * This does not count as work, so the controls stay usable while the server is away.
+   * If the user's own request `hasFailed`, a notice takes the error's place in the end.
+   */
+  async #keepRetrying(pane, hasFailed) {
     const retries = new AbortController();
     this.#retries.set(pane, retries);
     do {
       await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
     } while ((await this.#refresh(pane, retries.signal)) && !retries.signal.aborted);
-    if (!retries.signal.aborted && !pane.chat.isStale) pane.complain("");
+    if (!retries.signal.aborted && !pane.chat.isStale) {
+      pane.complain("");
+      pane.hasReconnected = hasFailed;
+      pane.draw();
+    }
     this.#onChange();
   }
 

@@ -15,6 +15,7 @@ from browsing import (
     launch,
     make_chat_model,
     new_chat,
+    paste,
     pinned_and_window,
     said,
     say,
@@ -24,6 +25,7 @@ from browsing import (
 )
 from kvkeep.models.load import load_model
 from paths import ROOT
+from scripted import writing
 from serving import serve, wait_until
 from tiny import tiny
 
@@ -193,7 +195,7 @@ def test_the_map_of_heads_follows_turns_forks_and_policies(page, server):
     assert_map_is_the_routes(left, server, session)
 
 
-def test_the_map_draws_800_heads_of_a_stream_of_billions(page):
+def test_a_map_of_800_heads_of_a_stream_of_billions_is_in_view_on_any_laptop(page):
     heads = [
         {"layer": index // 8, "head": index % 8, "entries": 10**9 + 1, "kept": [[0, 1], [3 * 10**9, 4 * 10**9]]}
         for index in range(800)
@@ -205,6 +207,18 @@ def test_the_map_draws_800_heads_of_a_stream_of_billions(page):
     page.locator(".rows").press("End")
     expect(page.locator(".readout")).to_have_text("Layer 99, head 7: 1,000,000,001 entries")
     expect(page.locator(".cursor")).to_be_in_viewport()
+
+    choose(page, "auto")  # it has the most fields
+    for sides in (1, 2):
+        for width, height in ((1280, 640), (1280, 800), (1920, 1080), (1024, 768)):
+            page.set_viewport_size({"width": width, "height": height})
+            for part in page.locator(".positions, .readout, [name=budget], .assistant p").all():
+                expect(part).to_be_in_viewport(ratio=0.99)
+        if sides == 1:
+            fork(page)
+    positions = page.locator(".positions").first
+    positions.hover(position={"x": 5, "y": positions.bounding_box()["height"] * 0.505})
+    expect(page.locator(".readout").first).to_contain_text("Layer 50,")
 
 
 def test_nothing_is_sent_while_heads_are_listed_and_a_failed_listing_loses_only_the_map(page, server):
@@ -330,7 +344,8 @@ def test_it_works_by_keyboard_with_a_key_and_a_model_that_has_no_chat_template(b
         set_reply_length(page, 4)
         tab_to("#fork")
         page.keyboard.press("Enter")
-        expect(page.locator(".pane + .pane select")).to_be_focused()
+        expect(page.locator(".pane")).to_have_count(2)
+        tab_to(".pane + .pane select")
         page.keyboard.type("fu")
         tab_to("#message")
         page.keyboard.type("Once")
@@ -392,6 +407,15 @@ def test_a_click_pins_an_evicted_message_and_another_lets_it_go(page, server):
     button.click()
     expect(text).to_have_class("evicted")
 
+    idle(page)
+    pane.locator("input[name=window]").fill("400")
+    long_message = pane.locator(".message.user").last
+    long_message.get_by_role("button", name="Pin").click()
+    idle(page)
+    expect(long_message.locator("span:not(.template)")).to_have_class("pinned")
+    cache = server.get(f"/sessions/{session}").json()["cache"]
+    assert (cache["policy"]["window"], len(cache["pins"])) == (400, 1)
+
 
 def test_on_a_small_screen_the_reply_and_an_error_are_in_view(page):
     screens = [{"width": 844, "height": 340}, {"width": 360, "height": 560}, {"width": 360, "height": 300}]
@@ -433,3 +457,65 @@ def test_a_repeated_press_counts_once_and_enter_in_a_policy_field_does_nothing(p
     right.locator(".close").dblclick()  # the other side's Rebuild moves under the pointer
     idle(page)
     assert posts == [*["generate"] * 4, "fork", page.sessions()[1]]
+
+
+def test_typing_after_any_button_goes_to_the_message_and_releasing_stop_never_sends_it(page):
+    say(page, "Hello")
+    for button, sides in (("#fork", 2), (".pane + .pane .close", 1), ("#reset", 1)):
+        paste(page, "")
+        page.locator(button).click()
+        expect(page.locator(".pane")).to_have_count(sides)
+        idle(page)
+        page.keyboard.type("full of words")
+        expect(page.locator("#message")).to_have_value("full of words")
+        assert page.locator(".picker > label select").evaluate_all("all => all.map(s => s.value)") == ["sink"] * sides
+
+    waiting = []
+    for press, release in (
+        (lambda: (page.locator("#send").hover(), page.mouse.down()), page.mouse.up),
+        (lambda: (page.locator("#send").focus(), page.keyboard.down(" ")), lambda: page.keyboard.up(" ")),
+    ):
+        page.route("**/generate", lambda route: waiting.append(route), times=1)
+        paste(page, "Sent")
+        page.locator("#message").press("Enter")
+        wait_until(lambda: page.title() and waiting)  # Playwright runs its handlers only during a call
+        paste(page, "A draft")
+        press()
+        waiting.pop().continue_()
+        idle(page)
+        release()
+        assert page.locator("#message").input_value() == "A draft"
+
+
+def test_on_a_phone_evicted_words_are_in_view_after_two_steps_and_a_press_leads_to_them(browser, server):
+    plan = "".join(f"Day {day}\n\n" for day in range(1, 30))  # short lines, so that what is kept fills the screen
+    with (
+        writing(server.service.model, "Hello, Anna!", plan),
+        visit(browser, server, viewport={"width": 390, "height": 720}) as page,
+    ):
+        expect(page.locator(".pane")).to_have_count(1)
+        for step in page.locator("#tour button").all()[:2]:
+            step.click()
+            idle(page)
+        greeting, banner = page.locator(".user .evicted:not(.template)").first, page.locator(".above")
+        expect(greeting).not_to_be_in_viewport()
+        expect(banner).to_be_in_viewport(ratio=0.99)
+        expect(banner).to_contain_text(f"{figure(page, 'evicted')} evicted Hi! My name is Anna")
+        banner.click()
+        expect(greeting).to_be_in_viewport(ratio=0.99)
+        expect(banner).to_be_hidden()
+
+
+def test_auto_keeps_all_that_fits_the_servers_allowance_and_its_fork_turns_recall_off(page, server):
+    expect(page.locator(".welcome")).to_contain_text("auto, keeps up to 2,048 tokens")
+    choose(page, "auto", budget="")
+    say(page, "This would not fit the page's small budget. " * 5)
+    assert figure(page, "entries").endswith(" / 2,048") and {state for _, state in shown(page)} == {"pinned", "kept"}
+    left, right = fork(page)
+    choose(left, "auto", budget=128)
+    say(page, "Go on.")
+    policies = [server.get(f"/sessions/{session}").json()["cache"]["policy"] for session in page.sessions()]
+    assert [(each["budget"], each["recall"] > 0) for each in policies] == [(128, True), (2048, False)]
+    expect(left.locator(".warnings")).to_contain_text("outgrown its allowance of 128")
+    expect(left.locator(".partly")).to_have_text(f"+{left.locator('.legend .partial b').inner_text()} partly")
+    expect(right.locator(".warnings")).to_be_hidden()

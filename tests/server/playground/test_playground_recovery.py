@@ -16,6 +16,7 @@ from browsing import (
     say,
     set_reply_length,
     shown,
+    visit,
 )
 from kvkeep.models.load import load_model
 from serving import free_port, serve, serve_process, wait_until
@@ -35,6 +36,7 @@ class Slow(ScoredPolicy):
         time.sleep(0.03)
         return entries.positions.float()
 """
+HEADER = ["<|im_start|>", *"assistant\n"]
 PASTED = " ".join(f"word{index}" for index in range(2000))
 
 
@@ -98,21 +100,21 @@ def reload(page, panes=1):
     idle(page)
 
 
-def cut_network(page, at_request, is_delivered):
-    """Fail the page's requests from this one to /generate on, counting from 1.
+def cut_network(page, at_request, is_delivered, path="generate"):
+    """Fail the page's requests from this one to `path` on, counting from 1.
 
     If that one `is_delivered`, the server runs it and only its response is lost. It is done in the page, because in
     Firefox Playwright cannot forward a request's body.
     """
-    script = """([left, isDelivered]) => {
+    script = """([left, isDelivered, end]) => {
         window.uncutFetch = fetch;
         fetch = async (path, options) => {
-            if (path === "generate" && --left === 0 && isDelivered) await (await uncutFetch(path, options)).text();
+            if (path.endsWith(end) && --left === 0 && isDelivered) await (await uncutFetch(path, options)).text();
             if (left <= 0) throw new TypeError("Failed to fetch");
             return uncutFetch(path, options);
         };
     }"""
-    page.evaluate(script, [at_request, is_delivered])
+    page.evaluate(script, [at_request, is_delivered, path])
 
 
 def mend_network(page):
@@ -238,6 +240,82 @@ def test_after_a_network_cut_in_mid_reply_the_message_stays_and_the_page_catches
     evicted = server.get(f"/sessions/{page.sessions()[0]}").json()["cache"]["evicted"]
     expect(page.locator(".legend .evicted b")).to_have_text(f"{evicted:,}")
 
+    expect(page.locator(".pane .notice")).to_contain_text("The reply broke off. The connection to the server failed.")
+    ask_again(page, server)
+
+
+def ask_again(page, server):
+    """The new reply takes the place of all that the session has of the old one."""
+    asked, [session] = said(page, "user"), page.sessions()
+    set_reply_length(page, 5)
+    page.get_by_role("button", name="Ask again").click()
+    idle(page)
+    expect(page.locator(".pane .notice")).to_be_hidden()
+    assert_both_have(page, server, *asked)
+    messages = server.get(f"/sessions/{session}/messages").json()["messages"]
+    pieces = server.get(f"/sessions/{session}/tokens", params={"start": messages[-1]["start"]}).json()["pieces"]
+    assert pieces[:-5] == HEADER
+    assert page.locator(".assistant p").last.text_content() == "".join(pieces)
+
+
+def test_a_request_that_broke_off_leaves_a_notice_and_a_lost_fork_leaves_no_copy(page, server):
+    say(page, "Hello")
+    cut_network(page, at_request=1, is_delivered=True, path="/fork")
+    page.locator("#fork").click()
+    expect(page.locator(".pane .error")).to_contain_text("Trying again")
+    stored = server.metric("stored_sessions")
+    mend_network(page)
+    expect(page.locator(".pane .notice")).to_contain_text("The last request broke off")
+    wait_until(lambda: server.metric("stored_sessions") == stored - 1)
+    say(page, "Again")
+    expect(page.locator(".pane .notice")).to_be_hidden()
+
+
+def test_chats_that_are_closed_while_the_server_is_away_are_deleted_later(page, server):
+    say(page, "Hello")
+    _, right = fork(page)
+    say(page, "Again")
+    sessions = page.sessions()
+    page.route("**/sessions/*", lambda route: route.abort())
+    right.locator(".close").click()
+    expect(page.locator("#undeleted")).to_contain_text("A chat that you closed is not deleted yet. The connection")
+    page.locator("#reset").click()
+    reload(page)
+    expect(page.locator("#undeleted")).to_contain_text("2 chats")
+    assert [server.get(f"/sessions/{session}").status_code for session in sessions] == [200, 200]
+    page.unroute("**/sessions/*")
+    expect(page.locator("#undeleted")).to_be_hidden()
+    assert [server.get(f"/sessions/{session}").status_code for session in sessions] == [404, 404]
+
+
+def test_escape_takes_a_key_and_a_closed_chat_waits_for_the_key_that_it_was_made_under(browser):
+    def enter_key(key):
+        page.locator("#key").fill(key)
+        page.keyboard.press("Escape")
+
+    with serve(tiny(), api_key=["mine", "theirs"]) as server, visit(browser, server) as page:
+        enter_key("mine")
+        expect(page.locator(".pane")).to_have_count(1)
+        expect(page.locator("#error")).to_be_hidden()
+        set_reply_length(page, 2)
+        say(page, "Hello")
+
+        page.locator("#open-settings").click()
+        enter_key("wrong")
+        expect(page.locator("#key-needed")).to_contain_text("refused this API key")
+        page.keyboard.press("Escape")  # with the same key, so the dialog stays closed
+        page.locator("#reset").click()
+        expect(page.locator("#undeleted")).to_contain_text("refused this API key")
+        enter_key("theirs")
+        expect(page.locator("#undeleted")).to_contain_text("another API key")
+        assert server.metric("stored_sessions") == 1
+
+        page.locator("#open-settings").click()
+        enter_key("mine")
+        expect(page.locator("#undeleted")).to_be_hidden()
+        expect(page.locator(".error:visible")).to_have_count(0)
+        assert server.metric("stored_sessions") == 0
+
 
 def test_a_model_without_a_chat_template_gets_a_cut_message_once_too(browser):
     with serve(tiny()) as server, new_chat(browser, server) as page:
@@ -266,7 +344,7 @@ def test_a_connection_that_only_goes_silent_is_given_up(page, server):
     assert_both_have(page, server, "Hello")
 
 
-def test_after_sigterm_while_a_message_is_read_the_page_reconnects_and_the_chat_goes_on(browser, folder, tmp_path):
+def test_after_sigterm_while_a_message_is_read_and_sigkill_in_mid_reply_the_chat_goes_on(browser, folder, tmp_path):
     flags = "--store", tmp_path / "sessions.db", "--plugin", folder / "slow_playground.py", "--drain-seconds", 0
     port = free_port()
     with serve_process(folder, *flags, port=port) as first, new_chat(browser, first) as page:
@@ -283,6 +361,22 @@ def test_after_sigterm_while_a_message_is_read_the_page_reconnects_and_the_chat_
             choose(page, "sink")
             send_again(page)
             assert_both_have(page, second, "Hello", PASTED)
+            ignore_end_tokens(page)
+            set_reply_length(page, 60_000)
+            paste(page, "Go on for ever.")
+            page.locator("#send").click()
+            expect(page.locator(".assistant")).to_have_count(3)
+        expect(page.locator(".pane .error")).to_contain_text("Trying again")
+        streamed = said(page, "assistant")[-1]
+        with serve_process(folder, *flags, port=port) as third:
+            expect(page.locator(".pane .error")).to_be_hidden()
+            expect(page.locator(".pane .notice")).to_contain_text("the server did not keep it")
+            reload(page)
+            expect(page.locator(".pane .notice")).to_contain_text("the server did not keep it")
+            assert said(page, "lost") == [streamed] and len(said(page, "assistant")) == 2
+            ignore_end_tokens(page)
+            ask_again(page, third)
+            assert said(page, "lost") == []
 
 
 def test_what_another_tab_has_added_is_kept_and_a_deleted_chat_loses_no_text(page, server):

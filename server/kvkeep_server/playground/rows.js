@@ -1,0 +1,39 @@
+// Lays a chat's messages out as the transcript's rows. A row is {role, parts, message}.
+// Beside the messages' own roles there are "thought", "recall" and "lost". Only a row with a `message` can be pinned.
+
+/** A copy of each recalled range stands before the last user message: there the model read it, and there it is in view. */
+export function toRows(messages, { recalled }) {
+  const asked = messages.findLastIndex(({ role }) => role === "user");
+  return messages.flatMap((message, index) => [
+    ...(index === asked ? recalled.map((range) => copyOf(messages, range)) : []),
+    ...split(message),
+  ]);
+}
+
+/** The row for text that was streamed to the page, and that the server does not have. */
+export const lostRow = (text) => ({ role: "lost", parts: [{ text, template: false, state: "lost" }] });
+
+/** A reply gets a row for each thought, and one for each stretch of its answer. */
+function split(message) {
+  const rows = [{ parts: [] }];
+  for (const part of message.parts) {
+    if (!part.template) {
+      const [role, current] = [part.thought ? "thought" : message.role, rows.at(-1).role];
+      if (current && (current !== role || part.followsBreak)) rows.push({ parts: [] });
+      rows.at(-1).role = role;
+    }
+    rows.at(-1).parts.push(part);
+  }
+  for (const row of rows) row.role ??= message.role;
+  (rows.find(({ role }) => role === message.role) ?? rows[0]).message = message;
+  return rows;
+}
+
+function copyOf(messages, [start, end]) {
+  const parts = messages.flatMap(({ parts }, index) => {
+    const found = parts.filter(({ position }) => start <= position && position < end);
+    const goesOn = found.length && messages[index + 1]?.parts[0].position < end;
+    return goesOn ? [...found, { position: found.at(-1).position, text: " ", template: false }] : found;
+  });
+  return { role: "recall", parts };
+}
