@@ -53,7 +53,7 @@ def clipped(spans: Iterable[Span], position: int) -> tuple[Span, ...]:
     return tuple((start, min(end, position)) for start, end in spans if start < position)
 
 
-def common_start(one: Sequence[int] | NDArray[np.int64], other: Sequence[int] | NDArray[np.int64]) -> int:
+def common_start(one: Sequence[int] | NDArray[np.integer], other: Sequence[int] | NDArray[np.integer]) -> int:
     """The length of the longest start that two sequences have in common."""
     length = min(len(one), len(other))
     differs = np.asarray(one[:length]) != np.asarray(other[:length])

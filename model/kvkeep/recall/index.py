@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from kvkeep.backends.base import Integers
 from kvkeep.recall.corpus import Corpus
-from kvkeep.recall.passages import cut, settled_before
-from kvkeep.recall.segment import Segment
+from kvkeep.recall.outline import Outline
+from kvkeep.recall.passages import LOOK_AHEAD, Passage, cut, settled_before
+from kvkeep.recall.segment import Segment, ends_segment
 from kvkeep.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
 
-SEGMENT_PASSAGES = 512  # in every segment but the last
+OPENING_TOKENS = 16  # a segment is looked for by its first tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,20 @@ class Index:
     segments: tuple[Segment, ...] = ()
 
     def __len__(self) -> int:
-        return (len(self.segments) - 1) * SEGMENT_PASSAGES + len(self.segments[-1]) if self.segments else 0
+        return self._first_passages[-1]
+
+    @cached_property
+    def _first_passages(self) -> list[int]:
+        return [0, *accumulate(map(len, self.segments))]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The position at which each segment begins, and then the one at which the last ends."""
+        return [0, *accumulate(segment.length for segment in self.segments)]
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self.column("levels"), self.column("traits"))
 
     @cached_property
     def nbytes(self) -> int:
@@ -36,8 +50,9 @@ class Index:
         return np.concatenate([getattr(segment, name) for segment in self.segments])
 
     def span(self, passage: int) -> Span:
-        start, stop = self.segments[passage // SEGMENT_PASSAGES].spans[passage % SEGMENT_PASSAGES].tolist()
-        return start, stop
+        number = bisect_right(self._first_passages, passage) - 1
+        start, stop = self.segments[number].spans[passage - self._first_passages[number]].tolist()
+        return self.starts[number] + start, self.starts[number] + stop
 
     def passages_in(self, span: Span) -> range:
         """Return the indexes of the passages that overlap the span."""
@@ -50,45 +65,59 @@ class Index:
     def hits(self, keys: Sequence[int]) -> list[Integers]:
         """Return, for each key, the passages that have it."""
         wanted, which, passages = np.array(keys, np.uint32), [], []
-        for number, segment in enumerate(self.segments):
+        for segment, first_passage in zip(self.segments, self._first_passages, strict=False):
             firsts = segment.keys.searchsorted(wanted)
             counts = segment.keys.searchsorted(wanted, "right") - firsts
             which.append(own := np.arange(len(keys), dtype=np.uint16).repeat(counts))
             rows = np.arange(len(own)) + (firsts - counts.cumsum() + counts).repeat(counts)
-            passages.append(segment.owners[rows] + np.int64(number * SEGMENT_PASSAGES))
+            passages.append(segment.owners[rows] + np.int64(first_passage))
         every = np.concatenate(which)
         in_order = np.concatenate(passages)[np.argsort(every, kind="stable")]
         return np.split(in_order, np.bincount(every, minlength=len(keys)).cumsum()[:-1])
 
     def following(self, vocabulary: Vocabulary, corpus: Corpus) -> "Index":
-        """Return an index of `corpus`, reusing this index's passages and vectors wherever the text is unchanged."""
-        start = self._restart(vocabulary, corpus)
-        count = self.passages_in((0, start)).stop
-        whole, rest = divmod(count, SEGMENT_PASSAGES)
-        segments = [*self.segments[:whole], *([self.segments[whole].first(rest)] if rest else [])]
-        passages = cut(vocabulary, corpus, start)
-        while some := list(islice(passages, SEGMENT_PASSAGES - rest)):
-            segment = Segment.of(some, corpus, segments[-1].end if segments else 0)
-            segments.append(segments.pop().joined(segment) if rest else segment)
-            rest = 0
-        return Index((*segments[:whole], *_with_known_vectors(segments[whole:], self.segments[whole:])))
-
-    def _restart(self, vocabulary: Vocabulary, corpus: Corpus) -> int:
-        """Return the position from which `corpus` must be cut into passages again, because they may have changed."""
-        stream, same = np.frombuffer(corpus.tokens, np.uint32), 0
-        for segment in self.segments:
-            theirs = stream[same : segment.end]
-            if theirs.tobytes() != segment.tokens.tobytes():
-                same += int(np.append(segment.tokens[: len(theirs)] != theirs, True).argmax())
+        """Return an index of `corpus`, reusing this index's segments and vectors wherever their text now stands."""
+        by_opening: dict[bytes, list[Segment]] = {}
+        for old in self.segments:
+            if old.excerpt:
+                opening = old.excerpt.tokens[old.excerpt.behind :][:OPENING_TOKENS]
+                by_opening.setdefault(opening.tobytes(), []).append(old)
+        segments, start = list[Segment](), 0
+        while not segments or segments[-1].is_closed:
+            alike = by_opening.get(corpus.tokens[start : start + OPENING_TOKENS].tobytes(), [])
+            if not (segment := _segment_at(vocabulary, corpus, start, alike)):
                 break
-            same = segment.end
-        earlier = self.passages_in((0, settled_before(vocabulary, corpus, same)))
-        message = corpus.index_at(same - 1)  # no passage reaches from one message into the next
-        message_start = corpus.places[message].content_start if message >= 0 else 0
-        passage_start = self.span(earlier[-1])[0] if earlier else 0
-        holding = self.passages_in((message_start, message_start + 1))
-        is_between = not holding or self.span(holding[0])[0] == message_start
-        return max(passage_start, message_start if is_between else 0)
+            if segment in alike:  # in a text that repeats, each old segment serves in its turn
+                alike.append(alike.pop(alike.index(segment)))
+            segments.append(segment)
+            start += segment.length
+        kept = set(segments)
+        return Index(tuple(_with_known_vectors(segments, [old for old in self.segments if old not in kept])))
+
+
+def _segment_at(vocabulary: Vocabulary, corpus: Corpus, start: int, alike: Sequence[Segment]) -> Segment | None:
+    """Return the segment that begins at `start`, or None if no passage is left. `alike` are old ones that may fit."""
+    best, most = None, 0
+    for old in alike:
+        same = old.excerpt.same_in(corpus, start) if old.excerpt else 0
+        if old.is_closed and same == old.length + LOOK_AHEAD:
+            return old
+        if same > most:
+            best, most = old, same
+    kept, resume = 0, start
+    if best:
+        settled = max(0, settled_before(vocabulary, corpus, start + most) - start)
+        kept = min(len(best) - 1, int(best.spans[:, 1].searchsorted(settled, "right")))
+        resume += int(best.spans[kept - 1, 1]) if kept else 0
+    passages: list[Passage] = []
+    for passage in cut(vocabulary, corpus, resume):
+        passages.append(passage)
+        if ends_segment(kept + len(passages), passage.digest):
+            break
+    if not passages:  # the text now ends with the last kept passage, which `after` needs to be cut anew
+        return _segment_at(vocabulary, corpus, start, ()) if kept else None
+    segment = Segment.of(passages, corpus, start)
+    return segment.after(best, kept) if best and kept else segment
 
 
 def _with_known_vectors(segments: Sequence[Segment], earlier: Sequence[Segment]) -> Iterator[Segment]:

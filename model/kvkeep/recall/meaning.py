@@ -52,7 +52,8 @@ class Embedder:
         segments, room = list(index.segments), BACKLOG
         for number, segment in reversed(list(enumerate(segments))):
             rows = np.flatnonzero(segment.scales == 0)[::-1][:room].tolist()
-            texts = {row: tokenizer.decode(corpus.tokens[slice(*segment.spans[row])]).strip() for row in rows}
+            spans = segment.spans + index.starts[number]
+            texts = {row: tokenizer.decode(corpus.tokens[slice(*spans[row])]).strip() for row in rows}
             segments[number] = segment.with_vectors({row: self.embed("passage", text) for row, text in texts.items()})
             room -= len(rows)
         with self._counting:

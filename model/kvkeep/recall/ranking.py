@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -70,19 +71,22 @@ def rank(
     words = _last_terms(query)
     if not index.segments or not words:
         return Ranking([], "no_good_match" if words else "small_talk")
-    count, traits = len(index), index.column("traits")
+    count, traits = len(index), index.outline.traits
     is_allowed = np.ones(count, bool)
     for passages in barred:
         is_allowed[passages.start : passages.stop] = False
     # A word is a speaker's name if they said a good part of the chat.
     has_names = (traits & Trait.NAMED.value).any()
     spoken = dict(zip(words, index.hits(list(map(speaker_key, words))), strict=True)) if has_names else {}
+    spoken = {word: index.outline.with_rest_of_turns(hits) for word, hits in spoken.items()}
     speakers = {word: hits for word, hits in spoken.items() if len(hits) > max(1, count / 50)}
     words = [word for word in words if word not in speakers] or words
     is_personal = bool(speakers or PERSONAL.search(HOW_TO.sub("", query)))
 
     by_words, is_good = _by_words(index, query, words, tokenizer, PERSONAL_SHARE if is_personal else GOOD_SHARE)
-    by_words *= is_allowed / (1 + LENGTH_EFFECT * (index.column("word_counts") / np.float32(USUAL_WORDS) - 1))
+    word_counts = index.column("word_counts")
+    by_words *= is_allowed / (1 + LENGTH_EFFECT * (word_counts / np.float32(USUAL_WORDS) - 1))
+    by_words *= (word_counts > 0) | (traits & Trait.WHOLE_MESSAGE.value > 0)  # not a rule or a bracket under a head
     by_words /= by_words.max() or 1
     asks_of_someone = is_personal and bool(last_question(query))
     topics = set(words) - speakers.keys() - PLEASANTRIES
@@ -118,7 +122,7 @@ def _mixed(by_words: Floats, cosines: Floats) -> Floats:
     return (by_words + MEANING_WEIGHT * np.where(cosines == 0, by_words, by_meaning)).astype(np.float32)
 
 
-def _weigh_speakers(scores: Floats, traits: NDArray[np.uint8], by_named: list[Integers]) -> None:
+def _weigh_speakers(scores: Floats, traits: NDArray[np.uint16], by_named: list[Integers]) -> None:
     """Scale scores in place by `TRAIT_WEIGHTS`, and to favour the speakers whom the query names.
 
     `by_named` has the passages of each named speaker.
@@ -131,7 +135,7 @@ def _weigh_speakers(scores: Floats, traits: NDArray[np.uint8], by_named: list[In
         scores *= weights
 
 
-def _put_corrections_first(scores: Floats, by_words: Floats, traits: NDArray[np.uint8]) -> None:
+def _put_corrections_first(scores: Floats, by_words: Floats, traits: NDArray[np.uint16]) -> None:
     corrects = traits & (Trait.CORRECTS | Trait.BY_ASSISTANT | Trait.ONLY_ASKS).value == Trait.CORRECTS.value
     corrects[: scores.argmax()] = False
     scores[corrects & (by_words >= CORRECTION_SHARE)] = scores.max()
@@ -150,10 +154,10 @@ def _by_words(
     scores, totals = np.zeros((len(groups), count), np.float32), np.zeros(len(groups))
     shares = np.full(count, good_share, np.float32)
     for word, keys in zip([*words, *[None] * len(owned)], keyed, strict=True):
-        found = [(weight * _rarity(len(own), count), own) for weight, own in zip(keys.values(), hits, strict=False)]
+        found = [_gains(index, own, weight) for weight, own in zip(keys.values(), hits, strict=False)]
         gains = np.zeros(count, np.float32)
-        full, exact = found[-1]  # by the word's own stem
-        for gain, own in sorted(found, key=lambda pair: pair[0]):
+        full, exact = found[-1][-1]  # by the word's own stem
+        for gain, own in sorted(chain.from_iterable(found), key=lambda pair: pair[0]):
             gains[own] = min(gain, full)
         for at, group in enumerate(groups):
             scores[at] += gains if word in group or word is None else 0
@@ -164,7 +168,21 @@ def _by_words(
     return scores.sum(0), np.logical_or.reduce((scores >= needed) & (scores > 0))
 
 
-def _with_neighbours(scores: Floats, traits: NDArray[np.uint8]) -> Floats:
+def _gains(index: Index, hits: Integers, weight: float) -> list[tuple[float, Integers]]:
+    """Return what a key adds to the scores of passages: pairs of a gain and its passages, the greatest gain last.
+
+    A word in a heading or a table's header counts for all that stands under it, and is that much less rare. It is
+    still worth more where it also stands in one of those passages itself.
+    """
+    by_itself = weight * _rarity(len(hits), len(index))
+    if not len(under := index.outline.under(hits)):
+        return [(by_itself, hits)]
+    covered, repeated = np.union1d(hits, under), hits[np.isin(hits, under)]
+    by_head = (weight * _rarity(len(covered), len(index)), covered)
+    return [by_head, (by_itself, repeated)] if len(repeated) else [by_head]
+
+
+def _with_neighbours(scores: Floats, traits: NDArray[np.uint16]) -> Floats:
     """Return the scores with each message given a part of its neighbours' scores.
 
     An answer often shares no word with the query, while the question before it does.

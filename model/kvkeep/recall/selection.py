@@ -9,7 +9,10 @@ from itertools import accumulate
 
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.index import Index
+from kvkeep.recall.layout import PARAGRAPH
+from kvkeep.recall.lines import label_of
 from kvkeep.recall.ranking import Match
+from kvkeep.recall.segment import Trait
 from kvkeep.recall.terms import terms
 from kvkeep.spans import Span, merged
 from kvkeep.text.vocabulary import Vocabulary
@@ -33,7 +36,7 @@ class Selector:
     joint: int  # the tokens that follow each span
 
     def __post_init__(self) -> None:
-        self.label = functools.cache(self._label)
+        self.label, self._heads = functools.cache(self._label), functools.cache(self._needed_heads)
 
     def select(self, held: list[Span]) -> list[Span]:
         """Return the spans to recall, skipping matches that lie within `held`.
@@ -47,7 +50,11 @@ class Selector:
         for match in matches:
             if match is not matches[0]:
                 spans = self._adding(spans, self._span(match.passage))
-            if match.is_message or self._span(passage := match.passage) not in spans:
+            if self._span(passage := match.passage) not in spans:
+                continue
+            for head in self._heads(passage):
+                spans = self._adding(spans, self._span(head))
+            if match.is_message:
                 continue
             # A fact often runs over two sentences, of which only one shares words with the question.
             if self._leans(passage + 1) or set(terms(self._text(passage))) <= set(terms(self.query)):
@@ -62,10 +69,12 @@ class Selector:
     def _label(self, start: int) -> list[int]:
         """Return the tokens of a "Speaker: " label for the span at `start`.
 
-        The list is empty for plain text, and for text that already begins with the label.
+        The list is empty for plain text, for text that begins with a label, and for text that follows its head.
         """
-        speaker, tokenizer = self.corpus.speaker_at(start), self.vocabulary.tokenizer
-        if not speaker:
+        passage, tokenizer = self.index.passages_in((start, start + 1))[0], self.vocabulary.tokenizer
+        speaker = speaker_of(self.vocabulary, self.corpus, self.index, passage)
+        is_labelled = self._has(passage, Trait.LABELLED) and start == self._span(passage)[0]
+        if not speaker or is_labelled or (self._has(passage, Trait.ENTRY) and self._heads(passage)):
             return []
         opening = "".join(self.vocabulary.pieces(self.corpus.tokens[start : start + 4 * len(speaker) + 2]))
         label = f"{speaker}:" if opening.startswith(" ") else f"{speaker}: "
@@ -73,6 +82,23 @@ class Selector:
 
     def _span(self, passage: int) -> Span:
         return self.index.span(passage)
+
+    def _has(self, passage: int, trait: Trait) -> bool:
+        return bool(self.index.outline.traits[passage] & trait.value)
+
+    def _needed_heads(self, passage: int) -> list[int]:
+        """Return the heads that come back with a passage, nearest first.
+
+        They are its table's header or the line that opens its list or block, and any that shares a word with the query.
+        """
+        outline, asked = self.index.outline, set(terms(self.query))
+        heads = [head for head in outline.above(passage) if self._has(head, Trait.HEAD) and head not in self.barred]
+        worded = [(head, words) for head in heads if (words := terms(self._text(head)))]
+        return [
+            head
+            for at, (head, words) in enumerate(worded)
+            if (at == 0 and outline.levels[head] >= PARAGRAPH) or not asked.isdisjoint(words)
+        ]
 
     def _adding(self, spans: list[Span], span: Span) -> list[Span]:
         """Return the spans with `span` added, or unchanged if it does not fit."""
@@ -93,9 +119,13 @@ class Selector:
         """Add one span covering this passage and the next, if they are in the same paragraph and neither is held."""
         if not 0 <= passage < len(self.index) - 1 or passage in self.barred or passage + 1 in self.barred:
             return spans
+        if self._has(passage, Trait.ENTRY) or self._has(passage + 1, Trait.ENTRY | Trait.HEAD | Trait.LABELLED):
+            return spans
         first, second = self._span(passage), self._span(passage + 1)
         gap = self.corpus.tokens[first[1] : second[0]]
-        if len(gap) > 1 or not self.vocabulary.special.isdisjoint(gap) or _within(first, held) or _within(second, held):
+        between = "".join(self.vocabulary.pieces(gap)) if len(gap) <= 2 else ""
+        is_apart = len(gap) > 1 and between != "\r\n"
+        if is_apart or not self.vocabulary.special.isdisjoint(gap) or _within(first, held) or _within(second, held):
             return spans
         return self._adding(spans, (first[0], second[1]))
 
@@ -106,7 +136,7 @@ class Selector:
         """
         if self.cost([span]) <= self.room:
             return span
-        speaker = self.corpus.speaker_at(span[0])
+        speaker = speaker_of(self.vocabulary, self.corpus, self.index, self.index.passages_in(span)[0])
         label = len(self.vocabulary.tokenizer.encode_plain(f"{speaker}: ")) if speaker else 0
         (start, stop), size = span, max(0, self.room - self.joint - label)
         pieces = self.vocabulary.pieces(self.corpus.tokens[start:stop])
@@ -120,6 +150,16 @@ class Selector:
             key=lambda at: sum(offsets[at] <= each < offsets[min(at + size, len(pieces))] for each in found),
         )
         return start + first, start + max(edge for edge in edges if edge <= first + size)
+
+
+def speaker_of(vocabulary: Vocabulary, corpus: Corpus, index: Index, passage: int) -> str:
+    """Return who said a passage: the name before its turn, or else its message's name or role, if it has one."""
+    for each in (passage, *index.outline.above(passage)):
+        if index.outline.traits[each] & Trait.LABELLED.value:
+            text = vocabulary.tokenizer.decode(corpus.tokens[slice(*index.span(each))])
+            if label := label_of(text.lstrip().partition("\n")[0]):
+                return label.name
+    return corpus.speaker_at(index.span(passage)[0])
 
 
 def is_near_best(match: Match, best: Match) -> bool:

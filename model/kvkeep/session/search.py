@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from kvkeep.chat.transcript import MessageState, Place, state_of
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.ranking import Verdict
-from kvkeep.recall.selection import is_near_best
+from kvkeep.recall.selection import is_near_best, speaker_of
 from kvkeep.session.live import LiveSession
 from kvkeep.session.results import unless_absent
 from kvkeep.session.state import State
@@ -47,7 +47,7 @@ def search(toolkit: Toolkit, session: LiveSession, query: str) -> SearchReply:
                 start=start,
                 end=end,
                 text=tokenizer.decode(corpus.tokens[start:end]).strip(),
-                speaker=corpus.speaker_at(start) or None,
+                speaker=speaker_of(toolkit.vocabulary, corpus, found.index, match.passage) or None,
                 score=round(match.score, 4),
                 words=round(match.by_words, 4),
                 meaning=match.by_meaning and round(match.by_meaning, 4),

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from kvkeep.recall.index import SEGMENT_PASSAGES, Index
+from kvkeep.recall.index import Index
 from kvkeep.recall.segment import Segment
 from kvkeep.session.search import corpus_of
 from kvkeep.session.toolkit import Toolkit
@@ -43,9 +43,9 @@ class Indexes:
             return resident.session.index
         corpus, segments = corpus_of(resident.session.state), list[Segment]()
         try:
-            while not segments or len(segments[-1]) == SEGMENT_PASSAGES:
+            while not segments or segments[-1].is_closed:
                 data = self._store.load_part(resident.key, resident.version.life, f"{PART}{len(segments)}")
-                start = segments[-1].end if segments else 0
+                start = sum(each.length for each in segments)
                 segment = Segment.decode(data, corpus, start, self._embedder) if data else None
                 if not segment:
                     break

@@ -32,6 +32,8 @@ def test_real_chats_give_the_share_of_evidence_and_needless_recalls(tmp_path):
         [0, 0, None],
         [1, 0.5, None],
     ]
+    pasted = [[each["evidence_recalled_pasted"] for each in row["answers"]] for row in (without, recalling)]
+    assert pasted == [[0, 0, None], [1, 0.5, None]]
     assert [each["f1"] is not None for each in recalling["answers"]] == [True, True, False]
     assert "0.750" in printed and "0 of 1" in printed and (tmp_path / "recall-chats.png").exists()
 

@@ -8,8 +8,7 @@ import pytest
 from kvkeep.chat.messages import Message
 from kvkeep.chat.transcript import Place
 from kvkeep.engine.log import Log, Recall
-from kvkeep.recall import index as indexing
-from kvkeep.recall import passages
+from kvkeep.recall import passages, segment
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.index import Index
 from kvkeep.recall.recaller import Query, Recaller
@@ -128,7 +127,8 @@ def test_a_passage_longer_than_the_allowance_is_trimmed_to_the_match():
 @pytest.mark.slow
 @pytest.mark.parametrize("with_messages", [False, True])
 def test_an_index_that_follows_a_changing_stream_equals_a_new_one(monkeypatch, with_messages):
-    monkeypatch.setattr(indexing, "SEGMENT_PASSAGES", 7)
+    monkeypatch.setattr(segment, "FEWEST_PASSAGES", 4)
+    monkeypatch.setattr(segment, "MOST_PASSAGES", 12)
     tokenizer, chance = tiny().tokenizer, random.Random(0)
     vocabulary, tokens, index, places = Vocabulary(tokenizer), array("I"), Index(), []
     parts = [
@@ -142,8 +142,21 @@ def test_an_index_that_follows_a_changing_stream_equals_a_new_one(monkeypatch, w
         "Mr",
         ". ",
         CODE,
+        "\nAda: Hello. Well?\nBo: Yes.",
+        "\n\n## Towns\nname,river\nGraz,Mur\n",
+        '{"a": "b\\nAda: c"}, ',
     ]
     for _ in range(250):
+        if chance.random() < 0.15:  # an edit, which moves all that follows it
+            at, added = chance.randint(0, len(tokens)), array("I", tokenizer.encode(chance.choice(parts[3:])))
+            at = next((place.content_start for place in places if place.start <= at < place.content_start), at)
+            tokens = tokens[:at] + added + tokens[at:]
+            places = [
+                place.shifted(len(added))
+                if place.start > at
+                else place._replace(end=place.end + len(added) * (at <= place.end))
+                for place in places
+            ]
         tokens = tokens[: max(0, len(tokens) - chance.randrange(900))] if chance.random() < 0.1 else tokens[:]
         places = [
             place._replace(end=min(place.end, len(tokens))) for place in places if place.content_start <= len(tokens)
@@ -158,6 +171,30 @@ def test_an_index_that_follows_a_changing_stream_equals_a_new_one(monkeypatch, w
         assert [chunk.encode("") for chunk in index.segments] == [chunk.encode("") for chunk in fresh.segments]
         assert all(min(tokens[slice(*index.span(at))]) > 2 for at in range(len(index)))
     assert len(index.segments) > 2
+
+
+@pytest.mark.parametrize("role", ["", "user"])
+def test_a_change_at_the_start_of_a_long_text_leaves_its_later_segments_in_use(monkeypatch, role):
+    monkeypatch.setattr(segment, "FEWEST_PASSAGES", 16)
+    tokenizer, vocabulary, lines = tiny().tokenizer, Vocabulary(tiny().tokenizer), [filler(2, at) for at in range(200)]
+
+    def corpus(clock, name="Ada"):
+        tokens, places = array("I"), []
+        for line in (clock, *lines):
+            places.append(Place(len(tokens), len(tokens), len(tokens) + len(line)))
+            tokens.extend(tokenizer.encode(line))
+        messages = [Message(role, "", name if at == 100 else "") for at in range(len(places))]
+        return Corpus(tokens, messages, places) if role else Corpus(tokens)
+
+    index = Index().following(vocabulary, corpus("It is 9:59."))
+    for changed in (corpus("It is 10:00. Be brief."), corpus("It is 10:00.", "Bo")):
+        later, fresh = (each.following(vocabulary, changed) for each in (index, Index()))
+        assert [each.encode("") for each in later.segments] == [each.encode("") for each in fresh.segments]
+    later = index.following(vocabulary, corpus("It is 10:00. Be brief."))
+    made_again = [at for at, each in enumerate(later.segments) if each not in index.segments]
+    assert len(made_again) < len(later.segments) and all(
+        later.starts[at] < 1100 or later.starts[at + 1] > later.starts[-1] - 1500 for at in made_again
+    )
 
 
 def test_a_long_text_is_cut_in_the_same_way_whatever_the_pieces(monkeypatch):

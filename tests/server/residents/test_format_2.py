@@ -11,7 +11,6 @@ from functools import partial
 import pytest
 
 from kvkeep.models.load import load_model
-from kvkeep.recall.segment import Segment
 from paths import FIXTURES
 from serving import redis_server, serve
 from tiny import CHATML
@@ -64,15 +63,14 @@ def test_every_session_file_opens_and_goes_on(model):
             check(client, expected["session_id"], expected)
 
 
-def test_responses_with_tools_and_their_index_open_and_go_on(model, tmp_path, monkeypatch):
+def test_responses_with_tools_open_and_go_on_and_their_old_index_is_made_again(model, tmp_path):
     folder = shutil.copytree(FOLDER / "agent", tmp_path / "copy")
-    expected, cut, of = json.loads((folder / "expected.json").read_text()), [], Segment.of.__func__
-    monkeypatch.setattr(Segment, "of", classmethod(lambda *given: cut.extend(given[1]) or of(*given)))
+    expected = json.loads((folder / "expected.json").read_text())
     with serve(model, store=str(folder / "sessions.db"), expire_seconds=0) as client:
         for response in expected["responses"]:
             assert response.items() <= client.get(f"/v1/responses/{response['id']}").json().items()
         found = client.ok(f"/sessions/{expected['session_id']}/search", query="locker")
-        assert "48213" in found["passages"][0]["text"] and not any("48213" in each.text for each in cut)
+        assert "48213" in found["passages"][0]["text"]
         reply = client.ok("/v1/responses", **expected["request"])
         assert (reply["session_id"], reply["cache"]["pins"]) == (expected["session_id"], expected["pins"])
 

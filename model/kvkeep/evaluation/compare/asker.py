@@ -93,6 +93,11 @@ class Asker:
         request = self._request(Question(question), policy)
         return self._plan(session, request).turn.recall if policy.recall_tokens else None
 
+    def plan_first_turn(self, session: LiveSession, system: str, message: str, policy: Policy) -> ReplyPlan:
+        """Plan the reply to a chat's first message, with its recall. The session must be empty, but for its index."""
+        messages = NewMessages([Message("system", system), Message("user", message)])
+        return self._plan(session, Generate(messages, Generation(REPLY_TOKENS), [policy]))
+
     def ask(
         self,
         session: LiveSession,

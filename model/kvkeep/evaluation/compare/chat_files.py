@@ -47,6 +47,10 @@ class Chat(Part):
             for turn, own in zip(self.turns, speakers, strict=True)
         ]
 
+    def as_text(self) -> str:
+        """Return the chat as someone would paste it: a line for each turn, after its speaker's name."""
+        return "\n".join(" ".join(f"{turn.speaker}: {turn.text}".split()) for turn in self.turns)
+
 
 class ChatFile(Part):
     conversations: list[Chat] = Field(min_length=1)

@@ -5,13 +5,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 
+from kvkeep.engine.log import Recall
 from kvkeep.evaluation.compare.asker import REPLY_TOKENS, Asker, Question
 from kvkeep.evaluation.compare.candidates import candidates, check_budgets
 from kvkeep.evaluation.compare.chat_files import Chat
@@ -21,7 +22,8 @@ from kvkeep.policies.base import Policy
 from kvkeep.policies.positional import Full, Sink
 from kvkeep.recall.meaning import Embedder
 from kvkeep.session.live import LiveSession
-from kvkeep.spans import without
+from kvkeep.session.reply_plan import ReplyPlan
+from kvkeep.spans import Span, without
 
 NEWEST_TOKENS = 4096  # what `full` reads, as a client that trims its history would send
 QUESTION_TOKENS = 96  # left free in the context, for a question and its frame
@@ -36,6 +38,7 @@ class ChatAnswer:
     question: str
     expected: str
     evidence_recalled: float | None  # the share of its evidence turns that were recalled whole. None if it has none.
+    evidence_recalled_pasted: float | None  # the same, if the chat is pasted as plain text before the question
     tokens_recalled: int
     reply: str | None  # None unless it was one of those that the model was asked
     f1: float | None
@@ -104,17 +107,43 @@ def _ask(asker: Asker, session: LiveSession, chat: Chat, asked: list[int], polic
     answered = asker.ask(session, [Question(chat.questions[at].question) for at in asked], policy)
     replies, found = dict(zip(asked, (each.text for each in answered), strict=True)), []
     places = dict(zip((turn.id for turn in chat.turns), session.state.transcript.places[1:], strict=False))
-    for at, (question, recall) in enumerate(zip(chat.questions, recalls, strict=True)):
-        back = [
-            recall is not None and not without([(places[id].content_start, places[id].end)], recall.spans)
-            for id in question.evidence
-        ]
+    spans = {id: (place.content_start, place.end) for id, place in places.items()}
+    pasted = _evidence_when_pasted(asker, chat, policy)
+    for at, (question, recall, when_pasted) in enumerate(zip(chat.questions, recalls, pasted, strict=True)):
         reply, tokens = replies.get(at), len(recall.tokens) if recall else 0
         f1 = None if reply is None else token_f1(reply, question.answer)
-        found.append(
-            ChatAnswer(chat.id, question.question, question.answer, fmean(back) if back else None, tokens, reply, f1)
-        )
+        evidence = _share_recalled([spans[id] for id in question.evidence], recall)
+        found.append(ChatAnswer(chat.id, question.question, question.answer, evidence, when_pasted, tokens, reply, f1))
     return found
+
+
+def _evidence_when_pasted(asker: Asker, chat: Chat, policy: Policy) -> Iterator[float | None]:
+    """Yield each question's share of evidence recalled, if one message has the chat as text and then the question."""
+    session, text, spans = LiveSession(), chat.as_text(), dict[str, Span]()
+    for question in chat.questions:
+        if not question.evidence or not policy.recall_tokens:
+            yield 0.0 if question.evidence else None
+            continue
+        plan = asker.plan_first_turn(session, SYSTEM, f"{text}\n\n{question.question}", policy)
+        spans = spans or dict(zip((turn.id for turn in chat.turns), _lines_of_last_message(plan), strict=False))
+        yield _share_recalled([spans[id] for id in question.evidence], plan.turn.recall)
+
+
+def _lines_of_last_message(plan: ReplyPlan) -> list[Span]:
+    """Return the positions of each line that has text, without its line break."""
+    content, lines, number = plan.state.transcript.places[-1].content, dict[int, Span](), 0
+    pieces = plan.toolkit.vocabulary.pieces(plan.state.log.tokens[content.start : content.stop])
+    for position, piece in zip(content, pieces, strict=True):
+        for offset, part in enumerate(piece.split("\n")):
+            if part.strip():
+                lines[number + offset] = (lines.get(number + offset, (position,))[0], position + 1)
+        number += piece.count("\n")
+    return list(lines.values())
+
+
+def _share_recalled(evidence: Sequence[Span], recall: Recall | None) -> float | None:
+    """Return the share of these spans that were recalled whole, or None if there are none."""
+    return fmean(bool(recall and not without([span], recall.spans)) for span in evidence) if evidence else None
 
 
 def token_f1(reply: str, expected: str) -> float:
@@ -138,6 +167,7 @@ def chat_table(comparison: ChatComparison) -> str:
         return (
             result.policy,
             shown(result.mean("evidence_recalled")),
+            shown(result.mean("evidence_recalled_pasted")),
             fired,
             shown(result.mean("f1")) + error,
             str(len(scores)),
@@ -147,7 +177,7 @@ def chat_table(comparison: ChatComparison) -> str:
         f"{comparison.model} on {Path(comparison.text).name}, with recall by {comparison.recall_by}\n"
         f"full reads only the newest {NEWEST_TOKENS:,} tokens, or as many as fit. F1 has its standard error.\n"
     )
-    headings = ["policy", "evidence\nrecalled", "needless\nrecalls", "answers' F1", "answers"]
+    headings = ["policy", "evidence\nrecalled", "if pasted\nas text", "needless\nrecalls", "answers' F1", "answers"]
     return format_table(title, headings, map(row, comparison.results))
 
 
@@ -155,12 +185,16 @@ def chat_plot(comparison: ChatComparison) -> Figure:
     results = comparison.results
     figure = Figure(figsize=(9, 1.5 + 0.6 * len(results)), layout="constrained")
     axes = figure.subplots()
-    for shift, name, label in ((-0.2, "evidence_recalled", "evidence recalled"), (0.2, "f1", "answers' F1")):
-        axes.barh(
-            [at + shift for at in range(len(results))], [each.mean(name) or 0 for each in results], 0.38, label=label
-        )
+    bars = {
+        "evidence_recalled": "evidence recalled",
+        "evidence_recalled_pasted": "if pasted as text",
+        "f1": "answers' F1",
+    }
+    for shift, (name, label) in zip((-0.27, 0, 0.27), bars.items(), strict=True):
+        lengths = [each.mean(name) or 0 for each in results]
+        axes.barh([at + shift for at in range(len(results))], lengths, 0.25, label=label)
     axes.set_yticks(range(len(results)), [row.policy for row in results], parse_math=False)
     axes.set(xlim=(0, 1), xlabel="mean over the questions")
     axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure

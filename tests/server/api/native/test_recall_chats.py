@@ -155,8 +155,7 @@ def test_meaning_finds_what_shares_no_word_and_a_replay_needs_no_embedder(model,
 
 
 def test_nothing_is_indexed_or_embedded_again_after_a_fork_a_restart_or_an_edit(model, tmp_path, monkeypatch):
-    for module in ("kvkeep.recall.index", "kvkeep_server.residents.indexes"):
-        monkeypatch.setattr(f"{module}.SEGMENT_PASSAGES", 5)
+    monkeypatch.setattr("kvkeep.recall.segment.MOST_PASSAGES", 5)
     with serve(model, store=str(tmp_path / "s.db"), **MEANING) as server:
         tell(server, "s")
         found = search(server, "s", "my dog")
