@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvkeep.recall.corpus import Corpus
-from kvkeep.recall.passages import LOOK_AHEAD, LOOK_BEHIND
+from kvkeep.recall.passages import LOOK_BEHIND
 from kvkeep.spans import common_start
 
 
@@ -23,10 +23,10 @@ class Excerpt:
     content_starts: NDArray[np.int64]  # of the messages, as indexes into `tokens`. The first may be -1, for "earlier".
 
     @classmethod
-    def of(cls, corpus: Corpus, start: int, length: int, ahead: int = LOOK_AHEAD) -> Self:
-        """Copy what a segment depends on that begins at `start` and covers `length` tokens."""
+    def of(cls, corpus: Corpus, start: int, stop: int) -> Self:
+        """Copy what a segment depends on that begins at `start`, as far as the position `stop`."""
         origin = max(0, start - LOOK_BEHIND)
-        tokens = np.frombuffer(corpus.tokens[origin : start + length + ahead], np.uint32)
+        tokens = np.frombuffer(corpus.tokens[origin:stop], np.uint32)
         messages = _messages_in(corpus, origin, origin + len(tokens))
         starts = np.array([max(-1, place.content_start - origin) for place in corpus.places[messages]], np.int64)
         return cls(tokens, start - origin, _names(corpus, messages), starts)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvkeep.backends.base import Integers
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.outline import Outline
-from kvkeep.recall.passages import LOOK_AHEAD, Passage, cut, settled_before
+from kvkeep.recall.passages import Passage, cut, reach, settled_before
 from kvkeep.recall.segment import Segment, ends_segment
 from kvkeep.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
@@ -99,8 +99,9 @@ def _segment_at(vocabulary: Vocabulary, corpus: Corpus, start: int, alike: Seque
     """Return the segment that begins at `start`, or None if no passage is left. `alike` are old ones that may fit."""
     best, most = None, 0
     for old in alike:
-        same = old.excerpt.same_in(corpus, start) if old.excerpt else 0
-        if old.is_closed and same == old.length + LOOK_AHEAD:
+        assert old.excerpt
+        same = old.excerpt.same_in(corpus, start)
+        if old.is_closed and same == old.excerpt.size == reach(corpus, start + old.length) - start:
             return old
         if same > most:
             best, most = old, same

@@ -63,7 +63,7 @@ def label_of(line: str) -> Label | None:
 
 def is_prose(line: str) -> bool:
     """Whether a stripped line is running text, and not a row, a log's entry or other data."""
-    if LOG_ENTRY.match(line) or CELLS.search(line):
+    if LOG_ENTRY.match(line) or RULE.match(line) or CELLS.search(line):
         return False
     if _stops_midway(line) or ENDS_SENTENCE.search(line):
         return True
@@ -91,7 +91,7 @@ def is_wrapped(line: str, following: str) -> bool:
     # A wrapped sentence can go on with something that looks like a mark: "the code is\n482. Keep it."
     if _stops_midway(line) and following[0].isdigit() and is_prose(following) and not LABEL.match(following):
         return True
-    if begins_anew(following):
+    if begins_anew(following) or (line.endswith(":") and not is_prose(following)):
         return False
     if _stops_midway(line) or line.endswith(";"):
         return True
@@ -122,7 +122,8 @@ def is_header(previous: str, line: str, following: str) -> bool:
 
 def is_title(line: str) -> bool:
     """Whether a stripped line could be a heading that has no mark: it is short, and has no closing punctuation."""
-    return len(line) <= LONGEST_TITLE and line[0].isalnum() and not line[0].islower() and line[-1].isalnum()
+    is_short = len(line) <= LONGEST_TITLE and "=" not in line
+    return is_short and line[0].isalnum() and not line[0].islower() and line[-1].isalnum()
 
 
 def _stops_midway(line: str) -> bool:

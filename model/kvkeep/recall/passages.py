@@ -52,6 +52,12 @@ def cut(vocabulary: Vocabulary, corpus: Corpus, start: int) -> Iterator[Passage]
         yield from _cut_part(vocabulary, corpus, start, range(places[-1].end, length))
 
 
+def reach(corpus: Corpus, end: int) -> int:
+    """Return the position up to which text can affect a passage that ends at `end`. It may lie past the corpus."""
+    later = corpus.index_at(end - 1) + 1
+    return min(end + LOOK_AHEAD, corpus.places[later].content_start + 1 if later < len(corpus.places) else 1 << 32)
+
+
 def settled_before(vocabulary: Vocabulary, corpus: Corpus, position: int) -> int:
     """Return a position such that passages ending by then are unaffected by any change from `position` on."""
     message = corpus.index_at(position - 1)  # no passage depends on a later message

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kvkeep.backends.base import Floats, Integers
 from kvkeep.recall.index import Index
 from kvkeep.recall.keys import owned_keys, query_keys, speaker_key
+from kvkeep.recall.layout import TITLE
 from kvkeep.recall.meaning import Embedder
 from kvkeep.recall.segment import Trait
 from kvkeep.recall.terms import PLEASANTRIES, last_question, terms
@@ -172,14 +173,14 @@ def _gains(index: Index, hits: Integers, weight: float) -> list[tuple[float, Int
     """Return what a key adds to the scores of passages: pairs of a gain and its passages, the greatest gain last.
 
     A word in a heading or a table's header counts for all that stands under it, and is that much less rare. It is
-    still worth more where it also stands in one of those passages itself.
+    still worth more where it also stands in one of those passages itself, and in a line that only looks like a title.
     """
     by_itself = weight * _rarity(len(hits), len(index))
     if not len(under := index.outline.under(hits)):
         return [(by_itself, hits)]
-    covered, repeated = np.union1d(hits, under), hits[np.isin(hits, under)]
+    covered, own = np.union1d(hits, under), hits[np.isin(hits, under) | (index.outline.levels[hits] == TITLE)]
     by_head = (weight * _rarity(len(covered), len(index)), covered)
-    return [by_head, (by_itself, repeated)] if len(repeated) else [by_head]
+    return [by_head, (by_itself, own)] if len(own) else [by_head]
 
 
 def _with_neighbours(scores: Floats, traits: NDArray[np.uint16]) -> Floats:

@@ -20,7 +20,7 @@ from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.excerpt import Excerpt
 from kvkeep.recall.keys import implied_keys, index_keys, owned_keys, speaker_key
 from kvkeep.recall.layout import Form
-from kvkeep.recall.passages import Passage
+from kvkeep.recall.passages import Passage, reach
 from kvkeep.recall.terms import asks, terms
 
 FORMAT = 2  # of a stored segment. Raise it whenever passages or keys come to be made in another way.
@@ -116,7 +116,7 @@ class Segment:
             scales=np.zeros(len(passages), np.float32),
             keys=every_key[order],
             owners=np.repeat(np.arange(len(passages), dtype=np.uint16), list(map(len, keys)))[order],
-            excerpt=Excerpt.of(corpus, start, passages[-1].stop - start),
+            excerpt=Excerpt.of(corpus, start, reach(corpus, passages[-1].stop)),
         )
 
     def after(self, earlier: "Segment", number: int) -> "Segment":
@@ -164,7 +164,7 @@ class Segment:
             return None
         if made_by != zlib.crc32(embedder.encode()):
             arrays |= {"vectors": arrays["vectors"][:, :0].copy(), "scales": np.zeros_like(arrays["scales"])}
-        excerpt = Excerpt.of(corpus, start, size, ahead=0)
+        excerpt = Excerpt.of(corpus, start, start + size)
         return cls(**arrays, excerpt=excerpt if size and excerpt.checksum() == checksum else None)
 
 

@@ -122,7 +122,7 @@ def test_a_row_gets_the_header_of_its_own_table_unless_that_is_barred_or_does_no
 )
 def test_a_line_of_a_log_or_a_list_comes_back_alone(form):
     lines = [form.format(**person) for person in PEOPLE]
-    assert passages("\n".join(lines), "tool") == lines
+    assert passages("\n".join(lines)) == lines
     assert read_again("\r\n".join(lines), "Mirik") == lines[NAMES.index("Mirik")]
 
 
@@ -179,3 +179,8 @@ def test_wrapping_prose_at_any_width_changes_no_passage(newline):
         text = newline.join(textwrap.wrap(" ".join(sentences), width))
         assert [" ".join(each.split()) for each in passages(text)] == sentences
     assert "orange" in read_again(f"I bought a bicycle.{newline}It is orange.", "What colour is my bicycle?")
+
+
+@pytest.mark.parametrize("fact", ["MAX_RETRIES = 17", "Max retries 17"])
+def test_a_fact_that_looks_like_a_title_is_not_lost_among_the_text_under_it(fact):
+    assert read_again(f"{fact}\n\n{'Rain fell all evening. ' * 40}", "What is MAX_RETRIES in config.py?") == fact

@@ -157,7 +157,8 @@ def test_an_index_that_follows_a_changing_stream_equals_a_new_one(monkeypatch, w
                 else place._replace(end=place.end + len(added) * (at <= place.end))
                 for place in places
             ]
-        tokens = tokens[: max(0, len(tokens) - chance.randrange(900))] if chance.random() < 0.1 else tokens[:]
+        is_cut = chance.random() < 0.1 or len(tokens) > 4000
+        tokens = tokens[: max(0, len(tokens) - chance.randrange(900))] if is_cut else tokens[:]
         places = [
             place._replace(end=min(place.end, len(tokens))) for place in places if place.content_start <= len(tokens)
         ]

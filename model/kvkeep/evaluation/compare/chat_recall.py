@@ -30,6 +30,7 @@ QUESTION_TOKENS = 96  # left free in the context, for a question and its frame
 DEFAULT_BUDGET = 256
 RECALL_SHARE = 0.4  # the share of the window given to recall, when a spec does not set `recall`
 SYSTEM = "Answer questions about this chat in a few words."
+INTRODUCTION = "Here it is."  # of a pasted chat. A message's first line is pinned, and so is never recalled.
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _ask(asker: Asker, session: LiveSession, chat: Chat, asked: list[int], polic
     for at, (question, recall, when_pasted) in enumerate(zip(chat.questions, recalls, pasted, strict=True)):
         reply, tokens = replies.get(at), len(recall.tokens) if recall else 0
         f1 = None if reply is None else token_f1(reply, question.answer)
-        evidence = _share_recalled([spans[id] for id in question.evidence], recall)
+        evidence = _share_recalled(question.evidence, spans, recall)
         found.append(ChatAnswer(chat.id, question.question, question.answer, evidence, when_pasted, tokens, reply, f1))
     return found
 
@@ -124,9 +125,9 @@ def _evidence_when_pasted(asker: Asker, chat: Chat, policy: Policy) -> Iterator[
         if not question.evidence or not policy.recall_tokens:
             yield 0.0 if question.evidence else None
             continue
-        plan = asker.plan_first_turn(session, SYSTEM, f"{text}\n\n{question.question}", policy)
-        spans = spans or dict(zip((turn.id for turn in chat.turns), _lines_of_last_message(plan), strict=False))
-        yield _share_recalled([spans[id] for id in question.evidence], plan.turn.recall)
+        plan = asker.plan_first_turn(session, SYSTEM, f"{INTRODUCTION}\n\n{text}\n\n{question.question}", policy)
+        spans = spans or dict(zip((turn.id for turn in chat.turns), _lines_of_last_message(plan)[1:], strict=False))
+        yield _share_recalled(question.evidence, spans, plan.turn.recall)
 
 
 def _lines_of_last_message(plan: ReplyPlan) -> list[Span]:
@@ -141,9 +142,9 @@ def _lines_of_last_message(plan: ReplyPlan) -> list[Span]:
     return list(lines.values())
 
 
-def _share_recalled(evidence: Sequence[Span], recall: Recall | None) -> float | None:
-    """Return the share of these spans that were recalled whole, or None if there are none."""
-    return fmean(bool(recall and not without([span], recall.spans)) for span in evidence) if evidence else None
+def _share_recalled(evidence: Sequence[str], spans: dict[str, Span], recall: Recall | None) -> float | None:
+    """Return the share of the turns in `evidence` that were recalled whole, or None if there are none."""
+    return fmean(bool(recall and not without([spans[id]], recall.spans)) for id in evidence) if evidence else None
 
 
 def token_f1(reply: str, expected: str) -> float:
