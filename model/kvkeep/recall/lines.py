@@ -38,7 +38,7 @@ COLUMN_NAME = re.compile(r"\"?(?:[^\W\d][\w.%/()#$-]*(?: [\w.%/()#$-]+){0,3}|(?:
 ENDS_SENTENCE = re.compile(r"[.!?\u061f\u0964\u3002\uff01\uff1f][\"'\u201d\u2019)\]]*$")
 HAS_SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)\]]*(?!\S)|[\u3002\uff01\uff1f]")
 HAS_PAUSE = re.compile(r"[,;:](?!\S)")
-NARROWEST_WRAP = 30  # bytes. A shorter line was not broken for lack of room.
+NARROWEST_WRAP = 30  # bytes. A shorter line was probably not broken for lack of room.
 MOST_SYMBOLS = 0.25  # of the characters in a line of prose
 LONGEST_TITLE = 60
 
@@ -82,7 +82,11 @@ def begins_anew(line: str) -> bool:
 
 def is_wrapped(line: str, following: str) -> bool:
     """Whether the break between two stripped lines was made only to fit prose into a width."""
-    if not following or len(line.encode()) < NARROWEST_WRAP:
+    if not following:
+        return False
+    both = f"{line} {following}"
+    splits_sentence = following[0].islower() and HAS_SENTENCE_END.search(both) and not ENDS_SENTENCE.search(line)
+    if len(line.encode()) < NARROWEST_WRAP and not splits_sentence:
         return False
     label = LABEL.match(line)
     line = line[label.end() :].strip() if label else line
@@ -93,14 +97,13 @@ def is_wrapped(line: str, following: str) -> bool:
         return True
     if begins_anew(following) or (line.endswith(":") and not is_prose(following)):
         return False
-    if _stops_midway(line) or line.endswith(";"):
+    if splits_sentence or _stops_midway(line) or line.endswith(";"):
         return True
     first_word = line.partition(" ")[0]
     if following.startswith(f"{first_word} ") and first_word not in FUNCTION_WORDS:  # as lines from one template do
         return False
     if line[0].islower() or not (following[0].isupper() or following[0].isdigit()):
         return True
-    both = f"{line} {following}"
     has_numbers = SYMBOLS.search(line) and SYMBOLS.search(following)
     return bool(HAS_SENTENCE_END.search(both) or (not has_numbers and HAS_PAUSE.search(both)))
 
