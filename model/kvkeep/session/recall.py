@@ -31,12 +31,14 @@ class RecallPlan:
     skims: Sequence[Span]  # of this turn
     query: Query
     barred: Sequence[Span]
-    room: int  # the most tokens to read again
+    room: int  # the most tokens to read again. With 0, the search serves only recall in mid-reply.
     copies: Sequence[Span]  # spans that earlier steps of the same tool loop recalled, and that are still in the cache
 
     def search(self, recaller: Recaller, index: Index) -> tuple[Lookup, Recall | None]:
         corpus = Corpus(self.log.tokens[: self.query.at], self.transcript.messages, self.transcript.places)
         found = recaller.look_up(index, corpus, self.query.text, self.barred)
+        if not self.room:
+            return found, None
 
         def held(recalled: int) -> list[Span]:
             return merged([*held_after(self.log, self.cache, self.skims, recalled), *self.copies])
@@ -57,9 +59,16 @@ def plan_recall(
     """Plan the recall search for a turn whose log and messages are in `state`. Returns None if recall cannot help."""
     log, end, switch = state.log, splice.end, state.log.switch_before(len(state.log.events))
     policy = switch.policy
-    may_recall = request.may_recall and policy.recall_tokens and splice.prompt
+    # An earlier turn may have read the question, and recalled for it, without replying.
+    only_replies = question and not splice.prompt and request.generation.max_tokens
+    may_recall = request.may_recall and policy.recall_tokens and (splice.prompt or only_replies)
     if not may_recall or held_after(log, cache, skims) == [(0, end)]:
         return None
+    if question and only_replies:
+        recent = takewhile(lambda event: event.at >= question.whole[0], reversed(log.events))
+        copies = [span for event in recent if isinstance(event, Recall) for span in event.spans]
+        query = Query(question.query(earliest=0).text, question.content.span[0])
+        return RecallPlan(log, state.transcript, cache, skims, query, out_of_reach(request, splice), 0, copies)
     if request.has_messages:
         is_replied = splice.started or not splice.messages or splice.messages[-1].role == "assistant"
         if not question or (is_replied and splice.question is None):

@@ -43,12 +43,12 @@ def turn(model, session, request, reply="", speculate=False, watch=None):
     return stream.turn
 
 
-def asked(model, policy, text, question, reply, may_recall=True, **options):
+def asked(model, policy, text, question, reply, may_recall=True, max_tokens=None, **options):
     """Return a session and its last turn, which wrote `reply` after the text had been evicted."""
     session, policies = LiveSession(), [POLICIES.parse(policy)]
     told = [Message("user", f"{prose(3, 1)}\n\n{text}\n\n{prose(25, 2)}")]
     turn(model, session, Generate(NewMessages(told), Generation(1), policies, keep_question=False), "O")
-    generation = Generation(len(reply) + 1, logprobs=True, top_logprobs=3)
+    generation = Generation(len(reply) + 1 if max_tokens is None else max_tokens, logprobs=True, top_logprobs=3)
     request = Generate(NewMessages([Message("user", question)]), generation, policies, may_recall=may_recall)
     return session, turn(model, session, request, reply, **options)
 
@@ -122,6 +122,26 @@ def test_a_name_in_the_reply_brings_back_what_the_question_asks_about_it():
     (recall,) = last.reply_recalls
     assert [model.tokenizer.decode(last.log.tokens[slice(*span)]).strip() for span in recall.spans] == [fact]
     assert recall.at == len(last.plan.log.tokens) + reply.index(",")
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "reply"),
+    [
+        (PASSAGE, ASK_FOR_IT, PASSAGE),
+        (
+            f"Ottoline moved to Quito. {prose(2, 4)} The famous painter moved house.",
+            "Where has the famous painter moved?",
+            "The painter is Ottoline, and she went to",
+        ),
+    ],
+    ids=["a copy", "a name"],
+)
+def test_a_reply_that_is_asked_for_in_a_later_turn_recalls_the_same(text, question, reply):
+    model = tiny_chat()
+    _, at_once = asked(model, SINK, text, question, reply)
+    session, _ = asked(model, SINK, text, question, reply, max_tokens=0)
+    later = turn(model, session, Generate(generation=Generation(len(reply) + 1)), reply)
+    assert at_once.reply_recalls and later.reply_recalls == at_once.reply_recalls
 
 
 @pytest.mark.parametrize("is_named", [True, False])
