@@ -23,7 +23,9 @@ expect.set_options(timeout=20_000)
 def launch():
     with sync_playwright() as playwright:
         if IS_FIREFOX:  # this channel drives a stock Firefox, over WebDriver BiDi
-            yield playwright.firefox.launch(executable_path=need(BROWSER), channel="moz-firefox")
+            yield playwright.firefox.launch(
+                executable_path=need(BROWSER), channel="moz-firefox", firefox_user_prefs={"network.dns.disabled": True}
+            )
         else:
             yield playwright.chromium.launch(executable_path=need(BROWSER))
 

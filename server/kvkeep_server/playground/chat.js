@@ -12,7 +12,7 @@ import { describeWhenFree, EMPTY, endOfMessages, fetchSnapshot } from "./snapsho
 
 // Not randomUUID, which a page served over plain HTTP to a phone does not have.
 const newId = () => `playground-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
-const NO_TURN = { recalled: [], warnings: [] };
+const NO_TURN = { recalled: [], recalledInReply: [], warnings: [] };
 
 export class Chat {
   snapshot = EMPTY;
@@ -33,10 +33,11 @@ export class Chat {
     /** The checksum of the API key under which the session was last seen. */
     this.owner = saved.owner;
     /**
-     * What only the page knows of the last turn: {questionEnd, replyStart, spec, recalled, warnings, firstToken,
-     * perToken, endedInThought, unfinished}. `unfinished` is {text, reason}, until the reply ends or is stopped.
+     * What only the page knows of the last turn: {questionEnd, replyStart, spec, recalled, recalledInReply, warnings,
+     * firstToken, perToken, endedInThought, unfinished}. `recalled` has only what was recalled for the question.
+     * `unfinished` is {text, reason}, until the reply ends or is stopped.
      */
-    this.lastTurn = saved.lastTurn ?? NO_TURN;
+    this.lastTurn = { ...NO_TURN, ...saved.lastTurn };
     /** {rewindTo, latestStart}: where the earlier messages end, and where this message's latest request began. */
     this.unconfirmed = saved.unconfirmed ?? null;
     this.isStale = this.mayExist;
@@ -120,6 +121,7 @@ export class Chat {
       throw error;
     });
     lastTurn.unfinished = null;
+    lastTurn.recalledInReply = cache.recalled_in_reply ?? [];
     lastTurn.endedInThought = finish_reason === "length" && !answer && parts.length > 0;
     lastTurn.warnings = [...new Set([...lastTurn.warnings, ...(cache.warnings ?? [])])];
     this.#notePlain("assistant", answer, cache.position);
@@ -135,7 +137,7 @@ export class Chat {
     this.isStale = true;
     if (this.position > replyStart) await this.#show(await api.rewind(this.id, replyStart, signal), EMPTY, signal);
     // `spec` is unknown from here on, since a reply that fails leaves the session under its old policy.
-    Object.assign(this.lastTurn, { endedInThought: false, spec: null, reading: 0 });
+    Object.assign(this.lastTurn, { endedInThought: false, recalledInReply: [], spec: null, reading: 0 });
     this.lastTurn.unfinished ??= { text: "" };
     return this.reply({ ...fields, policy }, onFirstToken, signal);
   }
@@ -158,7 +160,7 @@ export class Chat {
     await this.refresh(signal);
     this.isStale = true;
     const { cache } = await api.generate(this.id, { policy, rebuild: true, max_tokens: 0 }, signal);
-    this.lastTurn = { ...this.lastTurn, spec: policy, recalled: [], warnings: cache.warnings ?? [] };
+    this.lastTurn = { ...this.lastTurn, ...NO_TURN, spec: policy, warnings: cache.warnings ?? [] };
     await this.#showOwnChange(signal);
   }
 
@@ -175,7 +177,7 @@ export class Chat {
     if (pin) await api.unpin(this.id, pin[0], signal);
     // Without a template the server knows no messages, and so needs the end too.
     else await api.pin(this.id, this.hasTemplate ? { start } : { start, end }, signal);
-    this.lastTurn = { ...this.lastTurn, recalled: [] };
+    this.lastTurn = { ...this.lastTurn, recalled: [], recalledInReply: [] };
     await this.#showOwnChange(signal);
   }
 

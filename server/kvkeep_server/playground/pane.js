@@ -61,7 +61,8 @@ export class Pane {
   draw() {
     this.#frame = null;
     const { snapshot, draft, lastTurn, position } = this.chat;
-    const runs = position ? shade(snapshot, lastTurn.recalled, position + (draft?.tokens ?? 0)) : [];
+    const recalled = [...lastTurn.recalled, ...lastTurn.recalledInReply.flatMap(({ spans }) => spans)];
+    const runs = position ? shade(snapshot, recalled, position + (draft?.tokens ?? 0)) : [];
     const rows = position ? toRows([...snapshot.messages, ...(draft ? [draft] : [])], lastTurn) : [];
     const isLost = Boolean(position && !draft && lastTurn.unfinished?.text && position <= lastTurn.replyStart);
     if (isLost) rows.push(lostRow(lastTurn.unfinished.text));

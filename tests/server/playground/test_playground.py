@@ -163,6 +163,33 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     wait_until(lambda: server.get(f"/sessions/{copy}").status_code == 404)
 
 
+def test_what_is_recalled_in_mid_reply_stands_where_the_model_read_it(page, server):
+    passage = " ".join(f"Zebra {number} grazes by stone {number * 7}." for number in range(12))
+    choose(page, "sink", window=360, recall=150)
+    set_reply_length(page, len(passage))
+    with writing(server.service.model, "Noted.", "Noted.", passage):
+        say(page, passage)
+        say(page, "Now some filler, which pushes all of that out of the window. " * 7)
+        before = server.metric("reply_recalls_total")
+        say(page, 'Quote the text from "Zebra 0 grazes".')
+    read = "all => all.map(row => [row.classList[1], row.querySelector('p').innerText])"
+    rows = page.locator(".message").evaluate_all(read)
+    in_reply = rows[[role for role, _ in rows].index("user", 5) + 1 :]
+    assert "".join(text for role, text in in_reply if role == "assistant") == passage
+    assert sum(role == "recall" for role, _ in in_reply) == server.metric("reply_recalls_total") - before > 0
+    written = ""
+    for role, text in in_reply:
+        if role == "assistant":
+            written += text
+        else:  # it has the words that the reply needs next
+            assert passage[len(written) - 4 : len(written) + 12] in text
+    assert page.locator(".user .recalled").first.inner_text().endswith(passage[-20:])
+    drawn = shown(page)
+    page.reload()
+    expect(page.locator(".message")).to_have_count(len(rows))
+    assert shown(page) == drawn
+
+
 def test_the_map_of_heads_follows_turns_forks_and_policies(page, server):
     page.locator("summary").click()
     choose(page, "pyramid-kv", budget=64, first=4, window=8, beta=3)

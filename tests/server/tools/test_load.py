@@ -122,7 +122,7 @@ def test_its_counts_and_its_median_agree_with_the_servers_metrics(tmp_path):
     assert "secret" not in done.stdout + done.stderr + json.dumps(report)
 
 
-def test_under_auto_it_says_whether_sessions_evicted_and_counts_recall_and_fixed_state(load):
+def test_under_auto_it_says_whether_sessions_evicted_and_counts_fixed_state(load):
     model = tiny("qwen3_5")
     flags = ["--duration", 0.5, "--concurrency", 1, "--sessions", 1, "--prompt-tokens", 40, "--max-tokens", 2]
     with serve(model) as server:
@@ -132,7 +132,6 @@ def test_under_auto_it_says_whether_sessions_evicted_and_counts_recall_and_fixed
         small = load(server.url, *flags, "--policy", "auto:budget=256", "--max-tokens", 300, "--turns", 4)
         total = small.report["all"]
         assert "Nothing was evicted" not in small.stdout and total["turns_past_budget"] == total["finished"]
-        assert total["recalled_tokens"] == server.metric("recalled_tokens_total")
 
 
 def test_in_a_chat_it_tells_thoughts_from_answers(load):

@@ -116,6 +116,8 @@ def _figures(event: dict[str, Any]) -> str:
     figures = [_spec(cache["policy"]), f"{cache['entries']} entries", f"{cache['evicted']} evicted"]
     if recalled := sum(stop - start for start, stop in cache["recalled"]):
         figures.append(f"{recalled} recalled")
+    if in_reply := len(cache.get("recalled_in_reply", ())):
+        figures.append(f"{in_reply} {'recall' if in_reply == 1 else 'recalls'} in mid-reply")
     if details := event["usage"].get("completion_tokens_details"):
         figures.append(f"{details['reasoning_tokens']} tokens of thought")
     figures.append(f"first token {1000 * timing['first_token_seconds']:.0f} ms")
