@@ -20,6 +20,7 @@ from kvkeep.session.requests import Generate
 from kvkeep.session.search import corpus_of
 from kvkeep.text.files import read_text
 from kvkeep_server.api.delivery import whole
+from kvkeep_server.logs.request_line import RequestLine
 from kvkeep_server.residents.indexes import Indexes
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
@@ -45,7 +46,9 @@ def time_look_ups() -> None:
 async def turn(service: Service, prompt: str | list[int], **more: object) -> float:
     """Run a turn, and return the seconds that it took once it had left the queue."""
     began, request = time.perf_counter(), Generate(prompt, policies=POLICY, **more)
-    [reply] = await whole(service.start(lambda job: service.replies.generate(job, KEY, request), "", 0))
+    [reply] = await whole(
+        service.start(lambda job: service.replies.generate(job, KEY, request), "", 0, RequestLine(), 1)
+    )
     return time.perf_counter() - began - reply.done.timing.queue_seconds
 
 

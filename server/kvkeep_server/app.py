@@ -15,6 +15,7 @@ from kvkeep_server.api.openai import chat, completions, embeddings, models
 from kvkeep_server.api.openai.responses import routes as responses
 from kvkeep_server.errors import ErrorReply, handle_errors
 from kvkeep_server.gate import Gate
+from kvkeep_server.logs.redaction import own_strings
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
 
@@ -34,11 +35,13 @@ def create_app(settings: Settings, model: Model | None = None, processes: int = 
     )
     app.state.service = service
     native = generate, pins, score, search, sessions, transcripts, tokenize
-    for module in (*native, chat, completions, responses, embeddings, anthropic, models, status):
-        app.include_router(module.router)
+    routers = [each.router for each in (*native, chat, completions, responses, embeddings, anthropic, models, status)]
+    for router in routers:
+        app.include_router(router)
     add_pages(app)
     handle_errors(app)
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(Gate, service=service, routes=[route.path for router in routers for route in router.routes])
+    own_strings()  # now, so that the first error does not wait for it
     if settings.allow_origin:  # outside the gate, since a browser sends no key with its preflight request
         app.add_middleware(
             CORSMiddleware,

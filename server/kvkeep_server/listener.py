@@ -70,6 +70,7 @@ class Listener(uvicorn.Server):
             app,
             host=settings.host,
             port=settings.port,
+            log_config=None,  # its records go to the handler of `configure_logs`
             access_log=False,  # uvicorn's log would include query strings, and lack request ids
             timeout_graceful_shutdown=settings.drain_seconds + LAST_WORD_SECONDS,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,

@@ -76,7 +76,8 @@ class Meter:
         self._count_evicted(token.evicted)
         self._last = token
 
-    def end(self, turn: Turn, prompt: PromptCounts) -> None:
+    def end(self, turn: Turn, prompt: PromptCounts) -> dict[str, int]:
+        """Record the turn's end, and return its counts of tokens under the names that they have in the log."""
         metrics = self._metrics
         metrics.prompt_tokens.labels(self._policy).inc(prompt.read)
         metrics.reused_tokens.labels(self._policy).inc(prompt.cached)
@@ -86,9 +87,13 @@ class Meter:
         metrics.drafted_tokens.labels(self._policy).inc(turn.drafted)
         metrics.drafts_kept.labels(self._policy).inc(turn.drafts_kept)
         metrics.queue_time.observe(turn.began_at - self._arrived_at)
-        self._count_evicted(turn.state.evicted - turn.plan.evicted_before if turn.state else 0)
+        evicted_by_last_token = self._last.evicted if self._last else 0
+        evicted = max(evicted_by_last_token, turn.state.evicted - turn.plan.evicted_before if turn.state else 0)
+        self._count_evicted(evicted)
         if turn.outcome in ("stop", "length"):
             metrics.whole_turn.labels(self._policy).observe(turn.ended_at - self._arrived_at)
+        counts = {"read": prompt.read, "cached": prompt.cached, "skimmed": prompt.skimmed, "evicted": evicted}
+        return {f"tokens_{name}": count for name, count in (counts | {"generated": len(turn.tokens)}).items()}
 
     def _count_evicted(self, so_far: int) -> None:
         self._metrics.evicted.labels(self._policy).inc(max(0, so_far - (self._last.evicted if self._last else 0)))

@@ -1,7 +1,6 @@
 """Runs the server on Ray Serve: `serve run kvkeep_server.ray:build store=redis://HOST replicas=2`."""
 
 import contextlib
-import logging
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,6 +10,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 
 from kvkeep.errors import InputError
+from kvkeep_server.logs.formats import configure_logs
 from kvkeep_server.process import tune_process
 from kvkeep_server.settings import Settings, read_settings
 
@@ -29,7 +29,7 @@ class _Arguments(BaseModel):
 
 def build(args: dict[str, Any]) -> Any:
     arguments = _Arguments(**args)
-    settings = read_settings(arguments.model_extra or {})
+    settings = read_settings(Settings, arguments.model_extra or {})
     if "://" not in settings.store_location:
         raise InputError("replicas need a store that they share: pass store=redis://HOST", "store")
     settings = settings.model_copy(update={"threads": settings.threads or 2})
@@ -64,8 +64,8 @@ def _replica_app(settings: Settings, metrics_ports: list[int], replicas: int) ->
     from kvkeep_server.app import create_app
 
     tune_process()
+    configure_logs(settings, own_only=True)
     app = create_app(settings, processes=replicas)
-    logging.getLogger("kvkeep").setLevel(logging.INFO)
     # Each replica serves metrics on its own port. Through Ray's proxy, each scrape could reach a different replica.
     for port in metrics_ports:
         with contextlib.suppress(OSError):  # another replica on this machine has taken the port

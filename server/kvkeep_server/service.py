@@ -10,6 +10,7 @@ from kvkeep.models.load import Model
 from kvkeep_server.embeddings import Embeddings
 from kvkeep_server.errors import ApiError
 from kvkeep_server.gauges import Gauges
+from kvkeep_server.logs.request_line import RequestLine
 from kvkeep_server.process import keep_heap_small
 from kvkeep_server.resources import Resources
 from kvkeep_server.sessions.by_history import ChatsByHistory
@@ -41,9 +42,9 @@ class Service(Resources):
         self.metrics.registry.register(Gauges(self, self.directory))
         self._jobs: set[Job] = set()
 
-    def start(self, work: Callable[[Job], Awaitable[Any]], owner: str, size: int, turns: int = 1) -> Job:
+    def start(self, work: Callable[[Job], Awaitable[Any]], owner: str, size: int, line: RequestLine, turns: int) -> Job:
         """Start a request's work, or refuse it at once if the queue is full. See `Job` for the arguments."""
-        job = Job(self.admission, owner, size, turns)
+        job = Job(self.admission, owner, size, line, turns)
         job.start(work)
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.remove(job))

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from platformdirs import user_data_path
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, ValidationError, field_validator
@@ -16,6 +16,10 @@ from kvkeep.errors import InputError
 
 def _split(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _json_object(value: Any) -> Any:
@@ -37,9 +41,18 @@ Origin = Annotated[str, AfterValidator(_origin)]
 Key = Annotated[SecretStr, Field(min_length=1)]
 
 
-class Settings(BaseSettings):
+class LogSettings(BaseSettings):
+    """The log's settings. They can be read alone, since reading the others may already log a warning."""
+
     model_config = SettingsConfigDict(env_prefix="KVKEEP_", env_ignore_empty=True, allow_inf_nan=False)
 
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower_case)] = Field(
+        "info", description="debug, info, warning or error."
+    )
+    log_format: Literal["text", "json"] = Field("text", description="text, or json for one object a line.")
+
+
+class Settings(LogSettings):
     model: str = Field(DEFAULT_MODEL, description="A hub name, a folder, a GGUF file or OWNER/REPO:Q4_K_M.")
     alias: str | None = Field(None, pattern=r"\S", description="The model's name in replies. Default: --model.")
     chat_template: str | None = Field(None, description="A file with a Jinja template to use in place of the model's.")
@@ -125,10 +138,13 @@ class Settings(BaseSettings):
         return self.store or str(user_data_path("kvkeep") / "sessions.db")
 
 
-def read_settings(given: dict[str, Any]) -> Settings:
+S = TypeVar("S", bound=LogSettings)
+
+
+def read_settings(kind: type[S], given: dict[str, Any]) -> S:
     """Return the settings from `given`, and the rest from the environment. Raises InputError for a bad value."""
     try:
-        return Settings(**given)
+        return kind(**given)
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])

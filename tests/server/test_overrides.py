@@ -9,7 +9,7 @@ import kvkeep
 from kvkeep.errors import InputError
 from kvkeep.session.overrides import Overrides
 from kvkeep_server.resources import Resources
-from kvkeep_server.settings import read_settings
+from kvkeep_server.settings import Settings, read_settings
 from scripted import writing
 from serving import serve
 from tiny import tiny
@@ -110,4 +110,4 @@ def test_broken_json_is_not_taken_for_a_template(tmp_path):
 )
 def test_bad_flags_are_refused_before_the_model_is_loaded(tmp_path, flags, words):
     with pytest.raises(InputError, match=words):
-        Resources(read_settings({"model": str(tmp_path), "store": f"{tmp_path}/sessions.db"} | flags))
+        Resources(read_settings(Settings, {"model": str(tmp_path), "store": f"{tmp_path}/sessions.db"} | flags))

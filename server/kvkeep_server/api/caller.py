@@ -115,7 +115,9 @@ class Caller:
 
         ASGI reports a disconnect only to a handler that is waiting on `receive`.
         """
-        job = self.service.start(work, self.owner, self.size, turns)
+        job = self.service.start(work, self.owner, self.size, self.request.state.line, turns)
+        # A turn ends a little after its client has left, and only then does the request's line have its counts.
+        self.request.state.at_end.push_async_callback(asyncio.wait, [job.task])
 
         async def listen() -> None:
             while (await self.request.receive())["type"] != "http.disconnect":
@@ -144,6 +146,7 @@ PolicyCaller = Annotated[Caller, Depends(_caller_with_policy)]
 
 
 async def _key(caller: PlainCaller, session_id: Annotated[str, Path(pattern=SESSION_ID)]) -> Key:
+    caller.request.state.line.session = session_id
     return Key(caller.owner, session_id)
 
 

@@ -37,7 +37,7 @@ class EventStream(StreamingResponse):
     KEEP_ALIVE = ": keep-alive\n\n"
 
     def __init__(self, request: Request, job: Job, events: AsyncIterator[dict[str, Any]]) -> None:
-        self._job, self._state = job, request.state
+        self._job, self._line = job, request.state.line
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._encode(events), headers=headers, media_type="text/event-stream")
 
@@ -52,7 +52,7 @@ class EventStream(StreamingResponse):
         return cls(request, job, events)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._state.status = 499
+        self._line.status = 499
         try:
             await super().__call__(scope, receive, send)
         finally:
@@ -69,10 +69,11 @@ class EventStream(StreamingResponse):
                 yield self._event(event)
         except Exception as error:
             failure = as_api_error(error)
-            self._state.status, self._state.code = failure.status_code, failure.code
+            failure.note_in(self._line)
+            self._line.status = failure.status_code
             yield f"event: error\ndata: {json.dumps(self._error(failure))}\n\n"
         else:
-            self._state.status = 200
+            self._line.status = 200
             yield self.ENDING
 
     def _event(self, event: dict[str, Any]) -> str:

@@ -1,24 +1,21 @@
 """`kvkeep serve`."""
 
 import inspect
-import logging
 from typing import Annotated, Any
 
 import typer
 from pydantic.fields import FieldInfo
 
 from kvkeep_server.hosts import check_address
-from kvkeep_server.settings import Settings, read_settings
-
-logger = logging.getLogger("kvkeep")
+from kvkeep_server.logs.formats import configure_logs
+from kvkeep_server.settings import LogSettings, Settings, read_settings
 
 
 def serve(**flags: Any) -> None:
     """Serve a model over HTTP. Every flag is also a variable: --cache-memory is KVKEEP_CACHE_MEMORY."""
-    logger.addHandler(handler := logging.StreamHandler())
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger.setLevel(logging.INFO)
-    settings = read_settings({name: value for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    configure_logs(read_settings(LogSettings, {name: given[name] for name in LogSettings.model_fields.keys() & given}))
+    settings = read_settings(Settings, given)
     check_address(settings)
 
     from kvkeep_server.listener import Listener

@@ -8,6 +8,7 @@ from kvkeep.backends.matrices import Bytes
 from kvkeep.cache.scored import ScoredCache
 from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.models.load import Model
+from kvkeep_server.logs.redaction import reason_for
 from kvkeep_server.residents.resident import Resident
 from kvkeep_server.store import snapshot_format
 from kvkeep_server.store.base import Key, Store, StoreError, Version
@@ -74,7 +75,7 @@ class Snapshots:
             await self._write(resident, key, version, snapshot, resident.stored)
         except Exception as error:
             resident.stored = None
-            logger.warning("a snapshot was not saved, so its session will replay its log: %s", error)
+            logger.warning("a snapshot was not saved, so its session will replay its log: %s", _described(error))
 
     async def copy(self, origin: Resident, fork: Resident) -> None:
         """Give a new fork a stored snapshot: from its origin's cache in memory, or else by copying the stored one."""
@@ -223,4 +224,8 @@ def _unchanged_states(stored: Stored | None, snapshot: Snapshot) -> list[StoredS
 
 
 def _unusable(reason: Exception) -> Any:
-    logger.warning("a snapshot cannot be used, so its session replays its log: %s", reason)
+    logger.warning("a snapshot cannot be used, so its session replays its log: %s", _described(reason))
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {reason_for(error)}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvkeep.session.events import Event
 from kvkeep_server.errors import ApiError, as_api_error
+from kvkeep_server.logs.request_line import RequestLine
 from kvkeep_server.memory.admission import Admission, Ticket
 
 
@@ -19,15 +20,16 @@ class Job:
 
     task: asyncio.Task[Any]
 
-    def __init__(self, admission: Admission, owner: str, size: int, turns: int = 1) -> None:
+    def __init__(self, admission: Admission, owner: str, size: int, line: RequestLine, turns: int) -> None:
         """Reserve places in the admission queue for `turns` turns, or raise if it is full.
 
-        `size` is the size of the request's body, in bytes.
+        `size` is the size of the request's body, in bytes, and `line` is the request's line in the log.
         """
         admission.check_room(turns)
         admission.preparing += turns
         self._admission, self._places, self._tickets = admission, turns, list[Ticket]()
         self.owner, self.size, self.arrived_at = owner, size, time.perf_counter()
+        self.line = line
         self.session_id: str | None = None
         self.exchange_id: str | None = None  # for a chat: the id of this request with its reply
         self.cancelled, self.cancel_reason = False, ApiError(499, "aborted", "the client left")
@@ -46,6 +48,7 @@ class Job:
         except Exception as error:
             self.error, self._was_refused = as_api_error(error), not self.entered_engine.is_set()
         finally:
+            self.line.session = self.line.session or self.session_id
             self._admission.preparing -= self._places
             self._tickets.clear()
             for event in (self.queued, self.entered_engine, self.has_output):

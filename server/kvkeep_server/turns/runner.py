@@ -47,6 +47,7 @@ class Runner:
         instead of replaying the log.
         """
         resident, turn, session, memory = self.resident, self.turn, self.resident.session, self.resources.memory
+        self.job.line.policy = turn.plan.policy
         session.lend_to(turn)
         counted_on, ticket = self._own_start().position, self._ticket(self._best_start().position)
         try:
@@ -148,6 +149,6 @@ class Runner:
             if not job.cancelled:  # it has paused, and needs the memory for more of its reply
                 admission.pause(ticket)
                 await ticket.admitted
-        meter.end(turn, self.plan.prompt_counts(turn))
+        job.line.tokens.update(meter.end(turn, self.plan.prompt_counts(turn)))
         if turn.error:
             raise turn.error

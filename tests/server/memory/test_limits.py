@@ -15,7 +15,7 @@ import pytest
 from kvkeep_server import bodies
 from kvkeep_server.memory import cap as memory
 from kvkeep_server.residents.snapshots import Snapshots
-from kvkeep_server.settings import read_settings
+from kvkeep_server.settings import Settings, read_settings
 from kvkeep_server.store.base import StoreError
 from kvkeep_server.store.sqlite import SqliteStore
 from serving import serve, serve_process, wait_until
@@ -137,8 +137,8 @@ def test_a_read_only_store_fails_at_the_start(tmp_path, monkeypatch):
 
 def test_a_kubernetes_services_address_is_no_port(monkeypatch, caplog):
     monkeypatch.setenv("KVKEEP_PORT", "tcp://10.0.0.1:80")
-    assert read_settings({}).port == 8000 and "ignoring KVKEEP_PORT" in caplog.text
-    assert read_settings({"port": "9"}).port == 9
+    assert read_settings(Settings, {}).port == 8000 and "ignoring KVKEEP_PORT" in caplog.text
+    assert read_settings(Settings, {"port": "9"}).port == 9
 
 
 def connect(client, sent=b""):

@@ -36,7 +36,8 @@ class AnthropicRoute(JsonRoute):
                 return await handler(request)
             except Exception as error:
                 failure = as_api_error(error)
-                request.state.code, status = failure.code, 400 if failure.status_code == 422 else failure.status_code
+                failure.note_in(request.state.line)
+                status = 400 if failure.status_code == 422 else failure.status_code
                 return Response(json.dumps(error_body(failure)), status, failure.headers, "application/json")
 
         return handle

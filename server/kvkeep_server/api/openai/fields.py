@@ -17,7 +17,7 @@ from kvkeep_server.api.caller import Caller, JsonRoute
 from kvkeep_server.api.names import served_name, spec_in_name
 from kvkeep_server.api.openai.fates import FATES
 from kvkeep_server.api.unused_fields import check_fields, extras_of
-from kvkeep_server.errors import ApiError, OverflowApiError, as_api_error
+from kvkeep_server.errors import OverflowApiError, as_api_error
 
 MOST_RIVALS = 20
 MOST_BIASES = 1024
@@ -44,9 +44,9 @@ class OpenAIRoute(JsonRoute):
                 return await handler(request)
             except RequestValidationError as error:
                 found = as_api_error(error)
-                raise ApiError(400, found.code, found.detail, found.param) from None
+                raise found.restated(400, found.code) from None
             except OverflowApiError as error:
-                raise ApiError(400, "context_length_exceeded", error.detail, error.param) from None
+                raise error.restated(400, "context_length_exceeded") from None
 
         return handle
 

@@ -87,7 +87,7 @@ def test_a_key_sees_only_its_own_sessions(store, caplog):
         assert other.generate("x", session_id="s")["cache"]["position"] == 9
         response = one.get("/sessions/s")
         assert response.json()["cache"]["position"] == 24
-    assert f"[{response.headers['X-Request-ID']}] GET '/sessions/s' 200" in caplog.text
+    assert "method=GET path=/sessions/s status=200" in caplog.text
     assert "secret" not in caplog.text and "private" not in caplog.text
 
 

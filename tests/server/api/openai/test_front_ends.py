@@ -9,7 +9,7 @@ import pytest
 from front_end import SYSTEM, App, chatml, user
 from kvkeep.errors import InputError
 from kvkeep_server.api import delivery
-from kvkeep_server.settings import read_settings
+from kvkeep_server.settings import Settings, read_settings
 from serving import events, serve
 from tiny import CHATML, tiny_chat
 
@@ -46,7 +46,7 @@ def test_only_an_allowed_origin_gets_cors_and_its_preflight_needs_no_key(server,
             response = guarded.post("/generate", json={"prompt": "a"}, headers=app | {"Authorization": f"Bearer {key}"})
             assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, app["Origin"])
     with pytest.raises(InputError, match=r"--allow-origin.*scheme"):
-        read_settings({"allow_origin": ["localhost:5173"]})
+        read_settings(Settings, {"allow_origin": ["localhost:5173"]})
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])

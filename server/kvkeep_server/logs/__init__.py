@@ -1,0 +1,1 @@
+"""The server's log: its formats, a line for each request, and errors without the user's text."""
