@@ -10,8 +10,9 @@ from paths import ROOT
 
 LIBRARY = """checksum spans errors defaults text backends models policies cache chat recall engine session runtime
 evaluation"""
-SERVER = """settings hosts limits process store logs errors bodies metrics threads residents memory resources sessions
-turns embeddings gauges service api gate app listener ray options progress tools commands cli __main__"""
+SERVER = """settings hosts limits process grammars store logs errors bodies json_limits metrics threads residents memory
+resources sessions turns embeddings gauges service api gate app listener ray options progress tools commands cli
+__main__"""
 ORDER = [
     *(f"kvkeep.{name}" for name in LIBRARY.split()),
     "kvkeep",

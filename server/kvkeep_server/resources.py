@@ -1,7 +1,10 @@
 """What all requests share: the model, its engine, the store, the memory and the queue."""
 
+import contextlib
+
 from kvkeep.engine.share_estimate import with_shares
 from kvkeep.engine.thread import EngineThread
+from kvkeep.errors import InputError
 from kvkeep.models.load import Model, load_model
 from kvkeep.models.memory import default_cache_memory
 from kvkeep.policies.registry import Registry
@@ -11,6 +14,7 @@ from kvkeep.session.overrides import Overrides
 from kvkeep.session.toolkit import PromptLimits, Toolkit
 from kvkeep_server import limits
 from kvkeep_server.bodies import Bodies
+from kvkeep_server.grammars.pool import GrammarPool
 from kvkeep_server.memory.admission import Admission
 from kvkeep_server.memory.cap import Memory
 from kvkeep_server.memory.prefixes import Prefixes
@@ -51,7 +55,12 @@ class Resources:
             cache_memory,
             overrides.chat_template,
         )
+        self.grammars = GrammarPool()
+        toolkit.guides.write_grammar = self.grammars.write
+        # Each of these holds the GIL for up to a second, so no turn should be running when it is first made.
         toolkit.guides.prepare()
+        with contextlib.suppress(InputError):  # the model has no chat template
+            _ = toolkit.reads, toolkit.renderer
         self.engine = EngineThread(model, settings.speculate == "auto")
         self.threads = threads = Threads(settings.max_running + settings.max_queue, max(1, settings.max_queue // 2))
         self.archive = Archive(store, quota, toolkit, threads)

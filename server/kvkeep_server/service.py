@@ -65,6 +65,7 @@ class Service(Resources):
                 task.cancel()
             await asyncio.to_thread(self.engine.stop)
             await asyncio.to_thread(self.threads.close)
+            await asyncio.to_thread(self.grammars.close)
             await asyncio.to_thread(self.archive.store.close)
 
     def interrupt(self) -> None:

@@ -88,7 +88,7 @@ class Constraint:
 
     def _grammar(self) -> str:
         if self.kind == "choice":
-            return "start: " + " | ".join(map(quoted, self.value))
+            return "start: " + "\n  | ".join(map(quoted, self.value))
         if self.kind == "regex":
             return f"start: /{regex_to_lark(self.value, 'd')}/"
         return self.value if is_lark_syntax(self.value) else gbnf_as_lark(self.value)

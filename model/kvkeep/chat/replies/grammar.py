@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from kvkeep.chat.replies.rules import AnswerFormat, ReplyForm, Tool
 from kvkeep.chat.schemas.json_rules import JsonRules
 from kvkeep.chat.schemas.lark import ANY, GAP, Tags, lacking, quoted, regex
+from kvkeep.chat.schemas.patterns import check_optional_parts, check_patterns
 from kvkeep.chat.schemas.strings import UnenforceableError
 from kvkeep.errors import InputError
 
@@ -20,6 +21,7 @@ def arguments_rules(name: str, tool: Tool, form: ReplyForm, tags: Tags) -> str:
     """
     is_lenient = tool.is_loosened or (form.rules.calling != "required" and not tool.is_strict)
     try:
+        check_patterns(tool.parameters)
         return form.calls.notation.rules(name, tool.arguments_schema, is_lenient, tags)
     except (UnenforceableError, RecursionError) as error:
         raise _unusable(f"tools: the parameters of {tool.name}", "tools", error) from None
@@ -32,11 +34,14 @@ def _unusable(name: str, param: str, error: Exception) -> InputError:
 
 def with_answer(rules: str, answer: AnswerFormat) -> str:
     """Return the grammar `rules` together with a definition of the rule `answer`, which they use."""
-    if answer.schema is not None:
-        try:
+    try:
+        if answer.schema is not None:
+            check_patterns(answer.schema)
             return f"{rules}\n{JsonRules('answer', answer.schema).write()}"
-        except (UnenforceableError, RecursionError) as error:
-            raise _unusable(answer.param, answer.param, error) from None
+        for line in (answer.grammar or "").split("\n"):
+            check_optional_parts(line)
+    except (UnenforceableError, RecursionError) as error:
+        raise _unusable(answer.param, answer.param, error) from None
     # A request's own grammar stands apart, so that its names and options do not mix with the reply's.
     own = {"name": "own", "lark_grammar": answer.grammar}
     return json.dumps({"grammars": [{"lark_grammar": f"{rules}\nanswer: @own"}, own]})

@@ -1,30 +1,23 @@
 """Finds the tokens that a grammar allows next, in bounded time."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvkeep.backends.base import Floats
-from kvkeep.chat.schemas.json_rules import MOST_OPTIONAL
+from kvkeep.chat.replies.compiler import ITEMS_IN_ROW
 
-ITEMS_IN_ROW = 16 * MOST_OPTIONAL  # an optional property takes four, and several objects may be open at once
-# The other limits bound the search of the whole vocabulary for one token, which holds up every running turn.
-LIMITS = LLParserLimits(max_items_in_row=ITEMS_IN_ROW, verbose_errors=False)
 # Testing single tokens never refills the fuel, so this is for many steps.
 SINGLE_LIMITS = LLParserLimits(
     max_items_in_row=ITEMS_IN_ROW, step_lexer_fuel=20_000_000, precompute_large_lexemes=False, verbose_errors=False
 )
 CANDIDATES, MORE_CANDIDATES = 64, 1024
-# The CPU time that one step may spend on single tokens. Only a highly ambiguous grammar comes near it.
-SECONDS, SECONDS_PER_TOKEN = 0.1, 0.001
-
-
-def compiled(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # some faults show only now
-    return matcher
+# A grammar's CPU time holds up every running turn. So a reply earns some with each token, and can save up to
+# SPARE_SECONDS for a hard step. Costly but sound grammars take a fifth of that, and a highly ambiguous one runs out.
+SECONDS_PER_SEARCH, SECONDS_PER_SINGLE_STEP, SPARE_SECONDS = 0.15, 0.05, 0.3
 
 
 class Matcher:
@@ -42,12 +35,35 @@ class Matcher:
         self.inner, self._tokenizer, self._grammar, self._fallback = start.deep_copy(), tokenizer, grammar, fallback
         self._tokens: list[int] = []
         self._searches_all = True
+        self._seconds_left, self._deadline = SPARE_SECONDS, 0.0
 
     def allowed(self, logits: Floats) -> np.ndarray | None:
         """Return a mask of the tokens that may come next, or None if the grammar cannot be followed any further.
 
-        Raises TimeoutError if that is because even single tokens take too long.
+        Raises TimeoutError if the reply has used up its time.
         """
+        earned = SECONDS_PER_SEARCH if self._searches_all else SECONDS_PER_SINGLE_STEP
+        self._seconds_left = min(SPARE_SECONDS, self._seconds_left + earned)
+        with self._timed():
+            return self._allowed(logits)
+
+    def advance(self, token: int) -> None:
+        self._tokens.append(token)
+        with self._timed():
+            self.inner.consume_token(token)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._deadline = time.thread_time() + self._seconds_left
+        yield
+        self._seconds_left = self._deadline - time.thread_time()
+
+    def _check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise TimeoutError
+
+    def _allowed(self, logits: Floats) -> np.ndarray | None:
+        self._check_time()
         if self._searches_all:
             bits = np.frombuffer(self.inner.compute_bitmask(), np.uint8)
             if not self.inner.is_error():
@@ -56,24 +72,21 @@ class Matcher:
         found = self._among_likeliest(logits)
         if self.inner.is_error():  # an error is final, so a new matcher has to catch up
             self.inner = LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=SINGLE_LIMITS)
-            self.inner.consume_tokens(self._tokens)
+            for token in self._tokens:
+                self.inner.consume_token(token)
+                self._check_time()
             found = self._among_likeliest(logits)
         mask = np.zeros(len(logits), bool)
         mask[found] = True
         return mask if found and not self.inner.is_error() else None
 
-    def advance(self, token: int) -> None:
-        self._tokens.append(token)
-        self.inner.consume_token(token)
-
     def _among_likeliest(self, logits: Floats) -> list[int]:
         def valid(count: int, others: list[int]) -> list[int]:
             likeliest = np.argpartition(-logits, min(count, len(logits)) - 1)[:count].tolist()
-            found, deadline = [], time.thread_time() + SECONDS
+            found = []
             for token in {*likeliest, *others}:
                 found += [token] * self._is_valid(token)
-                if time.thread_time() > (deadline := deadline + SECONDS_PER_TOKEN):
-                    raise TimeoutError
+                self._check_time()
             return found
 
         return valid(CANDIDATES, []) or valid(MORE_CANDIDATES, self._fallback)

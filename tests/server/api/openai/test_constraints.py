@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from itertools import count
 from unittest import mock
 
 import jsonschema
@@ -11,11 +12,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from chat_formats import FAMILIES, model_of
 from kvkeep import Runtime
-from kvkeep.chat.replies import matcher
+from kvkeep.chat.replies import compiler, matcher
 from kvkeep.chat.schemas.gbnf import gbnf_as_lark
-from scripted import CLOCK, call, writing
+from kvkeep_server.grammars import pool
+from scripted import CLOCK, call, tool, writing
 from serving import serve
 
+OPTIONAL_PARTS = {"type": "string", "pattern": "a?" * 20_000}
 ASK = [{"role": "user", "content": "Go"}]
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 PAIR = 'root ::= word "=" [0-9]{1,2} # a comment\nword ::= "a" | "b\u00e9"'
@@ -131,24 +134,63 @@ def test_an_object_of_600_optional_properties_gets_a_reply(server, model):
         assert server.ok("/generate", messages=ASK, json_schema=schema)["text"] == text
 
 
-def test_a_grammar_whose_tokens_take_too_long_ends_its_own_turn(server, model):
-    limits = {"LIMITS": LLParserLimits(step_max_items=100), "SECONDS": -1}
-    with mock.patch.multiple(matcher, **limits), writing(model, "a" * 200):
-        body = {"prompt": "a", "grammar": "root ::= root root | [a-z]", "max_tokens": 200}
+def test_an_ambiguous_grammar_is_refused_before_its_reply(server):
+    body = {"prompt": "a", "grammar": "root ::= root root | [a-z]", "max_tokens": 2, "stream": True}
+    response = server.post("/v1/completions", json=body)
+    assert response.status_code == 400 and "too ambiguous" in response.json()["error"]["message"]
+
+
+def test_a_reply_whose_steps_are_each_a_little_too_slow_ends_early(server, model, monkeypatch):
+    """Each reading of the clock moves it on, so that every step costs a tenth more than it earns."""
+    monkeypatch.setattr(matcher, "time", mock.Mock(thread_time=count(0, matcher.SECONDS_PER_SEARCH * 1.1 / 4).__next__))
+    before = server.metric("generation_tokens_total")
+    with writing(model, "a" * 200):
+        body = {"prompt": "a", "grammar": "root ::= [a-z]+", "max_tokens": 200}
         error = server.post("/v1/completions", json=body).json()["error"]
     assert error["param"] == "grammar" and "too ambiguous" in error["message"]
+    assert 5 < server.metric("generation_tokens_total") - before < 20
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", {"json_schema": OPTIONAL_PARTS}),
+        ("/generate", {"json_schema": {"patternProperties": {"a*" * 20_000: {}}}}),
+        ("/generate", {"grammar": 'root ::= "b"' + ' ("a" | )' * 5000}),
+        ("/v1/chat/completions", {"guided_regex": "a{0,2}" * 10_000}),
+        ("/v1/messages", {"output_format": {"type": "json_schema", "schema": OPTIONAL_PARTS}}),
+    ],
+)
+def test_a_pattern_with_too_many_optional_parts_is_refused(server, path, body):
+    response = server.post(path, json={"messages": ASK} | body)
+    assert response.status_code == 400 and "1024 optional parts" in response.json()["error"]["message"]
+
+
+def test_a_tool_that_is_not_strict_is_called_without_such_a_pattern(server, model):
+    with writing(model, call("note", '{"text": "b"}')):
+        reply = server.ok("/generate", messages=ASK, tools=[tool("note", text=OPTIONAL_PARTS)], tool_choice="required")
+    assert reply["tool_calls"][0]["function"]["arguments"] == '{"text": "b"}'
+
+
+def test_a_schema_that_never_compiles_is_refused_and_costs_only_its_worker(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(pool, "LEAST_SECONDS", 0.2)
+        body = {"messages": ASK, "json_schema": {"type": "integer", "multipleOf": 99_999_989}}
+        assert "too much time or memory" in server.post("/generate", json=body).json()["error"]["message"]
+    for _ in range(2):
+        assert server.ok("/generate", messages=ASK, guided_choice=["a?"])["text"] == "a?"
+        for worker in server.service.grammars._idle:  # as when it has been idle for long
+            worker.kill()
+            worker.wait()
 
 
 def test_a_pattern_too_costly_to_search_still_binds_the_reply(server, model):
     schema = {"type": "string", "pattern": r"^(\S{1,30}\s?){1,200}$"}
     good, real = json.dumps("Hello there my good friend " * 4), matcher.Matcher._among_likeliest
     # A tiny vocabulary is cheap to search, so the limits are lower here. The second runs out several times.
-    limits = {
-        "LIMITS": LLParserLimits(step_lexer_fuel=3000),
-        "SINGLE_LIMITS": LLParserLimits(step_lexer_fuel=1_000_000),
-    }
     with (
-        mock.patch.multiple(matcher, **limits),
+        mock.patch.object(compiler, "LIMITS", LLParserLimits(step_lexer_fuel=3000)),
+        mock.patch.object(matcher, "SINGLE_LIMITS", LLParserLimits(step_lexer_fuel=1_000_000)),
         mock.patch.object(matcher.Matcher, "_among_likeliest", autospec=True, side_effect=real) as tested,
         writing(model, good, good.replace("friend ", "friend  ") + '"' * 8),
     ):

@@ -1,0 +1,1 @@
+"""Writes and tries each reply's grammar in a child process, under limits on time and memory."""
