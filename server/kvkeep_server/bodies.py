@@ -19,7 +19,7 @@ class Bodies:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.held = 0
+        self.held = self.ended = 0  # the bytes of the bodies in flight, and of all earlier ones
         self._held_by_large = 0
 
     @contextlib.asynccontextmanager
@@ -44,6 +44,7 @@ class Bodies:
         finally:
             received.clear()  # an error's traceback would keep it
             self._count(counted, 0)
+            self.ended += counted
 
     def _count(self, before: int, after: int) -> None:
         self.held += after - before

@@ -9,25 +9,43 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvkeep_server.app import create_app
-from kvkeep_server.process import tune_process
+from kvkeep_server.process import freeze_heap, tune_process
 from kvkeep_server.service import Service
 from kvkeep_server.settings import Settings
 
 LAST_WORD_SECONDS = 4  # extra time after the drain, to commit interrupted turns and tell their clients
 KEEP_ALIVE_SECONDS = 75  # above a load balancer's usual 60 s, so that the balancer closes first
+HEADER_BYTES = 256 << 10
 UNREAD_SECONDS = 120  # that a client may leave what was sent to it unread, or unacknowledged
 
 
 class TimedConnection(HttpToolsProtocol):
-    """An HTTP connection that is closed if a request's headers take too long to arrive.
+    """An HTTP connection that is closed if a request's headers are too large or take too long to arrive.
 
-    uvicorn itself times only the silence between two requests.
+    uvicorn itself times only the silence between two requests, and takes headers of any size.
     """
 
     def __init__(self, read_seconds: float, **options: Any) -> None:
         super().__init__(**options)
         self._read_seconds = read_seconds
         self._timer: asyncio.TimerHandle | None = None
+        self._heading_bytes: int | None = None  # received since a request began, until its headers are complete
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._heading_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._heading_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        was_in_headers = self._heading_bytes is not None  # otherwise most of `data` may be the last request's body
+        super().data_received(data)
+        if was_in_headers and self._heading_bytes is not None:
+            self._heading_bytes += len(data)
+            if self._heading_bytes > HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The URL and the headers have more than {HEADER_BYTES} bytes; shorten them.")
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -65,6 +83,7 @@ class Listener(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
         tune_process()
         app = create_app(settings)
+        freeze_heap()
         self._service: Service = app.state.service
         config = uvicorn.Config(
             app,

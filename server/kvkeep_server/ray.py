@@ -11,7 +11,7 @@ from ray.serve.config import RequestRouterConfig
 
 from kvkeep.errors import InputError
 from kvkeep_server.logs.formats import configure_logs
-from kvkeep_server.process import tune_process
+from kvkeep_server.process import freeze_heap, tune_process
 from kvkeep_server.settings import Settings, read_settings
 
 ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
@@ -66,6 +66,7 @@ def _replica_app(settings: Settings, metrics_ports: list[int], replicas: int) ->
     tune_process()
     configure_logs(settings, own_only=True)
     app = create_app(settings, processes=replicas)
+    freeze_heap()
     # Each replica serves metrics on its own port. Through Ray's proxy, each scrape could reach a different replica.
     for port in metrics_ports:
         with contextlib.suppress(OSError):  # another replica on this machine has taken the port

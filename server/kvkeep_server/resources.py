@@ -44,7 +44,9 @@ class Resources:
         self.embedding_model = embedder.model if embedder else EmbeddingModel(settings.embedding_model)
         self.model = model = overrides.apply(model or _load(settings))
         cache_memory = int(settings.cache_memory or default_cache_memory(model, processes))
-        prompt_limits = PromptLimits(limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES)
+        prompt_limits = PromptLimits(
+            limits.PROMPT_TOKENS, limits.PROMPT_CHARACTERS, limits.MESSAGES, limits.CALL_ID_CHARACTERS
+        )
         self.toolkit = toolkit = Toolkit(
             model,
             self.policies,

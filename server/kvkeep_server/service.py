@@ -52,7 +52,12 @@ class Service(Resources):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = self.admission.run(), self.directory.keep_tidy(), self.auditor.run(), keep_heap_small()
+        loops = (
+            self.admission.run(),
+            self.directory.keep_tidy(),
+            self.auditor.run(),
+            keep_heap_small(lambda: self.bodies.ended),
+        )
         tasks = list(map(asyncio.create_task, loops))
         try:
             yield

@@ -10,6 +10,7 @@ import numpy as np
 from kvkeep.backends.base import Integers
 from kvkeep.chat.messages import Call, Message
 
+MOST_VALUES = 1 << 17  # arguments with more are compared as they are, since parsing them would hold the GIL for long
 _READER = json.JSONDecoder(parse_float=lambda text: int(value) if (value := float(text)).is_integer() else value)
 _WRITER = json.JSONEncoder(sort_keys=True)
 
@@ -39,6 +40,8 @@ def _comparable_calls(calls: Sequence[Call]) -> str:
     """
 
     def written_one_way(arguments: str) -> str:
+        if len(arguments) > MOST_VALUES and sum(map(arguments.count, ",[{")) > MOST_VALUES:
+            return arguments
         try:
             return _WRITER.encode(_READER.decode(arguments))
         except (ValueError, RecursionError):

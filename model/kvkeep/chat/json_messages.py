@@ -75,12 +75,12 @@ def in_order_of_calls(reply: Message, following: list[Message], given: list[Any]
     The model does not see the client's ids, so only the order says which call a result answers. `given` has the same
     messages as JSON.
     """
-    ids = [call.id for call in reply.calls]
+    places = {call.id: index for index, call in reversed(list(enumerate(reply.calls)))}
     role, results = next(groupby(following, key=lambda message: message.role), ("", ()))
     answered = [fields.get("tool_call_id") for fields in given[: len(list(results))]]
-    if role != "tool" or not all(each in ids for each in answered):
+    if role != "tool" or not all(isinstance(each, str) and each in places for each in answered):
         return following
-    order = sorted(range(len(answered)), key=lambda index: ids.index(answered[index]))
+    order = sorted(range(len(answered)), key=lambda index: places[answered[index]])
     return [*(following[index] for index in order), *following[len(order) :]]
 
 

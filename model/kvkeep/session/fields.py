@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kvkeep.chat.json_messages import read_messages
 from kvkeep.chat.replies.constraints import ConstraintFields
-from kvkeep.chat.replies.fields import FormatField, FormFields, FunctionTool, KwargsField, ToolChoice
+from kvkeep.chat.replies.fields import MOST_LISTED_TOOLS, FormatField, FormFields, FunctionTool, KwargsField, ToolChoice
 from kvkeep.engine.dry import DEFAULT_BREAKERS, LONGEST_REPEAT, Dry
 from kvkeep.engine.plan import Generation
 from kvkeep.engine.sampling import Sampling
@@ -66,7 +66,7 @@ def _list_in_text(value: Any) -> Any:
     The clients of text-generation-webui send DRY's list of breakers as such a string.
     """
     with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value or "[]") if isinstance(value, str) else value
+        return json.loads(value or "[]") if isinstance(value, str) and len(value) < 1 << 16 else value
     return value
 
 
@@ -182,7 +182,9 @@ class GenerateFields(ConstraintFields, SamplingFields):
     keep_question: KeepQuestionField = None
     chat_template_kwargs: KwargsField = None
     response_format: FormatField = None
-    tools: list[FunctionTool] | None = Field(None, fail_fast=True, description="Default: the session's.")
+    tools: list[FunctionTool] | None = Field(
+        None, fail_fast=True, max_length=MOST_LISTED_TOOLS, description="Default: the session's."
+    )
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     expect_position: int | None = Field(None, ge=0, description="409 unless the session holds this many tokens.")

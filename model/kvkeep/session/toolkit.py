@@ -33,7 +33,8 @@ class PromptLimits:
 
     tokens: int = LARGEST
     characters: int = LARGEST
-    messages: int = LARGEST
+    messages: int = LARGEST  # a tool call counts as one too
+    call_id: int = LARGEST  # characters
 
 
 class Toolkit:
@@ -115,7 +116,11 @@ class Toolkit:
 
     def check_messages(self, messages: Sequence[Message]) -> None:
         """Refuse new messages that are too many or far too long, before they are rendered."""
-        check_limit("messages", len(messages), self.limits.messages, "new messages", FEWER_MESSAGES)
+        count = len(messages) + sum(len(message.calls) for message in messages)
+        check_limit("messages", count, self.limits.messages, "new messages and tool calls", FEWER_MESSAGES)
+        for message in messages:
+            longest = max((len(call.id) for call in message.calls), default=0)
+            check_limit("messages", longest, self.limits.call_id, "characters in a tool call's id", "shorten it")
         texts = [message.content + message.name + message.reasoning for message in messages]
         texts += [call.name + call.arguments for message in messages for call in message.calls]
         self.check_size("messages", texts, FEWER_MESSAGES)

@@ -1,19 +1,20 @@
 """What every route reads from its request, and the `Caller` through which it starts its work."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Coroutine
-from itertools import chain
+from functools import partial
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from fastapi import Depends, Header, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from kvkeep.policies.registry import Spec
 from kvkeep.session.requests import Generate
 from kvkeep_server import limits
 from kvkeep_server.errors import ApiError
+from kvkeep_server.json_limits import parse_json
 from kvkeep_server.service import Service
 from kvkeep_server.store.base import Key
 from kvkeep_server.turns.job import Job
@@ -25,41 +26,25 @@ SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionId = Annotated[str, Field(pattern=SESSION_ID)]
 
 
-class JsonRequest(Request):
-    def __init__(self, request: Request, body: bytes) -> None:
+class ParsedRequest(Request):
+    """A request whose body has been read, parsed and validated already."""
+
+    def __init__(self, request: Request, data: bytes, parsed: Any) -> None:
         super().__init__(request.scope, request.receive)
-        self._body = body
-
-    async def json(self) -> Any:
-        too_deep = ApiError(413, "limit_exceeded", f"the body is nested more than {limits.NESTING} deep; flatten it")
-        try:
-            body = json.loads(await self.body())
-        except RecursionError:
-            raise too_deep from None
-        except ValueError as error:
-            raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8: {error}") from None
-        level = [body]
-        for _ in range(limits.NESTING):
-            level = _containers_in(level)
-        if level:
-            raise too_deep
-        return body
+        self._body, self._json = data, parsed
 
 
-def _containers_in(containers: list[Any]) -> list[Any]:
-    """Return the lists and objects that are direct children of these containers.
-
-    The common cases avoid a Python-level loop, which would be slow for a long history.
-    """
-    if set(map(type, containers)) == {dict}:
-        values = list(chain.from_iterable(map(dict.values, containers)))
-    else:
-        inner = (each.values() if type(each) is dict else each for each in containers if type(each) in (dict, list))
-        values = list(chain.from_iterable(inner))
-    kinds = set(map(type, values))
-    if kinds <= {dict, list} or not kinds & {dict, list}:
-        return values if kinds <= {dict, list} else []
-    return [value for value in values if type(value) in (dict, list)]
+def _parse(data: bytes, kind: Any) -> Any:
+    """Parse a body, and validate it as the model `kind` if it is an object. FastAPI refuses any other."""
+    try:
+        fields = parse_json(data, "body", limits.BODY_VALUES)
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"the body is not valid JSON in UTF-8: {error}") from None
+    try:
+        return kind.model_validate(fields) if type(fields) is dict else fields
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_context=False, include_input=False)
+        raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in faults]) from None
 
 
 class JsonRoute(APIRoute):
@@ -72,12 +57,18 @@ class JsonRoute(APIRoute):
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
+            is_json = "origin" not in request.headers or "json" in request.headers.get("content-type", "").lower()
             if "origin" not in request.headers:
                 others = [header for header in request.scope["headers"] if header[0] != b"content-type"]
                 request.scope["headers"] = [*others, (b"content-type", b"application/json")]
-            remedy = "send a long prompt over several turns of a session"
-            async with request.app.state.service.bodies.read(request, limits.BODY_BYTES, remedy) as body:
-                return await handler(JsonRequest(request, body))
+            service, remedy = request.app.state.service, "send a long prompt over several turns of a session"
+            # A stream keeps its parsed body until its end, so the body counts as in flight for as long.
+            reading = service.bodies.read(request, limits.BODY_BYTES, remedy)
+            data, parsed = await request.state.at_end.enter_async_context(reading), None
+            if data and self.body_field and is_json:
+                parsing = partial(_parse, data, self.body_field.field_info.annotation)
+                parsed = await service.threads.run_if_large(len(data), parsing)
+            return await handler(ParsedRequest(request, data, parsed))
 
         return handle
 
@@ -93,7 +84,14 @@ class Caller:
 
     def policies(self, in_body: Spec | None) -> list[Spec]:
         """Return every spec that the request gives: in its body, its query and its headers."""
-        return [spec for spec in (in_body, *self._specs) if spec is not None]
+        specs = [spec for spec in (in_body, *self._specs) if spec is not None]
+        for spec in specs:
+            limits.check_spec(spec)
+        return specs
+
+    async def convert(self, action: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Run an action whose time grows with the body's size, on a worker thread if the body is large."""
+        return await self.service.threads.run_if_large(self.size, partial(action, *arguments, **named))
 
     def generate(self, target: Target, request: Generate) -> Job:
         """Start generating a reply, and return its job. `whole` waits for the job, and an `EventStream` streams it."""

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import Depends, Header
 
+from kvkeep_server import limits
 from kvkeep_server.service import Service
 
 VERSION = re.compile(r"v?\d[\w.-]*|latest|default|main")
@@ -16,6 +17,8 @@ def spec_in_name(service: Service, model: str) -> str | None:
 
     Other services' names may have a version after an @, or begin with an @. Neither counts as a spec.
     """
+    if "@" in model:
+        limits.check_spec(model)
     if model.startswith(own := f"{service.model.name}@"):
         return model.removeprefix(own)
     name, _, spec = model.rpartition("@")

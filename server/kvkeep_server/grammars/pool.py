@@ -12,7 +12,7 @@ from kvkeep.chat.replies.rules import ReplyForm
 from kvkeep.errors import InputError
 
 MOST_WORKERS = 4
-# A request's CPU time: LEAST_SECONDS, and one more for each BYTES_A_SECOND of its schemas. Real ones take a tenth of it.
+# A request's CPU time: LEAST_SECONDS, and one more for each BYTES_A_SECOND of its schemas.
 LEAST_SECONDS, BYTES_A_SECOND = 1.0, 32 << 10
 Worker = subprocess.Popen[bytes]
 

@@ -19,6 +19,8 @@ from kvkeep.session.state import State
 from kvkeep.spans import common_start
 from kvkeep_server.store.base import ExchangeRow
 
+LONGEST_COPY = 4096  # messages compared at a time, so that many short pieces cost no more than one long one
+
 
 class Copied(NamedTuple):
     """A piece of an exchange that repeats its parent's messages from `start` to `stop`."""
@@ -188,13 +190,14 @@ class Tree:
 
 
 def _take_apart(history: History, parent: History) -> Iterator[Piece]:
-    own, theirs, at, following = history.fingerprints, parent.fingerprints, 0, 0
+    own, theirs = history.fingerprints, parent.fingerprints
     first_places = dict(zip(theirs[::-1].tolist(), range(len(theirs) - 1, -1, -1), strict=True))
+    at = following = 0
     while at < len(own):
         goes_on = following < len(theirs) and theirs[following] == own[at]
         start = following if goes_on else first_places.get(int(own[at]))
         # The reply is always stored, since it has call ids and reasoning of its own.
-        length = 0 if start is None else common_start(theirs[start:], own[at:-1])
+        length = 0 if start is None else common_start(theirs[start : start + LONGEST_COPY], own[at:-1])
         if start is not None and length:
             yield Copied(start, following := start + length)
         else:

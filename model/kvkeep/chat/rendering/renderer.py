@@ -1,6 +1,5 @@
 """Turns messages into tokens. A turn's new messages are rendered alone, so the cost does not grow with the history."""
 
-import contextlib
 import json
 import os
 import re
@@ -17,7 +16,7 @@ from kvkeep.chat.rendering.roles import ShownRoles, alternating
 from kvkeep.chat.rendering.template import Fields, Template
 from kvkeep.chat.rendering.tool_style import ToolStyle, completed, find_tool_style
 from kvkeep.chat.transcript import Place
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, LimitError
 from kvkeep.models.load import Model
 from kvkeep.policies.base import DEFAULT_FIRST
 
@@ -230,12 +229,18 @@ class Renderer:
         """
         try:
             return self._template.render(marked, kwargs, has_tools)
+        except LimitError:
+            raise
         except InputError:
             fuller = [kwargs | {"tools": completed(kwargs["tools"])}] if "tools" in kwargs else []
             turns = alternating(marked, BLANK)
             for messages, variables in [(turns, kwargs), *product([marked, turns], fuller)]:
-                with contextlib.suppress(InputError):
+                try:
                     return self._template.render(messages, variables, has_tools)
+                except LimitError:
+                    raise
+                except InputError:
+                    continue
             raise
 
 

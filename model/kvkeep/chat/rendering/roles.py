@@ -1,11 +1,22 @@
 """Rearranges messages whose roles a chat template would drop or refuse. All their text is kept, in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from kvkeep.chat.rendering.template import Fields, Template
 from kvkeep.chat.rendering.tool_style import RESULT_CLOSING, RESULT_OPENING, ToolStyle, call_id
+
+
+@dataclass
+class Group:
+    """A message, and the texts that are to be added to its content. They are joined only once, in linear time."""
+
+    first: dict[str, Any]
+    texts: list[str] = field(default_factory=list)
+
+    def joined(self) -> dict[str, Any]:
+        return self.first | {"content": "".join([self.first["content"], *self.texts])} if self.texts else self.first
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class ShownRoles:
 
         Leading system messages are merged if the template renders only one.
         """
-        arranged: Fields = []
+        groups: list[Group] = []
         is_opening, follows_call, follows_result = True, False, False
         for message in _one_call_each(messages) if style.has_calls and not style.format.betweens else messages:
             role = message["role"]
@@ -50,13 +61,13 @@ class ShownRoles:
             elif role == "system" and not (self.system if is_opening else self.later_system):
                 message = message | {"role": "user"}
             if follows_result and message["role"] == "user":
-                _join(arranged, message, "\n")
-            elif is_opening and arranged and not self.second_system:
-                _join(arranged, message, "\n\n")
+                groups[-1].texts += ["\n", message["content"]]
+            elif is_opening and groups and not self.second_system:
+                groups[-1].texts += ["\n\n", message["content"]]
             else:
-                arranged.append(message)
+                groups.append(Group(message))
             follows_result = is_unshown_result
-        return arranged
+        return [group.joined() for group in groups]
 
 
 def alternating(messages: Fields, blank: str) -> Fields:
@@ -65,24 +76,21 @@ def alternating(messages: Fields, blank: str) -> Fields:
     Consecutive user messages are merged. A missing message is filled in with the content `blank`. Tool calls and their
     results count as part of the assistant's reply.
     """
-    arranged: Fields = []
+    groups: list[Group] = []
     is_users_turn = True
     for message in messages:
         role = message["role"]
-        if role == "user" and arranged and arranged[-1]["role"] == "user":
-            _join(arranged, message, "\n\n")
+        if role == "user" and groups and groups[-1].first["role"] == "user":
+            groups[-1].texts += ["\n\n", message["content"]]
             continue
         if role != "system" and (role == "user") != is_users_turn:
-            arranged.append({"role": "user" if is_users_turn else "assistant", "content": blank})
+            groups.append(Group({"role": "user" if is_users_turn else "assistant", "content": blank}))
         if role != "system":
             is_users_turn = role == "assistant" and "tool_calls" not in message
-        arranged.append(message)
+        groups.append(Group(message))
+    arranged = [group.joined() for group in groups]
     has_user = any(each["role"] == "user" for each in arranged)
     return arranged if has_user else [*arranged, {"role": "user", "content": blank}]
-
-
-def _join(arranged: Fields, message: dict[str, Any], separator: str) -> None:
-    arranged[-1] = arranged[-1] | {"content": arranged[-1]["content"] + separator + message["content"]}
 
 
 def _one_call_each(messages: Fields) -> Fields:

@@ -1,8 +1,10 @@
 """A model's chat template. It is untrusted code, so it runs in jinja2's sandbox."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,12 +16,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvkeep.chat.formats.families import THOUGHTS
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, LimitError
 from kvkeep.models.tensors import read_json
 
 # Where transformers saves each named template. A model may have one for chats with tools.
 FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 Fields = list[dict[str, Any]]  # messages as a template takes them
+MOST_LOOKUPS = 8_000_000  # of a field or an item, in one rendering. They take a few seconds.
+_lookups = ContextVar[Iterator[int]]("lookups", default=itertools.repeat(0))  # noqa: B039
 
 
 class _Generation(Extension):
@@ -30,6 +34,27 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A sandbox that stops a rendering after MOST_LOOKUPS.
+
+    Some templates go through all the messages for each tool call. A long history would keep them busy for an hour.
+    """
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_lookup()
+        return super().getitem(obj, argument)
+
+
+def _count_lookup() -> None:
+    if next(_lookups.get()) > MOST_LOOKUPS:
+        problem = "the model's chat template takes too long over so many messages"
+        raise LimitError(f"{problem}; leave out the oldest, or send them over several turns", "messages")
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -46,9 +71,7 @@ class Template:
         if "default" not in sources:
             remedy = "send a plain prompt to /generate or /v1/completions, or serve a chat model or a --chat-template"
             raise InputError(f"the model has no chat template, so it cannot read messages; {remedy}", "messages")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         names: dict[str, Any] = {
             name: token["content"] if isinstance(token, dict) else token
@@ -91,6 +114,7 @@ class Template:
     def render(self, messages: Fields, kwargs: Mapping[str, Any] | None = None, has_tools: bool = False) -> str:
         """Render the messages, followed by the generation prompt. `has_tools` chooses the template for tools."""
         template = self._compiled.get("tool_use" if has_tools else "default", self._compiled["default"])
+        _lookups.set(itertools.count())
         try:
             return template.render({**(kwargs or {}), "messages": messages, "add_generation_prompt": True})
         except InputError:

@@ -13,6 +13,7 @@ from kvkeep.errors import InputError
 
 SHOWN = {"name", "description", "parameters"}  # of a tool, to the model
 MOST_TOOLS = 128
+MOST_LISTED_TOOLS = 8 * MOST_TOOLS  # with those that are left out. A longer list is refused before it is read.
 TOOL_NAME = r"^[A-Za-z0-9_.:/-]{1,128}$"
 SCHEMA_CHARACTERS, TOOLS_CHARACTERS, KWARGS_CHARACTERS = 65_536, 262_144, 65_536  # as JSON
 
@@ -56,7 +57,7 @@ class NamedChoice(Tolerant):
 
 class AllowedTools(Tolerant):
     mode: Literal["auto", "required"]
-    tools: list[NamedChoice] = Field(fail_fast=True)
+    tools: list[NamedChoice] = Field(fail_fast=True, max_length=MOST_LISTED_TOOLS)
 
 
 class AllowedChoice(Tolerant):

@@ -15,9 +15,9 @@ SINGLE_LIMITS = LLParserLimits(
     max_items_in_row=ITEMS_IN_ROW, step_lexer_fuel=20_000_000, precompute_large_lexemes=False, verbose_errors=False
 )
 CANDIDATES, MORE_CANDIDATES = 64, 1024
-# A grammar's CPU time holds up every running turn. So a reply earns some with each token, and can save up to
-# SPARE_SECONDS for a hard step. Costly but sound grammars take a fifth of that, and a highly ambiguous one runs out.
-SECONDS_PER_SEARCH, SECONDS_PER_SINGLE_STEP, SPARE_SECONDS = 0.15, 0.05, 0.3
+# A grammar's CPU time holds up every running turn. So a reply earns SECONDS_PER_STEP with each token, and can save up
+# to SPARE_SECONDS for a hard step. Usual grammars take a tenth of what they earn, and a highly ambiguous one runs out.
+SECONDS_PER_STEP, SPARE_SECONDS = 0.03, 0.5
 
 
 class Matcher:
@@ -42,8 +42,7 @@ class Matcher:
 
         Raises TimeoutError if the reply has used up its time.
         """
-        earned = SECONDS_PER_SEARCH if self._searches_all else SECONDS_PER_SINGLE_STEP
-        self._seconds_left = min(SPARE_SECONDS, self._seconds_left + earned)
+        self._seconds_left = min(SPARE_SECONDS, self._seconds_left + SECONDS_PER_STEP)
         with self._timed():
             return self._allowed(logits)
 

@@ -6,7 +6,15 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, SkipValidation, ValidationError, model_validator
 
 from kvkeep.chat.history import History
-from kvkeep.chat.replies.fields import FormFields, Function, KwargsField, NamedChoice, ResponseFormat, Tolerant
+from kvkeep.chat.replies.fields import (
+    MOST_LISTED_TOOLS,
+    FormFields,
+    Function,
+    KwargsField,
+    NamedChoice,
+    ResponseFormat,
+    Tolerant,
+)
 from kvkeep.errors import InputError
 from kvkeep.session.fields import KeepQuestionField, SamplingFields, SkimField, SpecField, Stop, describe_fault
 from kvkeep.session.requests import DEFAULT_REPLY_TOKENS, Generate
@@ -72,7 +80,7 @@ class MessagesBody(SamplingFields):
     max_tokens: int = Field(DEFAULT_REPLY_TOKENS, ge=0, description=f"At most {limits.MAX_TOKENS} are generated.")
     stop_sequences: list[Stop] = Field([], fail_fast=True)
     top_p: float = Field(1.0, ge=0, le=1, description="0 is greedy.")
-    tools: list[Tool] = Field([], fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True, max_length=MOST_LISTED_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()

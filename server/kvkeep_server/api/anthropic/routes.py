@@ -62,7 +62,7 @@ router = APIRouter(prefix="/v1", route_class=AnthropicRoute)
 @router.post("/messages", responses=STREAMS)
 async def messages(body: MessagesBody, caller: PolicyCaller, name: ChatName) -> Response:
     """Generate a reply in Anthropic's format. A history that continues a chat on this server reuses its cache."""
-    service, request = caller.service, body.request(caller, is_named=bool(name))
+    service, request = caller.service, await caller.convert(body.request, caller, is_named=bool(name))
     job = caller.generate(ChatTarget(caller.owner, body.store and service.settings.store_chats, name), request)
     shows_thoughts = body.thinking.display != "omitted"
     writer = MessageWriter(job, served_name(service, body.model), request.generation.stop, shows_thoughts)
@@ -75,5 +75,5 @@ async def messages(body: MessagesBody, caller: PolicyCaller, name: ChatName) -> 
 @router.post("/messages/count_tokens")
 async def count_tokens(body: MessagesBody, caller: PolicyCaller) -> dict[str, int]:
     """Count the prompt tokens that this body would have if it were sent to /v1/messages."""
-    request = body.request(caller, is_named=False)
+    request = await caller.convert(body.request, caller, is_named=False)
     return {"input_tokens": await caller.run(caller.service.operations.count_tokens, request)}

@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, check_limit
 from kvkeep.session.events import Event, Generated, Whole
 from kvkeep.session.fields import GenerateFields, SpecField
 from kvkeep.session.results import Reply
+from kvkeep_server import limits
 from kvkeep_server.api.caller import SESSION_ID, JsonRoute, PolicyCaller, SessionId
 from kvkeep_server.api.delivery import STREAMS, EventStream, whole
 from kvkeep_server.store.base import Key
@@ -22,6 +23,14 @@ class GenerateBody(GenerateFields):
     session_id: SessionId | None = Field(None, description="Created on first use. Without it nothing is kept.")
     policy: SpecField = None
     stream: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_messages(cls, fields: Any) -> Any:
+        """Refuse too many messages before they are validated, which would hold the GIL for long."""
+        if type(fields) is dict and type(messages := fields.get("messages")) is list:
+            check_limit("messages", len(messages), limits.MESSAGES, "new messages", "send them over several turns")
+        return fields
 
 
 class GenerateReply(Reply):
@@ -39,7 +48,7 @@ async def generate(
         raise InputError("session_id and the header X-Session-ID differ; send one of them", "session_id")
     session_id = body.session_id or named
     key = Key(caller.owner, session_id) if session_id else None
-    request = body.request(caller.policies(body.policy), caller.service.model.generation_config)
+    request = await caller.convert(body.request, caller.policies(body.policy), caller.service.model.generation_config)
     job = caller.generate(key, request)
     if body.stream:
         return await EventStream.start(caller.request, job, _events(job, body.logprobs))

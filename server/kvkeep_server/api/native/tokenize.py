@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import read_messages
-from kvkeep.chat.replies.fields import FormFields, FunctionTool, KwargsField
+from kvkeep.chat.replies.fields import MOST_LISTED_TOOLS, FormFields, FunctionTool, KwargsField
 from kvkeep.errors import InputError, check_limit, check_token_ids
 from kvkeep.session.fields import ContinueField, MessagesField, Strict
 from kvkeep.session.requests import Generate
@@ -33,7 +33,7 @@ class TokenizeBody(Strict):
     parse_special: bool = Field(True, description="false refuses a text that spells a special token.")
     with_pieces: bool = Field(False, description="Give each of `tokens` as its id and its piece.")
     return_token_strs: bool | None = None
-    tools: list[FunctionTool] | None = Field(None, fail_fast=True)
+    tools: list[FunctionTool] | None = Field(None, fail_fast=True, max_length=MOST_LISTED_TOOLS)
     chat_template_kwargs: KwargsField = None
     continue_final_message: ContinueField = None
     add_generation_prompt: bool | None = Field(None, description="false leaves out the header of the reply.")

@@ -11,11 +11,11 @@ from pydantic import BaseModel, Field, SkipValidation
 from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import read_messages
 from kvkeep.chat.messages import Call
-from kvkeep.chat.replies.fields import FormatField
+from kvkeep.chat.replies.fields import MOST_LISTED_TOOLS, FormatField
 from kvkeep.errors import InputError
 from kvkeep.session.events import Arguments, CallStarted, Done, Event, Generated, Reasoning, Shown, Started, Text, Whole
 from kvkeep.session.fields import ContinueField, MessagesField
-from kvkeep.session.requests import DEFAULT_REPLY_TOKENS
+from kvkeep.session.requests import DEFAULT_REPLY_TOKENS, Generate
 from kvkeep.session.results import CacheReply, CalledFunction, ToolCall, unless_absent
 from kvkeep_server.api.caller import Caller, PolicyCaller
 from kvkeep_server.api.delivery import STREAMS, EventStream, whole
@@ -38,7 +38,7 @@ class ChatBody(ChatFields):
     max_completion_tokens: int | None = Field(None, ge=0, description=f"Default: {DEFAULT_REPLY_TOKENS}, if they fit.")
     max_tokens: int | None = Field(None, ge=0, description="The older name of max_completion_tokens.")
     n: ChoicesField = 1
-    tools: list[ChatTool] = Field([], fail_fast=True)
+    tools: list[ChatTool] = Field([], fail_fast=True, max_length=MOST_LISTED_TOOLS)
     response_format: FormatField = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MOST_RIVALS)
@@ -98,23 +98,7 @@ class ChatReply(replies.Heading):
 @router.post("/chat/completions", response_model=ChatReply, responses=STREAMS)
 async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response:
     """Generate a chat completion. A history that continues a chat on this server reuses its cache."""
-    warnings = body.check_unused()
-    if body.top_logprobs and not body.logprobs:
-        raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
-    service, tools, unseen = caller.service, Toolset(body.tools), set[str]()
-    messages = read_messages(body.messages, unseen=unseen)
-    request = body.chat_request(
-        caller,
-        History.of(messages, is_named=bool(name)),
-        tools,
-        body.response_format,
-        [*warnings, *unseen_warnings(unseen)],
-        continue_final_message=_continues(body),
-        max_tokens=_max_tokens(body),
-        logprobs=body.logprobs,
-        top=body.top_logprobs,
-        choices=body.n,
-    )
+    service, (request, tools) = caller.service, await caller.convert(_read, body, caller, is_named=bool(name))
     job = caller.generate(ChatTarget(caller.owner, body.store and service.settings.store_chats, name), request)
     head = replies.heading("chatcmpl", "chat.completion", body.served_name(caller))
     writer = _Writer(body, caller, job, tools)
@@ -130,6 +114,27 @@ async def chat(body: ChatBody, caller: PolicyCaller, name: ChatName) -> Response
         return ChatReply(**head, choices=choices, usage=usage, **writer.extras(wholes[0].done)).model_dump_json()
 
     return Response(await asyncio.to_thread(reply) if body.logprobs else reply(), media_type="application/json")
+
+
+def _read(body: ChatBody, caller: Caller, is_named: bool) -> tuple[Generate, Toolset]:
+    warnings = body.check_unused()
+    if body.top_logprobs and not body.logprobs:
+        raise InputError("top_logprobs needs logprobs; set that to true", "top_logprobs")
+    tools, unseen = Toolset(body.tools), set[str]()
+    messages = read_messages(body.messages, unseen=unseen)
+    request = body.chat_request(
+        caller,
+        History.of(messages, is_named),
+        tools,
+        body.response_format,
+        [*warnings, *unseen_warnings(unseen)],
+        continue_final_message=_continues(body),
+        max_tokens=_max_tokens(body),
+        logprobs=body.logprobs,
+        top=body.top_logprobs,
+        choices=body.n,
+    )
+    return request, tools
 
 
 def _continues(body: ChatBody) -> bool | None:

@@ -74,7 +74,7 @@ class Namespace(Tolerant):
     type: Literal["namespace"]
     name: Name
     description: str | None = None
-    tools: list[Annotated[_Member, Discriminator(_kind)]] = Field(fail_fast=True)
+    tools: list[Annotated[_Member, Discriminator(_kind)]] = Field(fail_fast=True, max_length=fields.MOST_LISTED_TOOLS)
 
 
 ChatTool = Annotated[
@@ -100,7 +100,7 @@ class Reference(BaseModel):
 
 class Allowed(BaseModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Reference] = Field([], fail_fast=True, max_length=8 * fields.MOST_TOOLS)
+    tools: list[Reference] = Field([], fail_fast=True, max_length=fields.MOST_LISTED_TOOLS)
 
 
 class Chosen(Reference, Allowed):

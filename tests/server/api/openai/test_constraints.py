@@ -141,14 +141,14 @@ def test_an_ambiguous_grammar_is_refused_before_its_reply(server):
 
 
 def test_a_reply_whose_steps_are_each_a_little_too_slow_ends_early(server, model, monkeypatch):
-    """Each reading of the clock moves it on, so that every step costs a tenth more than it earns."""
-    monkeypatch.setattr(matcher, "time", mock.Mock(thread_time=count(0, matcher.SECONDS_PER_SEARCH * 1.1 / 4).__next__))
+    """Each reading of the clock moves it on, so that every step costs twice what it earns."""
+    monkeypatch.setattr(matcher, "time", mock.Mock(thread_time=count(0, matcher.SECONDS_PER_STEP * 2 / 3).__next__))
     before = server.metric("generation_tokens_total")
     with writing(model, "a" * 200):
         body = {"prompt": "a", "grammar": "root ::= [a-z]+", "max_tokens": 200}
         error = server.post("/v1/completions", json=body).json()["error"]
     assert error["param"] == "grammar" and "too ambiguous" in error["message"]
-    assert 5 < server.metric("generation_tokens_total") - before < 20
+    assert 10 < server.metric("generation_tokens_total") - before < 20
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import in_order_of_calls, read_messages
 from kvkeep.chat.messages import Message
 from kvkeep.chat.replies import fields
+from kvkeep.chat.replies.fields import MOST_LISTED_TOOLS
 from kvkeep.errors import InputError
 from kvkeep.session.fields import describe_fault
 from kvkeep.session.requests import Generate
@@ -44,7 +45,7 @@ class ResponseBody(ChatFields):
     instructions: str | None = Field(None, description="The system message. Send it with each request.")
     previous_response_id: str | None = Field(None, description="Go on from this response.")
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[ResponseTool] = Field([], fail_fast=True)
+    tools: list[ResponseTool] = Field([], fail_fast=True, max_length=MOST_LISTED_TOOLS)
     text: Text = Text()
     truncation: Literal["auto", "disabled"] = Field("auto", description="disabled refuses to evict any of the input.")
     include: list[str] = Field([], fail_fast=True)

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -26,6 +27,7 @@ from kvkeep_server.sessions.by_history import ChatTarget
 from kvkeep_server.store.base import Key
 from kvkeep_server.turns.job import Job
 
+MESSAGE_BYTES = 32  # a stored message takes about as long to go through as so much of a body
 router = APIRouter(prefix="/v1/responses", route_class=OpenAIRoute)
 
 
@@ -85,7 +87,11 @@ async def delete_response(response_id: str, caller: PlainCaller) -> dict[str, An
 async def _read(body: ResponseBody, caller: Caller) -> Asked:
     id = body.previous_response_id
     previous = await caller.service.by_id.response(Key(caller.owner, id), "previous_response_id") if id else None
-    return body.read(caller, await with_references_resolved(body.items, caller), previous)
+    items, referred_size = await with_references_resolved(body.items, caller)
+    reading = partial(body.read, caller, items, previous)
+    caller.size += referred_size
+    history_size = MESSAGE_BYTES * len(previous.messages) if previous else 0
+    return await caller.service.threads.run_if_large(caller.size + history_size, reading)
 
 
 def _json(fields: dict[str, Any]) -> Response:
