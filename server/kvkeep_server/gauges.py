@@ -53,6 +53,8 @@ class Gauges(Collector):
             ("cache_capacity_bytes", "The cap on allocated bytes.", memory.capacity),
             ("auto_allowance_entries", "The entries that a new session may keep under auto.", toolkit.allowance),
             ("context_tokens", "The model's context.", toolkit.model.shape.context),
+            ("session_log_bytes", "Bytes of the tokens and messages of sessions in memory.", memory.logs.nbytes),
+            ("session_log_capacity_bytes", "The bound on those bytes.", memory.logs.capacity),
             ("num_requests_running", "Turns that are running.", len(admission.running)),
             ("num_requests_waiting", "Turns in the queue.", admission.waiting + admission.preparing),
             ("queue_capacity", "Turns that the queue can hold.", admission.max_queue),

@@ -10,6 +10,8 @@ from kvkeep.policies.base import DEFAULT_FIRST, Opening
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+MESSAGE_BYTES, CALL_BYTES, STRING_BYTES = 128, 128, 80  # that CPython takes for each, beside its text
+
 
 class Call(NamedTuple):
     """The assistant's call of a tool."""
@@ -43,6 +45,17 @@ class Message(NamedTuple):
     calls: Annotated[tuple[Call, ...], Field(fail_fast=True)] = ()
     # The thought before a reply. Clients need not send it back, so it is never compared.
     reasoning: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that it takes."""
+        size = MESSAGE_BYTES + text_bytes(self.content) + text_bytes(self.name) + text_bytes(self.reasoning)
+        return size + sum(CALL_BYTES + sum(map(text_bytes, call)) for call in self.calls) if self.calls else size
+
+
+def text_bytes(text: str) -> int:
+    """Return about the memory that a string takes. One beyond ASCII may have a cached copy in UTF-8."""
+    return STRING_BYTES + len(text) * (1 if text.isascii() else 5) if text else 0
 
 
 def opening_length(messages: Sequence[Message]) -> int:

@@ -14,6 +14,7 @@ from kvkeep.spans import Position, Span
 from kvkeep.text.tokenizer import Tokenizer
 
 MessageState = Literal["kept", "partly", "evicted"]
+PLACE_BYTES = 224  # a place with its integers, and the entries in a transcript's lists and arrays
 
 
 class Place(NamedTuple):
@@ -39,20 +40,27 @@ class Transcript:
     messages: list[Message] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     fingerprints: Integers = field(default_factory=lambda: fingerprints([]))
+    sizes: Integers = field(default_factory=lambda: np.zeros(0, np.int64))  # each message's `nbytes`
 
     def __len__(self) -> int:
         return len(self.messages)
+
+    @property
+    def nbytes(self) -> int:
+        """About the memory that it takes."""
+        return int(self.sizes.sum()) + PLACE_BYTES * len(self)
 
     @property
     def end(self) -> int:
         return self.places[-1].end if self.places else 0
 
     def first(self, count: int) -> "Transcript":
-        return Transcript(self.messages[:count], self.places[:count], self.fingerprints[:count])
+        return Transcript(self.messages[:count], self.places[:count], self.fingerprints[:count], self.sizes[:count])
 
     def extended(self, messages: Sequence[Message], places: Sequence[Place]) -> "Transcript":
         hashes = np.concatenate((self.fingerprints, fingerprints(messages)))
-        return Transcript([*self.messages, *messages], [*self.places, *places], hashes)
+        sizes = np.concatenate((self.sizes, np.array([message.nbytes for message in messages], np.int64)))
+        return Transcript([*self.messages, *messages], [*self.places, *places], hashes, sizes)
 
     def up_to(self, tokens: Sequence[int], tokenizer: Tokenizer) -> "Transcript":
         """Return the transcript of a stream that was cut back to `tokens`.

@@ -107,8 +107,10 @@ class Log:
 
     @property
     def nbytes(self) -> int:
-        """The approximate bytes that a copy of this log takes. A copy shares its lists' items with the original."""
-        return 4 * len(self.tokens) + 8 * (len(self.events) + len(self.roles) + len(self.turn_ends))
+        """About the memory that it takes, if it is the only log that still has its lists' items."""
+        recalled = sum(len(event.tokens) for event in self.events if isinstance(event, Recall))
+        pins = sum(len(event.pins) for event in self.events if isinstance(event, Switch))
+        return 4 * len(self.tokens) + 40 * recalled + 128 * (pins + sum(self.size[1:]))
 
     @property
     def switch(self) -> Switch | None:

@@ -6,12 +6,15 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from typing import cast
 
 from kvkeep.chat.replies.compiler import TokenFacts, param_of
 from kvkeep.chat.replies.rules import ReplyForm
 from kvkeep.errors import InputError
 
 MOST_WORKERS = 4
+PATIENCE_SECONDS = 0.5  # that a request waits for a busy worker, before another one is started
 # A request's CPU time: LEAST_SECONDS, and one more for each BYTES_A_SECOND of its schemas.
 LEAST_SECONDS, BYTES_A_SECOND = 1.0, 32 << 10
 Worker = subprocess.Popen[bytes]
@@ -22,44 +25,60 @@ class GrammarPool:
 
     def __init__(self) -> None:
         self._idle: list[Worker] = []
-        self._slots = threading.Semaphore(MOST_WORKERS)
+        self._busy, self._changed = 0, threading.Condition()
 
     def write(self, form: ReplyForm, facts: TokenFacts) -> str:
         """Return the reply's grammar. Raises InputError if it cannot be used, or passes a worker's limits."""
         request = pickle.dumps((form, facts, LEAST_SECONDS + len(repr(form.rules)) / BYTES_A_SECOND))
-        with self._slots:
-            while (result := self._ask(request, param_of(form))) is None:
-                pass
-        if isinstance(result, InputError):
-            raise result
-        return result
+        while True:
+            with self._worker() as (worker, is_new):
+                result = _ask(worker, request)
+            if isinstance(result, str):
+                return result
+            if result:
+                raise result
+            if worker.returncode == 0 and not is_new:
+                continue  # it was just ending by itself
+            if worker.returncode >= 0:
+                raise ChildProcessError(f"the process that compiles grammars ended with status {worker.returncode}")
+            problem = f"{param_of(form)} cannot be honoured (it takes too much time or memory)"
+            raise InputError(f"{problem}; simplify it", param_of(form))
 
     def close(self) -> None:
         while self._idle:
             _end(self._idle.pop())
 
-    def _ask(self, request: bytes, param: str) -> str | InputError | None:
-        """Return a worker's answer, or None if the worker had already ended while it was idle."""
+    @contextlib.contextmanager
+    def _worker(self) -> Iterator[tuple[Worker, bool]]:
+        """Yield a worker for one request, and whether it is new."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._idle or not self._busy, PATIENCE_SECONDS)
+            self._changed.wait_for(lambda: self._busy < MOST_WORKERS)
+            for ended in [each for each in self._idle if each.poll() is not None]:
+                self._idle.remove(ended)
+                _end(ended)
+            is_new = not self._idle
+            worker = _start() if is_new else self._idle.pop()
+            self._busy += 1
         try:
-            worker, was_idle = self._idle.pop(), True
-        except IndexError:
-            worker, was_idle = _start(), False
-        assert worker.stdin and worker.stdout
-        had_ended = worker.poll() is not None
-        try:
-            worker.stdin.write(request)
-            worker.stdin.flush()
-            result: str | InputError = pickle.load(worker.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            status = worker.wait()
-            _end(worker)
-            if was_idle and (had_ended or status == 0):
-                return None
-            if status >= 0:
-                raise ChildProcessError(f"the process that compiles grammars ended with status {status}") from None
-            return InputError(f"{param} cannot be honoured (it takes too much time or memory); simplify it", param)
-        self._idle.append(worker)
-        return result
+            yield worker, is_new
+        finally:
+            with self._changed:
+                self._idle.append(worker)
+                self._busy -= 1
+                self._changed.notify()
+
+
+def _ask(worker: Worker, request: bytes) -> str | InputError | None:
+    """Return the worker's answer, or None if the worker has ended."""
+    assert worker.stdin and worker.stdout
+    try:
+        worker.stdin.write(request)
+        worker.stdin.flush()
+        return cast(str | InputError, pickle.load(worker.stdout))
+    except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+        worker.wait()
+        return None
 
 
 def _start() -> Worker:

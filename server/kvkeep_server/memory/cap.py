@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from kvkeep.engine.snapshot import Snapshot
 from kvkeep_server.memory.prefixes import Prefixes
+from kvkeep_server.memory.session_logs import SessionLogs
 from kvkeep_server.residents.resident import Resident
 from kvkeep_server.residents.snapshots import QUICKLY_SAVED, Snapshots
 from kvkeep_server.store.base import Key
@@ -18,7 +19,7 @@ class Memory:
 
     def __init__(self, capacity: int, snapshots: Snapshots, prefixes: Prefixes) -> None:
         self.capacity, self._snapshots, self.prefixes = capacity, snapshots, prefixes
-        self._charged = 0
+        self._charged, self.logs = 0, SessionLogs(capacity)
         self.changed = asyncio.Event()  # set when a waiting turn may have become able to start
         self.residents = OrderedDict[Resident, None]()  # those that are charged for K/V, least recently used first
         self.named: dict[Key, Resident] = {}  # every resident that has a key: charged, held by a request, or remembered
@@ -36,6 +37,7 @@ class Memory:
             self.residents.pop(resident, None)
 
     def touch(self, resident: Resident) -> None:
+        self.logs.touch(resident)
         if resident in self.residents:
             self.residents.move_to_end(resident)
 
@@ -47,6 +49,10 @@ class Memory:
         is_needed = resident.charged or resident.busy or resident.is_remembered
         if not is_needed and resident.key and self.named.get(resident.key) is resident:
             del self.named[resident.key]
+        if resident.key and self.named.get(resident.key) is resident:
+            self.logs.count(resident)
+        else:
+            self.logs.forget(resident)
 
     def drop(self, resident: Resident) -> None:
         """Free the K/V of a resident that is not in use."""
@@ -94,10 +100,16 @@ class Memory:
         return True
 
     def shed_excess(self) -> None:
-        """Free idle memory if the total is over the cap.
+        """Free idle memory if the total is over the cap, or the sessions' logs are over their bound.
 
-        That can happen because a recall index's size is known only once it has been built.
+        The first can happen because a recall index's size is known only once it has been built.
         """
+        for resident in self.logs.excess():
+            resident.is_remembered = False
+            if not self._snapshots.unsaved_bytes(resident):
+                self.drop(resident)
+            elif not resident.saving:
+                resident.saving = asyncio.create_task(self._save_and_drop(resident))
         if self.allocated > self.capacity and self.residents:
             self.make_room(None, 0)
 

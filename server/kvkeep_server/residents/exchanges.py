@@ -8,17 +8,19 @@ that its parent lacks, so the tree grows only with the new text.
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
 from kvkeep.chat.history import History, reply_digest
-from kvkeep.chat.messages import Message, Setup
+from kvkeep.chat.messages import Message, Setup, text_bytes
 from kvkeep.chat.stamps import MovedStamps
 from kvkeep.session.state import State
 from kvkeep.spans import common_start
 from kvkeep_server.store.base import ExchangeRow
 
+EXCHANGE_BYTES, PIECE_BYTES = 1024, 128
 LONGEST_COPY = 4096  # messages compared at a time, so that many short pieces cost no more than one long one
 
 
@@ -86,6 +88,14 @@ class Exchange:
         """The number of its messages."""
         return sum(piece.stop - piece.start if isinstance(piece, Copied) else 1 for piece in self.pieces)
 
+    @cached_property
+    def nbytes(self) -> int:
+        """About the memory that it takes, with its entries in a tree."""
+        texts = [*(self.setup or ()), self.receipt.request if self.receipt else ""]
+        texts += [piece.middle for piece in self.pieces if isinstance(piece, Reworded)]
+        added = sum(piece.message.nbytes for piece in self.pieces if isinstance(piece, Added))
+        return EXCHANGE_BYTES + PIECE_BYTES * len(self.pieces) + added + sum(map(text_bytes, texts))
+
 
 _CODEC = TypeAdapter(Exchange)
 
@@ -98,6 +108,7 @@ class Tree:
         self.by_digest = {each.digest: each.id for each in self.exchanges.values()}  # the newest that has each
         self.unsaved: set[str] = set()  # the ids of those that the store lacks, or has in an earlier form
         self._histories: dict[str, History] = {}  # of the newest exchange and its parent
+        self._newest_bytes = self._parent_bytes = 0  # of those two. The newest has the messages of the chat's session.
 
     @classmethod
     def decode(cls, rows: Iterable[ExchangeRow]) -> "Tree":
@@ -105,6 +116,11 @@ class Tree:
 
     def rows(self, ids: Iterable[str]) -> list[ExchangeRow]:
         return [ExchangeRow(id, (each := self.exchanges[id]).digest, _CODEC.dump_json(each)) for id in ids]
+
+    @property
+    def nbytes(self) -> int:
+        """The most memory that it takes beside the chat's session. They often share their messages."""
+        return self._parent_bytes + sum(each.nbytes for each in self.exchanges.values())
 
     @property
     def newest(self) -> Exchange | None:
@@ -154,6 +170,8 @@ class Tree:
         number = newest.number + 1 if newest else 0
         exchange = Exchange(id, session_id, number, digest, pieces, parent.id if parent else None)
         self.by_digest[digest] = id
+        self._parent_bytes = max(self._newest_bytes, self._parent_bytes * (parent is not newest)) if parent else 0
+        self._newest_bytes = int(state.transcript.sizes.sum())
         self._histories = {id: history} | ({parent.id: earlier} if parent else {})
         return self.update(exchange, **more)
 

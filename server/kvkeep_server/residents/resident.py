@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvkeep.chat.history import reply_digest
-from kvkeep.chat.messages import Message, opening_length
+from kvkeep.chat.messages import Message, opening_length, text_bytes
 from kvkeep.engine.snapshot import Snapshot
 from kvkeep.session.live import LiveSession
 from kvkeep.session.state import State
@@ -15,6 +15,8 @@ from kvkeep_server.errors import ApiError
 from kvkeep_server.residents.exchanges import Tree
 from kvkeep_server.store.base import Key, Version
 from kvkeep_server.store.snapshot_format import Stored
+
+RESIDENT_BYTES = 8 << 10  # of an empty one
 
 
 class Holder(Protocol):
@@ -87,6 +89,13 @@ class Resident:
     def snapshots(self) -> list[Snapshot | None]:
         """The session's snapshots, in memory and in the store."""
         return [*self.session.snapshots, self.stored.snapshot if self.stored else None]
+
+    @property
+    def log_bytes(self) -> int:
+        """About the memory that it takes without its K/V and its index: its tokens, messages, tools and tree."""
+        state = self.session.state
+        setup = sum(map(text_bytes, state.setup))
+        return RESIDENT_BYTES + state.log.nbytes + state.transcript.nbytes + setup + self.tree.nbytes
 
     @property
     def busy(self) -> bool:

@@ -170,7 +170,7 @@ class ChatsByHistory:
                 await self._note_if_common(resident, exchange)
                 # The tree keeps the branch that was left, so the log need not be written anew to erase it.
                 change = replace(change, erased=change.erased and not change.size.tokens)
-            self._chats.remember(resident, state.position - resident.session.state.position)
+            self._chats.remember(resident)
             await self._store_if_due(turn, state, change)
         except StoreError as error:
             if receipt:

@@ -28,6 +28,7 @@ class SessionsById:
     def __init__(self, chats: Chats) -> None:
         self._chats, self.directory = chats, chats.directory
         self._toolkit, self._archive = chats.resources.toolkit, chats.resources.archive
+        self._prefixes = chats.resources.memory.prefixes
 
     async def resolve(self, key: Key) -> Key | Resident:
         """Return the key of the session that an id stands for.
@@ -103,7 +104,7 @@ class SessionsById:
         if not resident.key:
             return
         if change.erased:
-            self._chats.resources.memory.prefixes.drop_from(resident.key)
+            self._prefixes.drop_from(resident.key)
         if (newest := tree.newest) and tree.history(newest).messages != state.transcript.messages:
             line = list(tree.ancestry(newest))
             if change.erased:
@@ -119,6 +120,8 @@ class SessionsById:
     async def delete(self, key: Key) -> None:
         """Delete a named session, or a chat with all its branches. Exchanges that may be another user's stay."""
         chat = await self._chats.look_up(key)
+        if not chat and (forgotten := chat_ids.chat_of(key)):  # it was never stored, and may have left memory
+            self._prefixes.drop_from(forgotten)
         if not chat or not chat.key or not chat.tree.newest:
             return await self.directory.delete(key)
         if not (exchange := chat.tree.shown_by(key.session_id)):
@@ -130,8 +133,9 @@ class SessionsById:
                 await self.directory.delete(each)
         if own == chat.tree.exchanges.keys():
             return await self.directory.delete(chat.key)
-        async with self.directory.hold(chat.key) as chat:
+        async with self.directory.hold(chat_key := chat.key) as chat:
             await self._keep_only(chat, chat.tree.without(own))
+            self._prefixes.drop_from(chat_key)
 
     async def _keep_only(self, chat: Resident, tree: Tree) -> None:
         newest, earlier = tree.newest, chat.tree.newest

@@ -5,7 +5,7 @@ A chat has one session, which holds its newest exchange. Its tree has the earlie
 
 import contextlib
 import logging
-from collections import OrderedDict
+from weakref import WeakKeyDictionary
 
 from kvkeep.errors import InputError
 from kvkeep.session.state import Change
@@ -17,8 +17,7 @@ from kvkeep_server.sessions import chat_ids
 from kvkeep_server.sessions.directory import Directory
 from kvkeep_server.store.base import Key, StoreError
 
-# The chats whose logs stay in memory, and their tokens in all. The least recently used are forgotten first.
-MOST_CHATS, MOST_TOKENS = 1024, 1 << 24
+MOST_CHATS = 1024  # whose logs stay in memory. `SessionLogs` bounds their size.
 MOST_CANDIDATES = 4  # stored chats that are loaded to see whether one of them matches
 logger = logging.getLogger("kvkeep")
 
@@ -29,11 +28,11 @@ class Chats:
     def __init__(self, resources: Resources, directory: Directory) -> None:
         self.resources, self.directory = resources, directory
         self._archive, self._memory = resources.archive, resources.memory
-        self._chats = OrderedDict[Resident, None]()  # least recently used first
+        self._chats = WeakKeyDictionary[Resident, None]()  # least recently used first. `Memory` keeps them alive.
 
     def of(self, owner: str) -> list[Resident]:
         """Return the owner's chats that are in memory, most recently used first."""
-        return [chat for chat in reversed(self._chats) if chat.is_remembered and chat.key and chat.key.owner == owner]
+        return [chat for chat in self._chats if chat.is_remembered and chat.key and chat.key.owner == owner][::-1]
 
     async def load(self, owner: str, prefixes: list[str], but: Key | None = None) -> bool:
         """Load the stored chats whose key or digest begins with one of `prefixes`. Returns whether any were found."""
@@ -48,17 +47,14 @@ class Chats:
                     await self.look_up(key)
         return bool(keys)
 
-    def remember(self, resident: Resident, new_tokens: int = 0) -> None:
-        """Mark a chat as recently used, and drop the oldest chats from memory if there are too many.
-
-        `new_tokens` is the number of tokens that the chat is about to gain.
-        """
+    def remember(self, resident: Resident) -> None:
+        """Mark a chat as recently used, and drop the oldest chats from memory if there are too many."""
+        self._chats.pop(resident, None)
         resident.is_remembered, self._chats[resident] = True, None
-        self._chats.move_to_end(resident)
-        count, tokens = 0, new_tokens
+        count = 0
         for chat in reversed(list(self._chats)):
-            count, tokens = count + chat.is_remembered, tokens + chat.session.state.position
-            if not chat.busy and (not chat.is_remembered or count > MOST_CHATS or tokens > MOST_TOKENS):
+            count += chat.is_remembered
+            if not chat.busy and (not chat.is_remembered or count > MOST_CHATS):
                 del self._chats[chat]
                 chat.is_remembered = False
                 self._memory.settle(chat)

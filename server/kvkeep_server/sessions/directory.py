@@ -173,8 +173,9 @@ class Directory:
     async def _expire(self, idle_seconds: float, chats_only: bool = False, most: int = 16) -> list[Key]:
         busy = {key for key, resident in self._memory.named.items() if resident.busy}
         keys = await self._archive.call(self._archive.store.expire, idle_seconds, busy, chats_only, most)
-        for resident in filter(None, map(self._memory.named.get, keys)):
-            if not resident.busy:
+        for key in keys:
+            self._memory.prefixes.drop_from(key)
+            if (resident := self._memory.named.get(key)) and not resident.busy:
                 self._clear(resident)
         return keys
 

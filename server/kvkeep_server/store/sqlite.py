@@ -150,7 +150,8 @@ class SqliteStore:
 
     def find_chats(self, owner: str, prefixes: Sequence[str], limit: int) -> list[Key]:
         query = """SELECT id FROM sessions WHERE owner = :owner AND chat_key >= :prefix AND chat_key < :prefix || '~'
-            UNION SELECT chat FROM exchanges WHERE owner = :owner AND digest = :prefix LIMIT :limit"""
+            UNION SELECT chat FROM exchanges WHERE owner = :owner AND digest >= :prefix AND digest < :prefix || '~'
+            LIMIT :limit"""
         with self._transaction() as db:
             found = [db.execute(query, {"owner": owner, "prefix": each, "limit": limit}) for each in prefixes]
             return list(dict.fromkeys(Key(owner, id) for rows in found for (id,) in rows))[:limit]

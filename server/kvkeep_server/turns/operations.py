@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from kvkeep.engine.turn import Turn
@@ -39,7 +40,7 @@ class Operations:
         await self._change(job, key, partial(plan_unpin, self._model.shape, start=start))
 
     async def score(self, job: Job, key: Key | None, request: Generate) -> ScoreReply:
-        async with self._by_id.hold_existing(key, job) as resident:
+        async with self._hold(job, key) as resident:
             planning = partial(plan_score, self._toolkit, resident.session.state, request)
             plan = await self._resources.threads.run_on_text(job.size, planning)
             return score_reply(await self._run(job, resident, plan))
@@ -52,22 +53,26 @@ class Operations:
         return history_tokens(self._toolkit, request, with_header)
 
     async def heads(self, job: Job, key: Key) -> HeadsReply:
-        async with self._by_id.hold_existing(key, job) as resident:
+        async with self._hold(job, key) as resident:
             if (plan := plan_reading(resident.session.state)).turn:
                 await self._run(job, resident, plan)
             resident.in_use = True
             return await asyncio.to_thread(list_heads, self._model.shape, resident.session)
 
     async def search(self, job: Job, key: Key, query: str) -> SearchReply:
-        async with self._by_id.hold_existing(key, job) as resident:
+        async with self._hold(job, key) as resident:
             resident.in_use = True
             searching = partial(search, self._toolkit, resident.session, query)
             reply = await self._resources.indexes.with_index(resident, searching)
             await self._resources.indexes.save(resident, resident.session.index)
             return reply
 
+    def _hold(self, job: Job, key: Key | None, will_change: bool = False) -> AbstractAsyncContextManager[Resident]:
+        job.session_id = key.session_id if key else None
+        return self._by_id.hold_existing(key, job, will_change)
+
     async def _change(self, job: Job, key: Key, make_plan: Callable[[State], Plan]) -> None:
-        async with self._by_id.hold_existing(key, job, will_change=True) as resident:
+        async with self._hold(job, key, will_change=True) as resident:
             plan = await asyncio.to_thread(make_plan, resident.session.state)
             if plan.turn:
                 await self._run(job, resident, plan)

@@ -88,8 +88,12 @@ class Runner:
 
     @property
     def _may_share(self) -> bool:
-        """Whether the turn may use and create prefixes. Scoring may not, nor may later turns under a `session_id`."""
-        is_like_others = not self.turn.plan.prompt_start or self.resident.is_chat or not self.resident.key
+        """Whether the turn may use and create prefixes. Scoring may not, nor may later turns under a `session_id`.
+
+        Nor may a turn on a temporary copy of a session, since its prefixes would not be deleted with that session.
+        """
+        is_like_others = not self.turn.plan.prompt_start or self.resident.is_chat
+        is_like_others = is_like_others if self.resident.key else not self.job.session_id
         return bool(self.resources.memory.prefixes.capacity) and is_like_others and not self.turn.observer
 
     def _ticket(self, start: int) -> Ticket:

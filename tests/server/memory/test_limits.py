@@ -179,6 +179,9 @@ def test_silent_and_half_sent_connections_end_and_a_shutdown_is_quiet():
             assert silent.recv(1) == in_headers.recv(1) == b"" and b" 408 " in in_body.recv(1000)
             assert next(stream.iter_lines()), "a stream outlasts the limit"
 
+        endless = stack.enter_context(connect(client, b"GET / HTTP/1.1\r\nA: " + b"a" * 4_000_000))
+        assert b"the headers have more than" in endless.recv(1000)
+
         before = psutil.Process(client.process.pid).memory_info().rss
         for _ in range(60):
             stack.enter_context(connect(client, half_a_body(3_500_000)))

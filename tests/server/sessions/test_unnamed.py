@@ -5,6 +5,7 @@ from itertools import islice
 
 import pytest
 
+from kvkeep_server.memory import session_logs
 from kvkeep_server.sessions import chats
 from serving import events, serve, wait_until
 
@@ -207,9 +208,9 @@ def test_the_checkpoint_is_counted_and_is_dropped_before_any_cache(model):
         assert read(reply) == framed("more") + 3
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_CHATS", 3), ("MOST_TOKENS", 3 * 50)])
-def test_chats_are_bounded_and_the_oldest_go(model, monkeypatch, bound, value):
-    monkeypatch.setattr(chats, bound, value)
+@pytest.mark.parametrize("bound", [(chats, "MOST_CHATS", 3), (session_logs, "MOST_BYTES", 30_000)])
+def test_chats_are_bounded_and_the_oldest_go(model, monkeypatch, bound):
+    monkeypatch.setattr(*bound)
     with serve(model) as server:
         held = [Chat(server, f"Chat {number}.") for number in range(6)]
         for chat in held:

@@ -12,7 +12,7 @@ import redis
 
 from kvkeep_server.residents import archive
 from kvkeep_server.residents.archive import open_store
-from kvkeep_server.store.base import Commit, ConflictError, Key, StoreError, Version
+from kvkeep_server.store.base import Commit, ConflictError, ExchangeRow, Key, StoreError, Version
 from serving import events, serve, serve_process, wait_until
 from tiny import checkpoint, random_tokens, tiny
 
@@ -264,3 +264,12 @@ def test_sigterm_lets_streams_finish_within_a_limit(tmp_path):
         assert "Traceback" not in client.log()
     with serve(tiny(), store=str(tmp_path / "s.db")) as client:
         assert [each["last_turn"]["aborted"] for each in client.get("/sessions").json()["sessions"]] == [True, False]
+
+
+def test_both_stores_find_chats_by_the_start_of_a_key_or_a_digest(store):
+    with contextlib.closing(open_store(store)) as opened:
+        for owner, id, digest in [("a", "one", "d123"), ("a", "two", "d456"), ("b", "three", "d123")]:
+            version = Version(f"life-{id}", 1, "{}", f"key-{id}:")
+            opened.append(Key(owner, id), Commit(version, b"", exchanges=[ExchangeRow(f"{id}_1", digest, b"{}")]))
+        wanted = {"d123": ["one"], "d4": ["two"], "d": ["one", "two"], "key-t": ["two"], "d1234": [], "123": []}
+        assert {each: [key.session_id for key in opened.find_chats("a", [each], 4)] for each in wanted} == wanted

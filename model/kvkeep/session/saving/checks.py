@@ -1,18 +1,31 @@
 """Checks that a session from a file can be replayed by the engine. A failed check raises ValueError with the reason."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
 from kvkeep.backends.shape import Shape
-from kvkeep.chat.replies.fields import FunctionTool
+from kvkeep.chat.replies.fields import (
+    KWARGS_CHARACTERS,
+    TOOLS_CHARACTERS,
+    FormFields,
+    FunctionTool,
+    as_json,
+    reply_rules,
+)
 from kvkeep.engine.log import Event, Log, Recall, Skim, Switch
 from kvkeep.engine.plan import check_pins
 from kvkeep.errors import InputError
+from kvkeep.policies.base import LARGEST
+from kvkeep.policies.registry import Registry
 from kvkeep.session.state import State
 from kvkeep.spans import common, total
+
+SPEC_CHARACTERS = 1 << 17
 
 
 def check_state(state: State, shape: Shape) -> None:
@@ -26,9 +39,8 @@ def check_state(state: State, shape: Shape) -> None:
     _require_rising((at for place in places for at in (place.start, place.content_start)), length, "messages")
     _require_rising((place.end for place in places), length, "messages")
     _require(all(place.content_start <= place.end for place in places), "a message ends before it begins")
-    tools = json.loads(state.setup.tools or "[]")
-    _require(type(tools) is list and all(map(FunctionTool.model_validate, tools)), "its tools are malformed")
-    _require(type(json.loads(state.setup.template_kwargs or "{}")) is dict, "its template's variables are malformed")
+    trimmed = state.trimmed
+    _require(not trimmed or trimmed.stop < len(places), "its trimmed messages are out of range")
     _require_rising((end.position for end in log.turn_ends), length, "turns")
     _require_rising((end.events for end in log.turn_ends), len(log.events), "turns")
     for end in log.turn_ends:
@@ -42,6 +54,35 @@ def check_state(state: State, shape: Shape) -> None:
         _require_rising((at for span in cache.kept for at in span), length, "kept spans")
         _require(all(end < state.read_position for _, end in log.skims()), "it ends in text that was skimmed")
         _require(all(event.at <= state.read_position for event in log.events), "it has an event that was never read")
+
+
+def check_settings(state: State, policies: Registry) -> None:
+    """Check the JSON within a session that its later turns use: its tools, its template's variables and its spec."""
+    tools_json, kwargs_json = state.setup
+    _require(len(tools_json) <= TOOLS_CHARACTERS and len(kwargs_json) <= KWARGS_CHARACTERS, "its tools are too long")
+    tools, kwargs = json.loads(tools_json or "[]"), json.loads(kwargs_json or "{}")
+    _require(type(tools) is list and all(map(FunctionTool.model_validate, tools)), "its tools are malformed")
+    _require(type(kwargs) is dict, "its template's variables are malformed")
+    _require(len(state.spec or "") <= SPEC_CHARACTERS, "its policy's spec is too long")
+    try:
+        from_json(as_json([tools, kwargs], "its setup", LARGEST))  # this parser refuses deep nesting
+        reply_rules(FormFields(), tools_json)
+        for spec in (state.spec or "").splitlines():
+            policies.parse(spec)
+    except InputError as error:
+        raise ValueError(error) from error
+
+
+def check_receipts(header: Any, parse_json: Callable[[bytes], Any]) -> None:
+    """Check the receipts of responses, which a record of format 1 has. They are dropped, but a bad one is damage."""
+    messages = header.get("messages") if isinstance(header, dict) else None
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and (receipt := message.get("receipt")) is not None:
+            try:
+                is_sound = isinstance(parse_json(receipt[1].encode()), dict)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                is_sound = False
+            _require(is_sound, "a response's receipt is not a JSON object")
 
 
 def _check_events(log: Log, shape: Shape) -> None:

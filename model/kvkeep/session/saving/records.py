@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from kvkeep.cache.sizing import occupied_bytes
 from kvkeep.chat.messages import Message, Setup
@@ -26,6 +26,8 @@ from kvkeep.spans import Position, Span
 
 # A field that this release does not know could change what the session means, so it is not skipped.
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+# pydantic holds the GIL until it calls Python. This lets other threads run between the items of a long list.
+PAUSE = AfterValidator(lambda item: item)
 
 
 class Header(BaseModel):
@@ -37,9 +39,9 @@ class Header(BaseModel):
     # What the record keeps of the earlier ones: their tokens, events, roles, turn ends and messages. Absent: all.
     keeps: tuple[Position, Position, Position, Position, Position] | None = None
     events: list[Annotated[Event, Field(discriminator="kind")]] = Field(fail_fast=True)
-    roles: list[RoleStart] = Field([], fail_fast=True)
+    roles: list[Annotated[RoleStart, PAUSE]] = Field([], fail_fast=True)
     turn_ends: list[TurnEnd] = Field([], fail_fast=True)
-    messages: list[tuple[Message, Place]] = Field([], fail_fast=True)
+    messages: list[Annotated[tuple[Message, Place], PAUSE]] = Field([], fail_fast=True)
     setup: Setup | None = None  # only if it has changed
 
 

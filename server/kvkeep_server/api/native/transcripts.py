@@ -14,6 +14,7 @@ from kvkeep.session.saving.file import decode_file, encode_file
 from kvkeep.text.stream import LOOK_BACK
 from kvkeep_server import limits
 from kvkeep_server.api.caller import JsonRoute, KeyInPath, PlainCaller
+from kvkeep_server.json_limits import parse_json
 from kvkeep_server.sessions.listing import SessionReply
 
 router = APIRouter(prefix="/sessions", route_class=JsonRoute)
@@ -85,7 +86,8 @@ async def import_session(key: KeyInPath, caller: PlainCaller, request: Request) 
     service = caller.service
     remedy = "open it with the library, and rewind it to a shorter one"
     async with service.bodies.read(request, limits.FILE_BYTES, remedy) as data:
-        state = await service.threads.run_on_text(len(data), partial(decode_file, service.toolkit, data))
+        parse = partial(parse_json, param="file", most_values=limits.FILE_VALUES)
+        state = await service.threads.run_on_text(len(data), partial(decode_file, service.toolkit, data, parse))
     await asyncio.shield(service.directory.create(key, state))
     return await caller.service.listing.describe(key)
 

@@ -5,7 +5,9 @@ import zlib
 
 import pytest
 
+from kvkeep.chat.messages import Message
 from kvkeep_server import limits
+from scripted import CLOCK
 from serving import serve
 from tiny import random_tokens, tiny, tiny_chat
 
@@ -168,9 +170,19 @@ EDITS = {
     "turn end": lambda parts: parts["header"]["turn_ends"].insert(0, [3, 1, 9]),
     "kept": lambda parts: parts["summary"]["state"].update(kept=[[5, 10**6]]),
     "position": lambda parts: parts["summary"]["state"].update(position=3),
+    "trimmed": lambda parts: parts["summary"].update(trimmed=[1, 99]),
+    "spec": lambda parts: parts["summary"].update(spec="{"),
+    "deep tools": lambda parts: parts["header"].update(setup=["[" * 50_000, ""]),
+    "surrogate in variables": lambda parts: parts["header"].update(setup=["", json.dumps({"a": "\ud800"})]),
+    "twin tools": lambda parts: parts["header"].update(setup=[json.dumps([CLOCK, CLOCK]), ""]),
     "no summary": lambda parts: parts.update(summary=[]),
 }
 DAMAGE |= {name: (lambda data, edit=edit: edited(data, edit), 400, "not valid") for name, edit in EDITS.items()}
+DAMAGE["many keys"] = (
+    lambda data: edited(data, lambda parts: parts["summary"].update(dict.fromkeys(range(20_000)))),
+    413,
+    "keys in one object",
+)
 DAMAGE["plug-in"] = (
     lambda data: edited(data, lambda parts: parts["header"]["events"][0].update(policy={"name": "x"})),
     409,
@@ -185,6 +197,18 @@ def test_a_bad_file_gets_a_clear_4xx_and_changes_nothing(server, exported, name)
     response = server.put("/sessions/new", content=damage(exported))
     assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), response.text
     assert server.get("/sessions").json() == before
+
+
+@pytest.mark.parametrize(("request_json", "status"), [("{}", 200), ("not JSON", 400), ("[]", 400), (7, 400)])
+def test_a_receipt_in_the_last_releases_format_must_be_json(server, exported, request_json, status):
+    def as_format_1(parts):
+        messages = [dict(zip(Message._fields, each, strict=True), place=at) for each, at in parts["header"]["messages"]]
+        messages[-1]["receipt"] = ["resp_1", request_json]
+        parts["header"]["messages"] = messages
+        del parts["header"]["setup"]
+
+    response = server.put(f"/sessions/receipt-{status}", content=edited(exported, as_format_1))
+    assert (response.status_code, "receipt is not" in response.text) == (status, status == 400), response.text
 
 
 def test_the_editing_itself_does_no_damage(server, exported):

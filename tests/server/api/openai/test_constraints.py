@@ -168,7 +168,8 @@ def test_a_pattern_with_too_many_optional_parts_is_refused(server, path, body):
 
 def test_a_tool_that_is_not_strict_is_called_without_such_a_pattern(server, model):
     with writing(model, call("note", '{"text": "b"}')):
-        reply = server.ok("/generate", messages=ASK, tools=[tool("note", text=OPTIONAL_PARTS)], tool_choice="required")
+        tools = [tool("note", text={"type": "string", "pattern": f"^{'a?' * 1100}$"})]
+        reply = server.ok("/generate", messages=ASK, tools=tools, tool_choice="required")
     assert reply["tool_calls"][0]["function"]["arguments"] == '{"text": "b"}'
 
 

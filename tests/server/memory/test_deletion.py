@@ -1,0 +1,72 @@
+"""Once text is deleted, no later request is read faster for it."""
+
+import pytest
+
+from serving import serve
+
+TEXT = "My PIN is 4711, and this goes on for long enough to be worth keeping as a prefix. " * 3
+ASK = [{"role": "user", "content": TEXT}]
+POLICIES = ["auto", "sink:window=128"]
+
+
+def cached(server, policy, messages=ASK):
+    reply = server.ok("/v1/chat/completions", messages=messages, policy=policy, max_tokens=1, skim=0)
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def named(server, policy):
+    server.ok("/generate", session_id="s", messages=ASK, policy=policy, max_tokens=1)
+    return lambda: server.delete("/sessions/s")
+
+
+def rewound(server, policy):
+    named(server, policy)
+    return lambda: server.post("/sessions/s/rewind", json={"position": 3})
+
+
+def chat(server, policy, path="/v1/chat/completions", **more):
+    reply = server.ok(path, messages=ASK, policy=policy, max_tokens=1, **more)
+    return lambda: server.delete(f"/sessions/{reply['session_id']}")
+
+
+def choices(server, policy):
+    return chat(server, policy, n=3)
+
+
+def message(server, policy):
+    return chat(server, policy, "/v1/messages")
+
+
+def response(server, policy):
+    first = server.ok("/v1/responses", input=TEXT, policy=policy, max_output_tokens=1)
+    server.ok(
+        "/v1/responses", input="And?", instructions="Be brief.", previous_response_id=first["id"], max_output_tokens=1
+    )
+    assert server.get(f"/sessions/{first['session_id']}/heads").status_code == 200  # which reads a temporary copy
+    return lambda: server.delete(f"/sessions/{first['session_id']}")
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("start", [named, rewound, chat, choices, message, response])
+def test_deleted_text_is_read_anew(model, start, policy):
+    with serve(model) as server:
+        assert start(server, policy)().status_code == 200
+        assert server.metric("cache_prefix_bytes") == cached(server, policy) == 0
+        assert cached(server, policy) > 64, "text that was not deleted is found"
+
+
+def test_a_chat_that_borrowed_a_checkpoint_keeps_only_its_own_text(model):
+    system, policy = {"role": "system", "content": "Be brief. " * 8}, "window:window=200"
+    with serve(model, reuse_prefixes=False) as server:
+        reply = server.ok("/v1/chat/completions", messages=[system, *ASK], policy=policy, max_tokens=1)
+        shared = cached(server, policy, [system, {"role": "user", "content": "Hi"}])
+        server.delete(f"/sessions/{reply['session_id']}")
+        assert cached(server, policy, [system, *ASK]) == shared > 80
+
+
+def test_another_sessions_prefix_stays(model):
+    with serve(model) as server:
+        named(server, "auto")
+        server.ok("/generate", session_id="other", prompt="b" * 200, max_tokens=1)
+        server.delete("/sessions/other")
+        assert cached(server, "auto") > 64
