@@ -16,8 +16,8 @@ import numpy as np
 from kvkeep.evaluation.compare.lookups.facts import invent
 from kvkeep.models.load import load_model
 from kvkeep.recall.index import Index
+from kvkeep.session.indexing import corpus_of
 from kvkeep.session.requests import Generate
-from kvkeep.session.search import corpus_of
 from kvkeep.text.files import read_text
 from kvkeep_server.api.delivery import whole
 from kvkeep_server.logs.request_line import RequestLine

@@ -95,4 +95,4 @@ class Embeddings:
 
 
 def _written(encoder: SentenceEncoder, request: Embed, tokens: list[int]) -> str:
-    return request.write(encoder.embed(tokens, request.dimensions))
+    return request.write(encoder.embed([tokens], request.dimensions)[0])

@@ -67,8 +67,8 @@ class Resources:
         self.threads = threads = Threads(settings.max_running + settings.max_queue, max(1, settings.max_queue // 2))
         self.archive = Archive(store, quota, toolkit, threads)
         self.snapshots = snapshots = Snapshots(store, quota, model, threads)
-        self.indexes = Indexes(store, quota, toolkit, threads)
         self.memory = memory = Memory(cache_memory, snapshots, Prefixes(cache_memory, settings.reuse_prefixes))
+        self.indexes = Indexes(store, quota, toolkit, threads, memory.prefixes)
         self.admission = Admission(memory, settings.max_running, settings.max_queue)
         self.metrics, self.bodies = Metrics(self.policies.classes), Bodies(settings.read_seconds)
 

@@ -17,10 +17,10 @@ class Network(NamedTuple):
     folder: Path
     module: Any  # transformers' model
 
-    def hidden_states(self, tokens: Sequence[int]) -> Tensor:  # [tokens, width]
-        """Return the last hidden states of one text. It is never batched, so the result depends on no other text."""
+    def hidden_states(self, texts: Sequence[Sequence[int]]) -> Tensor:  # [texts, tokens, width]
+        """Return the last hidden states of some texts, which must all have the same number of tokens."""
         with torch.inference_mode():
-            return self.module(input_ids=torch.tensor([tokens])).last_hidden_state[0]
+            return self.module(input_ids=torch.tensor(texts)).last_hidden_state
 
 
 class EmbeddingModel:
@@ -49,7 +49,7 @@ def _load(name: str) -> Network:
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
         )
         network = Network(folder, module.eval())
-        network.hidden_states([0])  # a model that is no encoder fails here
+        network.hidden_states([[0]])  # a model that is no encoder fails here
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(str(error)) from error
     return network

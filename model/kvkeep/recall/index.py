@@ -1,8 +1,8 @@
 """The index of one stream's passages. It is immutable: new text gives a new index, which shares the old segments."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,7 +14,7 @@ from kvkeep.backends.base import Integers
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.outline import Outline
 from kvkeep.recall.passages import Passage, cut, reach, settled_before
-from kvkeep.recall.segment import Segment, ends_segment
+from kvkeep.recall.segment import Segment, Vector, ends_segment
 from kvkeep.spans import Span
 from kvkeep.text.vocabulary import Vocabulary
 
@@ -24,6 +24,9 @@ OPENING_TOKENS = 16  # a segment is looked for by its first tokens
 @dataclass(frozen=True, eq=False)
 class Index:
     segments: tuple[Segment, ...] = ()
+    lent_vectors: Mapping[int, Vector] = field(
+        default_factory=dict
+    )  # by digest, for the next look-up. See `borrowing`.
 
     def __len__(self) -> int:
         return self._first_passages[-1]
@@ -75,6 +78,32 @@ class Index:
         in_order = np.concatenate(passages)[np.argsort(every, kind="stable")]
         return np.split(in_order, np.bincount(every, minlength=len(keys)).cumsum()[:-1])
 
+    def with_vectors(self, found: Mapping[int, Vector]) -> "Index":
+        """Return an index with more vectors. `found` has them by passage."""
+        by_segment: list[dict[int, Vector]] = [{} for _ in self.segments]
+        for passage, vector in found.items():
+            number = bisect_right(self._first_passages, passage) - 1
+            by_segment[number][passage - self._first_passages[number]] = vector
+        return Index(tuple(map(Segment.with_vectors, self.segments, by_segment)))
+
+    def passages_shared_with(self, corpus: Corpus) -> int:
+        """Count the passages that end before this index's text first differs from the corpus."""
+        for segment, start, first_passage in zip(self.segments, self.starts, self._first_passages, strict=False):
+            same = segment.excerpt.same_in(corpus, start) if segment.excerpt else 0
+            if same < segment.length:
+                return first_passage + int(segment.spans[:, 1].searchsorted(same, "right"))
+        return len(self)
+
+    def borrowing(self, other: "Index", count: int) -> "Index":
+        """Return what `following` should start from, in order to reuse the first `count` passages of `other` too."""
+        lent = [
+            (each, count - first)
+            for each, first in zip(other.segments, other._first_passages, strict=False)
+            if first < count
+        ]
+        vectors = {digest: vector for each, own in lent for digest, vector in each.known_vectors(own).items()}
+        return Index((*self.segments, *(each.without_vectors() for each, _ in lent)), vectors)
+
     def following(self, vocabulary: Vocabulary, corpus: Corpus) -> "Index":
         """Return an index of `corpus`, reusing this index's segments and vectors wherever their text now stands."""
         by_opening: dict[bytes, list[Segment]] = {}
@@ -122,14 +151,8 @@ def _segment_at(vocabulary: Vocabulary, corpus: Corpus, start: int, alike: Seque
 
 
 def _with_known_vectors(segments: Sequence[Segment], earlier: Sequence[Segment]) -> Iterator[Segment]:
-    known = {
-        digest: (segment, row)
-        for segment in earlier
-        for row, digest in zip(
-            np.flatnonzero(segment.scales).tolist(), segment.digests[segment.scales > 0].tolist(), strict=True
-        )
-    }
+    known = {digest: vector for segment in earlier for digest, vector in segment.known_vectors().items()}
     for segment in segments:
-        missing = np.flatnonzero(segment.scales == 0).tolist() if known else []
-        found = {at: place for at in missing if (place := known.get(int(segment.digests[at])))}
-        yield segment.with_vectors({at: (old.vectors[row], old.scales[row]) for at, (old, row) in found.items()})
+        missing = np.flatnonzero(segment.scales == 0) if known else np.zeros(0, np.int64)
+        digests = zip(missing.tolist(), segment.digests[missing].tolist(), strict=True)
+        yield segment.with_vectors({row: known[digest] for row, digest in digests if digest in known})

@@ -1,6 +1,7 @@
 """Compares a query with passages by meaning, using an embedding model of the E5 family that transformers runs."""
 
 import threading
+from collections.abc import Mapping, Sequence
 
 import numba
 import numpy as np
@@ -11,11 +12,12 @@ from kvkeep.errors import InputError, ModelError
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.embedding_model import EmbeddingModel
 from kvkeep.recall.index import Index
+from kvkeep.recall.segment import Vector
+from kvkeep.recall.sentence_encoder import SentenceEncoder
 from kvkeep.text.tokenizer import Tokenizer
 
 BACKLOG = 1024  # the most passages that one turn embeds, newest first
 MOST_TOKENS = 256  # of one text
-Vector = tuple[NDArray[np.int8], float]  # integers, and the scale that makes them a unit vector
 
 
 class Embedder:
@@ -28,44 +30,45 @@ class Embedder:
         self.name, self.embedded, self._counting = name, 0, threading.Lock()
         self.model = EmbeddingModel(name)
         try:
-            self._network = network = self.model.load()
-            self._tokenizer = Tokenizer(network.folder, 1 << 32).inner
-            self._tokenizer.enable_truncation(min(MOST_TOKENS, network.module.config.max_position_embeddings - 2))
+            self._encoder = SentenceEncoder(self.model, is_int8=True)
         except ModelError as error:
             remedy = "give --embedding-model a folder that has it, or use --recall-by words"
             raise ModelError(f"cannot load the embedding model {name!r}: {error}. Or {remedy}", "recall_by") from error
-        vector = self.embed("query", "a")[0]
+        [(vector, _)] = self.embed("query", ["a"])
         _dot_products(vector[None], vector)  # compiles it
 
-    def embed(self, kind: str, text: str) -> Vector:
-        """Return a text's embedding, quantised to int8. `kind` is "query" or "passage".
+    def embed(self, kind: str, texts: Sequence[str]) -> list[Vector]:
+        """Return the texts' embeddings, quantised to int8. As E5 was trained, `kind` is "query" or "passage"."""
+        most = min(MOST_TOKENS, self._encoder.most_tokens)
+        tokens = [self._encoder.tokenize(f"{kind}: {text}", most) for text in texts]
+        return list(map(_quantised, self._encoder.embed(tokens)))
 
-        As E5 was trained, the text gets `kind` as a prefix, and its hidden states are averaged.
+    def catch_up(self, index: Index, corpus: Corpus, tokenizer: Tokenizer, lent: Mapping[int, Vector]) -> Index:
+        """Return the index with vectors added for the passages that lack one: at most BACKLOG, newest first.
+
+        `lent` has vectors that need not be made again, by their passages' digests. They count against BACKLOG all the
+        same, so that the result does not depend on what happened to be in memory.
         """
-        tokens = self._tokenizer.encode_batch_fast([f"{kind}: {text}"])[0].ids
-        mean = self._network.hidden_states(tokens).mean(0).numpy()
-        integers = np.rint(mean * (127 / np.abs(mean).max())).astype(np.int8)
-        return integers, 1 / float(np.linalg.norm(integers.astype(np.float32)))
-
-    def catch_up(self, index: Index, corpus: Corpus, tokenizer: Tokenizer) -> Index:
-        """Return the index with vectors added for the passages that lack one: at most BACKLOG, newest first."""
-        segments, room = list(index.segments), BACKLOG
-        for number, segment in reversed(list(enumerate(segments))):
-            rows = np.flatnonzero(segment.scales == 0)[::-1][:room].tolist()
-            spans = segment.spans + index.starts[number]
-            texts = {row: tokenizer.decode(corpus.tokens[slice(*spans[row])]).strip() for row in rows}
-            segments[number] = segment.with_vectors({row: self.embed("passage", text) for row, text in texts.items()})
-            room -= len(rows)
+        missing = np.flatnonzero(index.column("scales") == 0)[-BACKLOG:]
+        digests = dict(zip(missing.tolist(), index.column("digests")[missing].tolist(), strict=True))
+        new = {digest: index.span(passage) for passage, digest in digests.items() if digest not in lent}
+        texts = [tokenizer.decode(corpus.tokens[start:stop]).strip() for start, stop in new.values()]
+        made = dict(zip(new, self.embed("passage", texts), strict=True))
         with self._counting:
-            self.embedded += BACKLOG - room
-        return Index(tuple(segments))
+            self.embedded += len(made)
+        return index.with_vectors({passage: made.get(digest) or lent[digest] for passage, digest in digests.items()})
 
     def similarities(self, index: Index, query: str) -> Floats:
         """Return each passage's cosine with the query, or 0 for a passage that has no vector."""
-        vector, scale = self.embed("query", query)
+        [(vector, scale)] = self.embed("query", [query])
         return scale * np.concatenate(
             [_dot_products(segment.vectors, vector) * segment.scales for segment in index.segments]
         )
+
+
+def _quantised(vector: Floats) -> Vector:
+    integers = np.rint(vector * (127 / np.abs(vector).max())).astype(np.int8)
+    return integers, 1 / float(np.linalg.norm(integers.astype(np.float32)))
 
 
 @numba.njit(nogil=True, cache=True)

@@ -57,16 +57,20 @@ class Recaller:
         )
         self.least_room = sum(map(len, self._plain)) + 1  # the fewest tokens in which anything can be recalled
 
+    def updated(self, index: Index, corpus: Corpus) -> Index:
+        """Return an index of the corpus that reuses what it can of `index`, with the new passages embedded."""
+        own = index.following(self._vocabulary, corpus)
+        if not self.embedder or not own.segments:
+            return own
+        return self.embedder.catch_up(own, corpus, self._vocabulary.tokenizer, index.lent_vectors)
+
     def look_up(self, index: Index, corpus: Corpus, query: str, barred: Sequence[Span] = ()) -> Lookup:
         """Update `index` for the corpus, and rank the passages for the query, except those in `barred`.
 
         `index` may be any earlier index, or an empty one.
         """
-        tokenizer, unembedded = self._vocabulary.tokenizer, 0
-        index = index.following(self._vocabulary, corpus)
-        if self.embedder and index.segments:
-            index = self.embedder.catch_up(index, corpus, tokenizer)
-            unembedded = int(np.count_nonzero(index.column("scales") == 0))
+        tokenizer, index = self._vocabulary.tokenizer, self.updated(index, corpus)
+        unembedded = int(np.count_nonzero(index.column("scales") == 0)) if self.embedder and index.segments else 0
         ranking = rank(index, query, tokenizer, self.embedder, list(map(index.passages_in, barred)))
         return Lookup(index, ranking, unembedded)
 

@@ -27,6 +27,7 @@ FORMAT = 2  # of a stored segment. Raise it whenever passages or keys come to be
 FEWEST_PASSAGES, MOST_PASSAGES = 256, 1024  # in a segment, of which only the last may have fewer
 PER_PASSAGE = ("spans", "traits", "levels", "word_counts", "digests", "vectors", "scales")
 ASSISTANT_LABELS = ("assistant", "ai", "bot", "chatgpt")
+Vector = tuple[NDArray[np.int8], float]  # integers, and the scale that makes them a unit vector
 CORRECTION = re.compile(
     r"\b(?:actually|correction|changed|no longer|instead|is now|I meant|not any ?more)\b", re.IGNORECASE
 )
@@ -131,7 +132,7 @@ class Segment:
         owners, order = np.concatenate((earlier.owners[kept], self.owners + number)), np.argsort(keys, kind="stable")
         return Segment(**both, keys=keys[order], owners=owners[order], excerpt=self.excerpt)
 
-    def with_vectors(self, found: dict[int, tuple[NDArray[np.int8], float]]) -> "Segment":
+    def with_vectors(self, found: dict[int, Vector]) -> "Segment":
         """Return a copy with more vectors. `found` has a vector and its scale for some of the passages."""
         if not found:
             return self
@@ -140,6 +141,14 @@ class Segment:
         segment = replace(self, vectors=own, scales=self.scales.copy())
         segment.vectors[list(found)], segment.scales[list(found)] = vectors, scales
         return segment
+
+    def without_vectors(self) -> "Segment":
+        return replace(self, vectors=self.vectors[:, :0].copy(), scales=np.zeros_like(self.scales))
+
+    def known_vectors(self, count: int | None = None) -> dict[int, Vector]:
+        """Return the vectors of its first `count` passages, or of all, by the passages' digests."""
+        rows = np.flatnonzero(self.scales[:count])
+        return {int(self.digests[row]): (self.vectors[row], float(self.scales[row])) for row in rows}
 
     def encode(self, embedder: str) -> bytes:
         """Serialise the segment as a safetensors file followed by its CRC-32.
@@ -151,7 +160,7 @@ class Segment:
         return sealed(safetensors.numpy.save(self._arrays() | {"check": check}))
 
     @classmethod
-    def decode(cls, data: bytes, corpus: Corpus, start: int, embedder: str) -> Self | None:
+    def decode(cls, data: bytes, corpus: Corpus, start: int, embedder: str) -> "Segment | None":
         """Deserialise a segment that begins at `start`, or return None if it is damaged or has another format.
 
         It has no excerpt if it does not match the corpus. Vectors that another embedder made are dropped.
@@ -162,10 +171,9 @@ class Segment:
         format, size, checksum, made_by = arrays.pop("check").tolist()
         if format != FORMAT:
             return None
-        if made_by != zlib.crc32(embedder.encode()):
-            arrays |= {"vectors": arrays["vectors"][:, :0].copy(), "scales": np.zeros_like(arrays["scales"])}
         excerpt = Excerpt.of(corpus, start, start + size)
-        return cls(**arrays, excerpt=excerpt if size and excerpt.checksum() == checksum else None)
+        segment = cls(**arrays, excerpt=excerpt if size and excerpt.checksum() == checksum else None)
+        return segment if made_by == zlib.crc32(embedder.encode()) else segment.without_vectors()
 
 
 def _speaker(passage: Passage) -> tuple[str, str]:

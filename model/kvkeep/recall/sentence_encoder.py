@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from kvkeep.models.hub import fetch_optional
 from kvkeep.models.tensors import read_json
 from kvkeep.policies.base import LARGEST
 from kvkeep.recall.embedding_model import EmbeddingModel
+from kvkeep.recall.int8_layers import with_int8_layers
 from kvkeep.text.tokenizer import Tokenizer
 
 Step = Callable[[Tensor], Tensor]
 CHARACTERS_PER_TOKEN = 32  # far more than any usual text has
+BATCH_TOKENS = 384  # the activations of a larger batch would not stay in the CPU's cache
 
 
 def _weighted_mean(states: Tensor) -> Tensor:
@@ -42,11 +45,16 @@ ACTIVATIONS: dict[str, Step] = {"Tanh": torch.tanh, "Identity": lambda vector: v
 class SentenceEncoder:
     """An embedding model with its pooling, dense layers, normalisation and maximum length.
 
-    Constructing an encoder loads the model.
+    Constructing an encoder loads the model. It is thread-safe, and a text's vector never depends on other texts.
     """
 
-    def __init__(self, model: EmbeddingModel) -> None:
+    def __init__(self, model: EmbeddingModel, is_int8: bool = False) -> None:
+        """With `is_int8`, the model runs several times faster, and its vectors are a little less exact."""
         self._name, self._network = model.name, model.load()
+        # A float product sums in an order that depends on its number of rows, so float texts are never batched.
+        self._batch_tokens = BATCH_TOKENS if is_int8 else 0
+        if is_int8:
+            self._network = self._network._replace(module=with_int8_layers(self._network.module))
         config, folder = self._network.module.config, self._network.folder
         tokenizer, settings = Tokenizer(folder, LARGEST), self._json("sentence_bert_config.json")
         self._tokenizer, self._lowers = tokenizer.inner, bool(settings.get("do_lower_case"))
@@ -61,7 +69,7 @@ class SentenceEncoder:
         is_causal = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
         self._steps = [self._step(module) for module in (self._json("modules.json") or [])[1:]]
         self._steps = self._steps or [POOLINGS["lasttoken" if is_causal else "mean"][1]]
-        self.dimensions = len(self.embed([0]))
+        self.dimensions = len(self.embed([[0]])[0])
 
     def tokenize(self, text: str, most: int) -> list[int]:
         """Return the text's tokens, including the special tokens of `frame`, truncated to `most` tokens in all."""
@@ -74,9 +82,20 @@ class SentenceEncoder:
         encoding.truncate(most - len(self.frame))
         return self._tokenizer.post_process(encoding).ids
 
-    def embed(self, tokens: Sequence[int], dimensions: int | None = None) -> Floats:
-        """Return the embedding of a text's tokens. With fewer `dimensions`, it is truncated and normalised again."""
-        vector = self._network.hidden_states(tokens)
+    def embed(self, texts: Sequence[Sequence[int]], dimensions: int | None = None) -> list[Floats]:
+        """Return the embedding of each text's tokens. With fewer `dimensions`, it is truncated and normalised again.
+
+        Only texts of the same length share a batch, so none is padded.
+        """
+        vectors, shortest_first = dict[int, Floats](), sorted(range(len(texts)), key=lambda at: len(texts[at]))
+        for length, group in groupby(shortest_first, key=lambda at: len(texts[at])):
+            alike, size = list(group), max(1, self._batch_tokens // length)
+            for batch in (alike[first : first + size] for first in range(0, len(alike), size)):
+                states = self._network.hidden_states([texts[at] for at in batch])
+                vectors |= {at: self._pooled(own, dimensions) for at, own in zip(batch, states, strict=True)}
+        return [vectors[at] for at in range(len(texts))]
+
+    def _pooled(self, vector: Tensor, dimensions: int | None) -> Floats:
         for step in self._steps:
             vector = step(vector)
         return (_normalised(vector[:dimensions]) if dimensions and dimensions < len(vector) else vector).numpy().copy()

@@ -19,6 +19,7 @@ from kvkeep.policies.registry import Spec
 from kvkeep.runtime.stream import RunningTurn, Stream
 from kvkeep.session.fields import GenerateFields, describe_fault
 from kvkeep.session.heads import HeadsReply, list_heads
+from kvkeep.session.indexing import ready_for_forks
 from kvkeep.session.live import LiveSession
 from kvkeep.session.pins import plan_pin, plan_unpin
 from kvkeep.session.plan import Plan, plan_reading, plan_rewind
@@ -171,6 +172,7 @@ class Session:
         """Return an independent copy of the session, optionally under another policy."""
         with self._alone():
             first_policy = self._first_policy if policy is None else policy
+            self._live.index = ready_for_forks(self._toolkit, self._live.state, self._live.index)
             live = self._live.branch()
             live.cache = self._live.cache and copy_of(self._live.cache)
             copy = Session(self._engine, self._toolkit, live, first_policy)

@@ -3,12 +3,11 @@
 from pydantic import BaseModel, Field
 
 from kvkeep.chat.transcript import MessageState, Place, state_of
-from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.ranking import Verdict
 from kvkeep.recall.selection import is_near_best, speaker_of
+from kvkeep.session.indexing import corpus_of
 from kvkeep.session.live import LiveSession
 from kvkeep.session.results import unless_absent
-from kvkeep.session.state import State
 from kvkeep.session.toolkit import Toolkit
 
 
@@ -28,10 +27,6 @@ class SearchReply(BaseModel):
     verdict: Verdict = Field(description="Unless it is good_match, nothing would be recalled.")
     passages: list[FoundPassage] = Field(description="Best first.")
     warnings: list[str] | None = unless_absent("If some passages were compared only by their words.")
-
-
-def corpus_of(state: State) -> Corpus:
-    return Corpus(state.log.tokens, state.transcript.messages, state.transcript.places)
 
 
 def search(toolkit: Toolkit, session: LiveSession, query: str) -> SearchReply:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from kvkeep.engine.snapshot import Snapshot
+from kvkeep.recall.index import Index
 from kvkeep_server.memory.prefixes import Prefixes
 from kvkeep_server.memory.session_logs import SessionLogs
 from kvkeep_server.residents.resident import Resident
@@ -71,6 +72,11 @@ class Memory:
         """Keep a session's discarded cache as a prefix, if it fits in free memory. Returns whether it was kept."""
         snapshot = snapshot.within(self.capacity - self.allocated - snapshot.log.nbytes)
         return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(source, snapshot)
+
+    def keep_index(self, source: Key, index: Index) -> None:
+        """Keep the index of a request that leaves no session, if it fits in free memory."""
+        if index.segments and self.has_room(None, index.nbytes):
+            self.prefixes.add_index(source, index)
 
     def room_for(self, resident: Resident | None) -> int:
         """Return the bytes that `resident` could have if all K/V that is not in use were dropped."""

@@ -8,6 +8,7 @@ from kvkeep.cache.sizing import allocated_bytes, fixed_state_bytes
 from kvkeep.engine.log import Log
 from kvkeep.engine.snapshot import Snapshot, best_start
 from kvkeep.engine.turn import Turn
+from kvkeep.recall.index import Index
 from kvkeep.spans import common_start
 from kvkeep_server.store.base import Key
 
@@ -24,12 +25,15 @@ class Use(NamedTuple):
 
 
 class Prefixes:
-    """Snapshots that turns have left behind. Any turn under the same API key may start from one."""
+    """Snapshots that turns have left behind. Any turn under the same API key may start from one.
+
+    The recall index of a request that left no session behind is kept in the same way, and within the same limits.
+    """
 
     def __init__(self, cache_memory: int, is_on: bool) -> None:
         self.capacity = int(cache_memory * MEMORY_SHARE) if is_on else 0
         self.nbytes = 0
-        self._kept = OrderedDict[Snapshot, Use]()  # least recently used first
+        self._kept = OrderedDict[Snapshot | Index, Use]()  # least recently used first
 
     @property
     def oldest_use(self) -> float | None:
@@ -38,7 +42,7 @@ class Prefixes:
     def like(self, owner: str, log: Log) -> list[Snapshot]:
         """Return the owner's prefixes that begin with the same FEWEST_SAVED tokens as the log."""
         start = log.tokens[:FEWEST_SAVED]
-        own = (each for each, use in self._kept.items() if use.source.owner == owner)
+        own = (each for each, use in self._kept.items() if use.source.owner == owner and isinstance(each, Snapshot))
         return [each for each in own if each.log.tokens[:FEWEST_SAVED] == start]
 
     def plan_copies(self, owner: str, turn: Turn, start: int, first: int, skips_plain: bool) -> tuple[set[int], int]:
@@ -76,11 +80,32 @@ class Prefixes:
             return False
         for kept in self.like(source.owner, prefix.log):
             if best_start(kept.log, kept.position + 1, [prefix]).position == kept.position:
-                self.nbytes -= self._kept.pop(kept).nbytes
-        self._kept[prefix], self.nbytes = Use(source, size, time.time()), self.nbytes + size
+                self.drop(kept)
+        self._keep(prefix, Use(source, size, time.time()))
+        return True
+
+    def indexes(self, source: Key, of_others: bool) -> list[Index]:
+        """Return the indexes that were left for this session, and with `of_others` all those of its owner."""
+        own = (
+            each
+            for each, use in self._kept.items()
+            if use.source == source or (of_others and use.source.owner == source.owner)
+        )
+        return [each for each in own if isinstance(each, Index)]
+
+    def add_index(self, source: Key, index: Index) -> None:
+        if index.nbytes <= self.capacity:
+            self._keep(index, Use(source, index.nbytes, time.time()))
+
+    def drop(self, kept: Snapshot | Index) -> None:
+        if use := self._kept.pop(kept, None):
+            self.nbytes -= use.nbytes
+
+    def _keep(self, kept: Snapshot | Index, use: Use) -> None:
+        self.drop(kept)
+        self._kept[kept], self.nbytes = use, self.nbytes + use.nbytes
         while self.nbytes > self.capacity or len(self._kept) > MOST_PREFIXES:
             self.drop_oldest()
-        return True
 
     def touch(self, snapshot: Snapshot | None) -> None:
         """Mark the snapshot as recently used, if it is a prefix."""
@@ -90,7 +115,7 @@ class Prefixes:
     def drop_from(self, source: Key) -> None:
         """Drop the prefixes that a session has left, so that text which was erased from it is not found in them."""
         for prefix in [each for each, use in self._kept.items() if use.source == source]:
-            self.nbytes -= self._kept.pop(prefix).nbytes
+            self.drop(prefix)
 
     def drop_oldest(self) -> None:
         self.nbytes -= self._kept.popitem(last=False)[1].nbytes

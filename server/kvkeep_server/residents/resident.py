@@ -49,6 +49,7 @@ class Resident:
     name: str | None = None  # a digest of the name that its client gave it
     tree: Tree = field(default_factory=Tree)  # empty for a chat that has a name, whose session is all of it
     may_store: bool = True
+    shown_chat: "Resident | None" = None  # for a temporary session that has what one id shows of a chat
     is_remembered: bool = False  # a chat whose log stays in memory even when its K/V does not
 
     version: Version | None = None  # the version in the store; None if it is not stored

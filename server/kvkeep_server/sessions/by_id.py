@@ -46,7 +46,7 @@ class SessionsById:
             state = await asyncio.to_thread(without_trimmed, self._toolkit, chat.session.state)
         else:
             state = await self._unread(chat.tree, exchange)
-        return Resident(LiveSession(state))
+        return Resident(LiveSession(state), shown_chat=chat)
 
     @contextlib.asynccontextmanager
     async def hold(
@@ -64,7 +64,10 @@ class SessionsById:
         try:
             yield found
         finally:
-            self._chats.resources.memory.drop(found)
+            memory, index, chat = self._chats.resources.memory, found.session.index, found.shown_chat
+            memory.drop(found)
+            if chat and chat.key and chat.exists:
+                memory.keep_index(chat.key, index)
 
     @contextlib.asynccontextmanager
     async def hold_existing(

@@ -63,7 +63,7 @@ class Operations:
         async with self._hold(job, key) as resident:
             resident.in_use = True
             searching = partial(search, self._toolkit, resident.session, query)
-            reply = await self._resources.indexes.with_index(resident, searching)
+            reply = await self._resources.indexes.with_index(resident, key.owner, resident.session.state, searching)
             await self._resources.indexes.save(resident, resident.session.index)
             return reply
 
@@ -74,11 +74,22 @@ class Operations:
     async def _change(self, job: Job, key: Key, make_plan: Callable[[State], Plan]) -> None:
         async with self._hold(job, key, will_change=True) as resident:
             plan = await asyncio.to_thread(make_plan, resident.session.state)
-            if plan.turn:
+            if plan.turn and plan.change and plan.change.erased:
+                await self._erase(job, resident, plan)
+            elif plan.turn:
                 await self._run(job, resident, plan)
             elif plan.change:
                 await self._by_id.save(resident, plan.state, plan.change)
                 resident.session = LiveSession(plan.state)
+
+    async def _erase(self, job: Job, resident: Resident, plan: Plan) -> None:
+        """Run a plan that erases text. That deletes the stored index, so its part for the other text is saved again."""
+        indexes = self._resources.indexes
+        await indexes.load(resident)
+        await self._run(job, resident, plan)
+        resident.in_use = True
+        await indexes.fit(resident, resident.session.state)
+        await indexes.save(resident, resident.session.index)
 
     async def _run(self, job: Job, resident: Resident, plan: Plan) -> Turn:
         assert plan.turn

@@ -70,10 +70,14 @@ class Replies:
                 await asyncio.gather(*others, return_exceptions=True)
             raise
         finally:
-            if not resident.exists and (cache := resident.session.cache):  # its client may send it all back
-                self.resources.memory.drop(resident)
-                if not request.score_prompt:
-                    self.resources.memory.keep_as_prefix(resident.key or Key(job.owner, ""), cache)
+            if not resident.exists:  # its client may send it all back
+                memory, cache = self.resources.memory, resident.session.cache
+                source = resident.key or Key(job.owner, "")
+                memory.drop(resident)
+                if cache and not request.score_prompt:
+                    memory.keep_as_prefix(source, cache)
+                if plan.found:
+                    memory.keep_index(source, plan.found.index)
         if is_audited:
             self.auditor.add(turn)
 
@@ -86,8 +90,12 @@ class Replies:
         planning = partial(plan_reply, resources.toolkit, session.state, request, snapshots)
         plan = await resources.threads.run_on_text(job.size, planning)
         if plan.recall:
-            plan = await resources.indexes.with_index(resident, lambda: plan.with_recall(session.index))
+            plan = await resources.indexes.with_index(
+                resident, job.owner, plan.state, lambda: plan.with_recall(session.index), chat and chat.stored_lender
+            )
             session.index = plan.found.index if plan.found else session.index
+        elif chat and chat.lender:  # the index is the lender's, whose other text must go when the lender is deleted
+            await resources.indexes.fit(resident, plan.state)
         resident.in_use = False
         resources.admission.wake()
         return plan

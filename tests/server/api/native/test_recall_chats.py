@@ -132,14 +132,14 @@ def test_vectors_are_those_of_transformers():
         "query: hello", return_tensors="pt"
     )
     expected = transformers.BertModel.from_pretrained(folder)(tokens["input_ids"]).last_hidden_state[0].mean(0)
-    vector, scale = embedder.embed("query", "hello")
+    [(vector, scale)] = embedder.embed("query", ["hello"])
     assert np.allclose(vector * scale, torch.nn.functional.normalize(expected, dim=0).detach(), atol=0.01)
 
 
-def by_topic(_, kind, text):
+def by_topic(_, kind, texts):
     """In place of a real model: texts about pets are alike, and so are all the others."""
-    is_pet = "dog" in text or "pet" in text
-    return np.array([100, 100 * is_pet, 100 * (not is_pet)], np.int8), 1 / (100 * 2**0.5)
+    are_pets = ["dog" in text or "pet" in text for text in texts]
+    return [(np.array([100, 100 * each, 100 * (not each)], np.int8), 1 / (100 * 2**0.5)) for each in are_pets]
 
 
 def test_meaning_finds_what_shares_no_word_and_a_replay_needs_no_embedder(model, tmp_path, monkeypatch):
@@ -196,11 +196,11 @@ def test_past_the_backlog_the_oldest_go_by_words_and_the_reply_says_so(model, mo
 def test_sessions_that_are_embedding_hold_up_no_other(model, monkeypatch):
     waiting, release, embed = [], threading.Event(), Embedder.embed
 
-    def slowly(self, kind, text):
-        if "Stuck" in text:
-            waiting.append(text)
+    def slowly(self, kind, texts):
+        if "Stuck." in texts:
+            waiting.append(texts)
             release.wait(60)
-        return embed(self, kind, text)
+        return embed(self, kind, texts)
 
     monkeypatch.setattr(Embedder, "embed", slowly)
     with serve(model, **MEANING) as server, ThreadPoolExecutor(9) as pool:

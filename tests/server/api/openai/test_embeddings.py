@@ -180,10 +180,10 @@ def test_a_batch_holds_up_no_stream_and_no_other_request_and_stops_when_its_clie
     vectors(server, "a")
     read, permits, hidden_states = [], threading.Semaphore(0), Network.hidden_states
 
-    def one_for_each_permit(network, tokens):
-        read.append(len(tokens))
+    def one_for_each_permit(network, texts):
+        read.extend(map(len, texts))
         assert permits.acquire(timeout=60)
-        return hidden_states(network, tokens)
+        return hidden_states(network, texts)
 
     monkeypatch.setattr(Network, "hidden_states", one_for_each_permit)
     with pytest.raises(httpx.ReadTimeout), ThreadPoolExecutor(2) as pool, httpx.Client(trust_env=False) as leaving:
