@@ -147,6 +147,8 @@ class SessionsById:
             self._chats.resources.memory.drop(chat)
             chat.session = LiveSession(state)
         chat.tree = tree
+        if chat.key:
+            self._chats.resources.memory.prefixes.drop_from(chat.key)
         if chat.version:
             await self._archive.commit(chat, chat.session.state, Change(erased=True), drops_exchanges=True)
 

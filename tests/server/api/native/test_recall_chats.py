@@ -159,7 +159,8 @@ def test_nothing_is_indexed_or_embedded_again_after_a_fork_a_restart_or_an_edit(
     with serve(model, store=str(tmp_path / "s.db"), **MEANING) as server:
         tell(server, "s")
         found = search(server, "s", "my dog")
-        assert server.metric("embedded_passages_total") >= len(LIFE + FILLER) and found["passages"][0]["meaning"]
+        different_texts = {text for _, text in LIFE + FILLER}
+        assert server.metric("embedded_passages_total") == len(different_texts) and found["passages"][0]["meaning"]
         assert 0 < server.metric("cache_index_bytes") < server.metric("cache_allocated_bytes")
         history = [{"role": role, "content": text} for role, text in (*LIFE, *FILLER, ("user", "My dog?"))]
         counts = []

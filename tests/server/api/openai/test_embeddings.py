@@ -139,7 +139,9 @@ def test_bad_input_is_refused_with_its_cause(server, body, status, words):
 def test_the_models_own_pooling_is_used(tmp_path, config, pool):
     folder = make_model(tmp_path, *[("Pooling", config)] * bool(config))
     encoder = SentenceEncoder(EmbeddingModel(folder))
-    assert np.allclose(encoder.embed(encoder.tokenize("Hello", 99)), pool(states(folder, "Hello").numpy()), atol=1e-5)
+    assert np.allclose(
+        encoder.embed([encoder.tokenize("Hello", 99)])[0], pool(states(folder, "Hello").numpy()), atol=1e-5
+    )
     assert encoder.most_tokens == 512
 
 
@@ -152,7 +154,7 @@ def test_dense_layers_lower_case_and_the_default_prompt_are_used_and_other_modul
         {f"linear.{name}": each for name, each in linear.state_dict().items()}, f"{folder}/2_Dense/model.safetensors"
     )
     encoder, expected = SentenceEncoder(EmbeddingModel(folder)), linear(states(folder, "find: hi").mean(0)).tanh()
-    assert np.allclose(encoder.embed(encoder.tokenize("HI", 99)), expected.detach(), atol=1e-6)
+    assert np.allclose(encoder.embed([encoder.tokenize("HI", 99)])[0], expected.detach(), atol=1e-6)
     with pytest.raises(ModelError, match="1_CNN is a CNN"):
         SentenceEncoder(EmbeddingModel(make_model(tmp_path, ("CNN", {"out_channels": 3}))))
 
