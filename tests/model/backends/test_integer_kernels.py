@@ -21,12 +21,12 @@ from kvkeep.backends.cpu.integer_tiles import Product
 from kvkeep.backends.cpu.products import INSTRUCTIONS, SHUFFLE, compile_product
 from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, round_row
 from kvkeep.backends.cpu.shuffles import SHUFFLES, best_shuffle
-from kvkeep.backends.cpu.target import FEATURES, TRIPLE
+from kvkeep.backends.cpu.target import FEATURES, READS_ONE_STREAM, TRIPLE
 from kvkeep.backends.cpu.unpacking import WORD_ORDERS
 from kvkeep.backends.cpu.vectors import emit_shuffle
 from kvkeep.backends.formats import FORMATS, IQ4_NL, MXFP4, Q6_K
 
-ROWS, DEPTH = 19, 512
+ROWS = 19
 Compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 7)
 
 
@@ -46,7 +46,7 @@ def runnable(kinds, own):
 
 
 OTHER_DOTS = {name: dots for name, dots in runnable(DOTS, INSTRUCTIONS).items() if name != INSTRUCTIONS}
-OTHER_DOTS["emulated vnni"] = EmulatedVnni("", 16, raises_weights=True)
+OTHER_DOTS["emulated vnni"] = EmulatedVnni("", 16, raises_weights=True, columns=32)
 
 
 def compiled(product, triple, features):
@@ -60,7 +60,8 @@ def compiled(product, triple, features):
 
 @numba.njit
 def round_rows(target, source, depth):
-    round_row(target, source, depth)
+    for row in range(ROWS):
+        round_row(target + row * ROUNDED_BYTES, ROWS * ROUNDED_BYTES, source + 4 * row * depth, depth)
 
 
 class Case:
@@ -68,7 +69,8 @@ class Case:
 
     def __init__(self, form):
         self.form, random = form, np.random.default_rng(0)
-        blocks = random_blocks(form.name, 64, DEPTH).reshape(64, -1, form.size)
+        self.depth = depth = 512 + form.weights  # so that the small blocks end in part of a stretch
+        blocks = random_blocks(form.name, 64, depth).reshape(64, -1, form.size)
         scales = [at + byte for at in float_scales_at(form.name) for byte in (0, 1)] + [0] * (form is MXFP4)
         for column, byte in enumerate((0, 0x77, 0x80, 0xFF)):
             blocks[column][:, np.delete(np.arange(form.size), scales)] = byte
@@ -76,23 +78,29 @@ class Case:
             blocks[4, :, :192], blocks[4, :, 192:208] = 0, 0x80
         self.weights = gguf.dequantize(blocks.reshape(64, -1), gguf.GGMLQuantizationType[form.name]).astype(float)
         self.strips = as_strips(blocks, form)
-        values = random.integers(-127, 128, (ROWS, DEPTH // 32, 32))
+        values = random.integers(-127, 128, (ROWS, depth // 32, 32))
         values[..., 5], values[0], values[1], values[2] = 127, 127, -127, [127, 127, -127, -127] * 8
-        self.inputs = (values * 2.0 ** random.integers(-3, 3, (ROWS, DEPTH // 32, 1))).reshape(ROWS, -1).astype("f4")
-        self.rounded = np.zeros((ROWS, DEPTH // 32 * ROUNDED_BYTES), np.uint8)
-        round_rows(self.rounded.ctypes.data, self.inputs.ctypes.data, self.inputs.size)
+        self.inputs = (values * 2.0 ** random.integers(-3, 3, (ROWS, depth // 32, 1))).reshape(ROWS, -1).astype("f4")
+        self.rounded = np.zeros((depth // 32, ROWS, ROUNDED_BYTES), np.uint8)
+        round_rows(self.rounded.ctypes.data, self.inputs.ctypes.data, depth)
 
-    def run(self, address, batch=ROWS):
+    def run(self, address, batch=ROWS, is_one_stream=READS_ONE_STREAM):
         out = np.zeros((ROWS, 64), np.float32)
+        strips = self.strips.swapaxes(0, 1).copy().swapaxes(0, 1) if is_one_stream else self.strips
         for first in range(0, ROWS, batch):
-            rows = out[first].ctypes.data, self.rounded[first].ctypes.data, self.rounded[0].nbytes
-            Compiled(address)(min(batch, ROWS - first), *rows, self.strips.ctypes.data, self.strips[0].nbytes, DEPTH)
+            rows = out[first].ctypes.data, self.rounded[0, first].ctypes.data, self.rounded.strides[0]
+            Compiled(address)(min(batch, ROWS - first), *rows, strips.ctypes.data, strips.strides[0], self.depth)
         return out
 
-    def run_with(self, dots, shuffle):
-        engine = llvm.create_mcjit_compiler(*compiled(Product(self.form, dots, shuffle), TRIPLE, FEATURES))
+    def run_with(self, dots, shuffle, is_one_stream=READS_ONE_STREAM):
+        """Return the product of all the rows at once, which must also be that of each row alone."""
+        product = Product(self.form, dots, shuffle, is_one_stream)
+        engine = llvm.create_mcjit_compiler(*compiled(product, TRIPLE, FEATURES))
         engine.finalize_object()
-        return self.run(engine.get_function_address(f"kvkeep_times_{self.form.name}"))
+        address = engine.get_function_address(f"kvkeep_times_{self.form.name}")
+        together, alone = (self.run(address, batch, is_one_stream) for batch in (ROWS, 1))
+        assert together.tobytes() == alone.tobytes()
+        return together
 
 
 def as_strips(blocks, form):
@@ -110,7 +118,7 @@ def test_each_format_gives_the_right_product_and_the_same_bits_in_any_batch(form
     case, address = Case(form), compile_product(form).address
     found = case.run(address)
     assert (np.abs(found - case.inputs @ case.weights.T) <= 1e-6 * (np.abs(case.inputs) @ np.abs(case.weights).T)).all()
-    assert all(case.run(address, batch).tobytes() == found.tobytes() for batch in (1, 2, 3, 4, 7, 12, 13))
+    assert all(case.run(address, batch).tobytes() == found.tobytes() for batch in (1, 2, 3, 4, 5, 6, 12))
 
 
 @pytest.mark.slow
@@ -119,7 +127,8 @@ def test_every_cpus_instructions_give_the_same_bits(form):
     case = Case(form)
     expected = case.run(compile_product(form).address)
     for name, dots in OTHER_DOTS.items():
-        assert case.run_with(dots, SHUFFLES[SHUFFLE]).tobytes() == expected.tobytes(), name
+        is_one_stream = name == "emulated vnni"  # so that both layouts run on any CPU
+        assert case.run_with(dots, SHUFFLES[SHUFFLE], is_one_stream).tobytes() == expected.tobytes(), name
 
 
 @pytest.mark.slow
@@ -147,7 +156,7 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
 def test_each_cpu_gets_its_own_instructions(triple, features, name, instructions):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    product = Product(MXFP4, DOTS[best_dots(triple, features)], SHUFFLES[best_shuffle(triple, features)])
+    product = Product(MXFP4, DOTS[best_dots(triple, features)], SHUFFLES[best_shuffle(triple, features)], False)
     try:
         module, machine = compiled(product, triple, features.replace(",+dotprod", ""))  # as Numba would have them
     except RuntimeError:
@@ -171,6 +180,15 @@ def test_linux_says_whether_an_arm_cpu_has_the_dot_product(triple, capabilities,
     monkeypatch.setattr(target.ctypes, "CDLL", lambda name: libc)
     monkeypatch.setattr(target.config, "CPU_FEATURES", chosen)
     assert best_dots(triple, target.with_unlisted_features(triple, "+neon")) == name
+
+
+def test_the_l1_data_cache_is_told_from_the_other_caches(tmp_path):
+    assert target.l1_data_bytes(tmp_path) == 32768
+    for index, values in enumerate([(1, "Instruction", "64K"), (2, "Data", "1024K"), (1, "Data", "48K"), (1, "Data")]):
+        (folder := tmp_path / f"index{index}").mkdir()
+        for name, value in zip(("level", "type", "size"), values, strict=False):
+            (folder / name).write_text(f"{value}\n")
+    assert target.l1_data_bytes(tmp_path) == 49152
 
 
 def test_a_compiled_product_is_reused_by_the_next_start():

@@ -1,6 +1,6 @@
 """Sums of products of 8-bit integers, with each CPU's own instructions. All give the same exact sums.
 
-A *quad* is a vector of 16 words. Each word has four weights of one output column, for four inputs in a row.
+A *quad* is a vector with a word for each of a tile's columns. Each word has the weights for four inputs in a row.
 """
 
 import functools
@@ -11,22 +11,23 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call
-from kvkeep.backends.cpu.rounding import FIRST_HALF, SECOND_HALF, WHOLE, Inputs
+from kvkeep.backends.cpu.memory import F32, I8, I16, I32, I64, call
+from kvkeep.backends.cpu.rounding import FIRST_HALF, RAISE, SECOND_HALF, WHOLE, Inputs
 from kvkeep.backends.cpu.target import is_arm
-from kvkeep.backends.cpu.vectors import FLOATS, LANES, constant, emit_fma, emit_shuffle, emit_splat, like
+from kvkeep.backends.cpu.vectors import FLOATS, LANES, emit_fma, emit_shuffle, emit_splat, like
 
 WORDS, SHORTS = ir.VectorType(I32, LANES), ir.VectorType(I16, 16)
 Lazy = Callable[[], Any]  # emits the code that unpacks a vector, so that it takes up registers only once it is needed
 
 
 class Integers(NamedTuple):
-    """32 weights of each of 16 columns, before they are scaled. Each stands for `multiplier * (stored - zero)`."""
+    """32 weights of each column, before they are scaled. Each stands for `multiplier * (stored - zero)`."""
 
     quads: Sequence[Lazy]
-    bits: int  # weights of 8 bits are signed, and narrower ones are not
+    bits: int  # narrower weights are not signed, and those of 8 bits are unless they have a zero
     zero: int = 0
     multipliers: Sequence[Lazy] = ()  # none, or words within int8's range for the first and for the last 16 weights
+    columns: int = LANES
 
 
 @dataclass(frozen=True)
@@ -35,36 +36,41 @@ class Dots:
 
     instruction: str
     lanes: int  # words in a register
-    # True if the instruction takes its weights as unsigned. 8-bit weights are then raised by 128. Narrower ones are
-    # small and not negative, and so suit both kinds.
+    # True if the instruction takes its weights as unsigned. Signed weights are then raised by `RAISE`.
     raises_weights: bool = False
+    columns: int = LANES  # in a tile of unpacked weights: as many as there are registers for
+
+    def as_operands(self, b: Any, weights: Integers) -> Integers:
+        """Return the same weights in the form that the instruction takes, which is the form that `sums` needs."""
+        if weights.bits < 8 and not weights.zero:  # small and not negative, which suits both kinds
+            return weights
+        zero = RAISE if self.raises_weights else 0
+
+        def moved(quad: Lazy) -> Any:
+            each = as_bytes(b, words := quad())
+            return b.bitcast(b.add(each, like(each, (zero - weights.zero) % 256)), words.type)
+
+        return weights._replace(quads=[functools.partial(moved, quad) for quad in weights.quads], bits=8, zero=zero)
 
     def sums(self, b: Any, weights: Integers, tokens: Sequence[Inputs]) -> list[Any]:
-        """Emit 16 sums for each token, as floats. No sum reaches 2**24, so they are exact."""
-        if weights.bits == 8 and self.raises_weights:
-            raised = [lambda quad=quad: b.xor(quad(), WORDS([0x80808080] * LANES)) for quad in weights.quads]
-            weights = weights._replace(quads=raised, zero=128)
+        """Emit each token's sum for each column, as floats. No sum reaches 2**24, so they are exact."""
+        floats = ir.VectorType(F32, weights.columns)
 
-        def centred(span: range) -> list[Any]:
-            totals = [b.sitofp(total, FLOATS) for total in self.stored_sums(b, weights.quads, span, tokens)]
-            if not weights.zero:
-                return totals
-            return [
-                emit_fma(b, emit_splat(b, inputs.sum(span)), constant(-weights.zero), total)
-                for inputs, total in zip(tokens, totals, strict=True)
-            ]
+        def over(span: range) -> list[Any]:
+            return [b.sitofp(total, floats) for total in self.integer_sums(b, weights, span, tokens)]
 
         if not weights.multipliers:
-            return centred(WHOLE)
-        first, second = (b.sitofp(multiplier(), FLOATS) for multiplier in weights.multipliers)
-        totals = [b.fmul(half, first) for half in centred(FIRST_HALF)]
-        return [emit_fma(b, half, second, total) for half, total in zip(centred(SECOND_HALF), totals, strict=True)]
+            return over(WHOLE)
+        first, second = (b.sitofp(multiplier(), floats) for multiplier in weights.multipliers)
+        totals = [b.fmul(half, first) for half in over(FIRST_HALF)]
+        return [emit_fma(b, half, second, total) for half, total in zip(over(SECOND_HALF), totals, strict=True)]
 
-    def stored_sums(self, b: Any, quads: Sequence[Lazy], span: range, tokens: Sequence[Inputs]) -> list[Any]:
-        """Emit 16 int32 sums for each token, over the weights of `span` as they are stored."""
-        totals = [[ir.VectorType(I32, self.lanes)(None)] * (LANES // self.lanes) for _ in tokens]
+    def integer_sums(self, b: Any, weights: Integers, span: range, tokens: Sequence[Inputs]) -> list[Any]:
+        """Emit each token's int32 sums over the weights of `span`."""
+        starts = (emit_splat(b, inputs.correction(span) if weights.zero else I32(0), self.lanes) for inputs in tokens)
+        totals = [[start] * (weights.columns // self.lanes) for start in starts]
         for at in span:
-            parts = split(b, quads[at](), self.lanes)
+            parts = split(b, weights.quads[at](), self.lanes)
             for total, inputs in zip(totals, tokens, strict=True):
                 four = as_bytes(b, emit_splat(b, inputs.four(at), self.lanes))
                 total[:] = [self.add_products(b, each, part, four) for each, part in zip(total, parts, strict=True)]
@@ -85,15 +91,15 @@ class ArmDots(Dots):
 class PlainDots(Dots):
     """Emits int8 dot products for any CPU. They take many instructions, so every format calls one function."""
 
-    def stored_sums(self, b: Any, quads: Sequence[Lazy], span: range, tokens: Sequence[Inputs]) -> list[Any]:
-        weights, fours = (cgutils.alloca_once(b, kind, len(span)) for kind in (WORDS, I32))
+    def integer_sums(self, b: Any, weights: Integers, span: range, tokens: Sequence[Inputs]) -> list[Any]:
+        quads, fours = (cgutils.alloca_once(b, kind, len(span)) for kind in (WORDS, I32))
         for index, at in enumerate(span):
-            b.store(quads[at](), b.gep(weights, [I64(index)]))
+            b.store(weights.quads[at](), b.gep(quads, [I64(index)]))
         totals, total = [], cgutils.alloca_once(b, WORDS)
         for inputs in tokens:
             for index, at in enumerate(span):
                 b.store(inputs.four(at), b.gep(fours, [I64(index)]))
-            b.call(_plain_function(b.module), [total, weights, fours, I64(len(span))])
+            b.call(_plain_function(b.module), [total, quads, fours, I64(len(span))])
             totals.append(b.load(total))
         return totals
 
@@ -133,9 +139,12 @@ class Avx2Dots(Dots):
     it ends within 16 bits even if it wraps around on the way.
     """
 
+    def as_operands(self, b: Any, weights: Integers) -> Integers:
+        return weights
+
     def sums(self, b: Any, weights: Integers, tokens: Sequence[Inputs]) -> list[Any]:
         if weights.bits == 8:
-            return [b.sitofp(total, FLOATS) for total in self.stored_sums(b, weights.quads, WHOLE, tokens)]
+            return super().sums(b, weights, tokens)
         largest = max(weights.zero, 2**weights.bits - 1 - weights.zero)
         is_whole = largest * 127 * 2 * len(WHOLE) < 2**15 and not weights.multipliers
         widened: list[list[Any]] = [[] for _ in tokens]
@@ -182,8 +191,8 @@ def as_bytes(b: Any, words: Any) -> Any:
 
 
 def split(b: Any, words: Any, lanes: int) -> list[Any]:
-    """Cut 16 words into vectors of bytes, each as long as `lanes` words."""
-    parts = (list(range(first, first + lanes)) for first in range(0, LANES, lanes))
+    """Cut words into vectors of bytes, each as long as `lanes` words."""
+    parts = (list(range(first, first + lanes)) for first in range(0, words.type.count, lanes))
     return [as_bytes(b, emit_shuffle(b, words, words, part)) for part in parts]
 
 
@@ -196,7 +205,7 @@ def joined(b: Any, parts: list[Any]) -> Any:
 
 # By the CPU feature that each needs, best first.
 DOTS = {
-    "avx512vnni": Dots("llvm.x86.avx512.vpdpbusd.512", 16, raises_weights=True),
+    "avx512vnni": Dots("llvm.x86.avx512.vpdpbusd.512", 16, raises_weights=True, columns=32),
     "avxvnni": Dots("llvm.x86.avx512.vpdpbusd.256", 8, raises_weights=True),
     "avx2": Avx2Dots("llvm.x86.avx2.pmadd.ub.sw", 8),
     "dotprod": ArmDots("llvm.aarch64.neon.sdot.v4i32.v16i8", 4),

@@ -6,7 +6,7 @@ Token t's choices are numbered from t * op.choices on, best first. Each has a ro
 import math
 from typing import Any
 
-from kvkeep.backends.cpu.linear import BAND
+from kvkeep.backends.cpu.linear import band_size
 from kvkeep.backends.cpu.memory import get_float, get_int, kernel, set_float, set_int, zero_bytes
 from kvkeep.backends.cpu.records import band_at, choice_at, choice_row, token_count
 from kvkeep.backends.cpu.vectors import LANES, load, multiply_add, splat, store_before
@@ -60,9 +60,10 @@ def sort_task(op: Any, step: Any, scratch: int) -> None:
     for expert in range(op.inputs):
         end = first + get_int(places, expert)
         set_int(places, expert, first)
-        for start in range(first, end, BAND):
+        size = band_size(end - first)
+        for start in range(first, end, size):
             band = band_at(step.bands, bands)
-            band.matrix, band.first, band.rows = expert, start, min(BAND, end - start)
+            band.matrix, band.first, band.rows = expert, start, min(size, end - start)
             bands += 1
         first = end
     for index in range(choices):

@@ -2,9 +2,12 @@
 
 Each group's integer sum is exact, and the groups are scaled and added in order. So a result depends neither on the
 batch nor on which instructions the CPU has.
+
+The rows of a batch are cut into tiles. One tile alone takes the weights as they are unpacked, since memory is its
+limit. For several tiles, a stretch of the weights is unpacked once, into a buffer that stays in the L1 cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,12 +21,14 @@ from kvkeep.backends.cpu.memory import I64, call, emit_prefetch, pointer
 from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, Inputs
 from kvkeep.backends.cpu.shuffles import Shuffle
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
-from kvkeep.backends.cpu.unpacking import AHEAD_BYTES, READS_ONE_STREAM, STEP_WEIGHTS, UNPACKERS, Block, Group
-from kvkeep.backends.cpu.vectors import FLOATS, emit_fma, emit_splat
+from kvkeep.backends.cpu.unpacked import STRETCH, Unpacked
+from kvkeep.backends.cpu.unpacking import STEP_WEIGHTS, UNPACKERS, Block, Group
+from kvkeep.backends.cpu.vectors import emit_fma, emit_splat
 from kvkeep.backends.formats import INPUT_GROUP, Format
 
 INTEGER_ROWS = 4  # tokens in a tile; their sums must fit in AVX2's registers
-MANY_ROWS = 12  # from this many on, it pays to unpack the weights once for all the tiles
+STRIPS, LINE, ZERO = PANEL // STRIP, 64, I64(0)
+ONE_STREAM_AHEAD_BYTES, STRIP_AHEAD_BYTES = 4096, 512  # how far ahead of their use the weights are prefetched
 # A product takes a count of rows, then the fields of `Rows`, and then those of `Panel`.
 PRODUCT = ir.FunctionType(ir.VoidType(), [I64] * 7)
 
@@ -33,11 +38,12 @@ class Rows(NamedTuple):
 
     sums: Any
     inputs: Any
-    inputs_stride: Any
+    group_stride: Any
 
-    def starting_at(self, b: Any, row: Any) -> "Rows":
-        sums, inputs = b.add(self.sums, b.mul(row, I64(4 * PANEL))), b.add(self.inputs, b.mul(row, self.inputs_stride))
-        return Rows(sums, inputs, self.inputs_stride)
+    def starting_at(self, b: Any, row: Any, column: Any, group: Any) -> "Rows":
+        sums = b.add(self.sums, b.add(b.mul(row, I64(4 * PANEL)), b.mul(column, I64(4))))
+        inputs = b.add(self.inputs, b.add(b.mul(row, I64(ROUNDED_BYTES)), b.mul(group, self.group_stride)))
+        return Rows(sums, inputs, self.group_stride)
 
 
 class Panel(NamedTuple):
@@ -47,12 +53,11 @@ class Panel(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step of one strip: its weights, and the parts of the rows that they meet."""
+    """One step of one strip."""
 
     groups: list[Group]
-    rows: Rows
-    address: Any
-    size: int  # in bytes
+    index: Any
+    strip: Any
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Product:
     form: Format
     dots: Dots
     shuffle: Shuffle
+    is_one_stream: bool  # the weights' layout: see `packing.py`
 
     def define(self, module: Any) -> Any:
         """Add the product to `module`, as a function of the type `PRODUCT`."""
@@ -69,88 +75,136 @@ class Product:
         function.attributes.add("noinline")  # or it would be compiled twice, since Numba wraps its caller
         function.attributes.alignstack = 64  # or the vectors that do not fit in registers would straddle cache lines
         b, (count, *arguments) = ir.IRBuilder(function.append_basic_block()), function.args
-        rows, panel, done = Rows(*arguments[:3]), Panel(*arguments[3:]), I64(0)
-        if self.form.size < self.form.weights:  # 8-bit weights need no unpacking
-            is_many = b.icmp_signed(">=", count, I64(MANY_ROWS))
-            done = b.select(is_many, b.sub(count, b.urem(count, I64(INTEGER_ROWS))), done)
-            with b.if_then(is_many):
-                self._emit_many_tiles(b, done, rows, panel)
-        with cgutils.for_range_slice(b, done, count, I64(INTEGER_ROWS)) as (first, _):
-            size = call(b, "llvm.smin.i64", I64, b.sub(count, first), I64(INTEGER_ROWS))
-            for each in range(1, INTEGER_ROWS + 1):
-                with b.if_then(b.icmp_signed("==", size, I64(each))):
-                    self._emit_one_tile(b, each, rows.starting_at(b, first), panel)
+        rows, panel = Rows(*arguments[:3]), Panel(*arguments[3:])
+        _for_each_size(b, count, partial(self._emit_one_tile, b, rows, panel))
+        with b.if_then(b.icmp_signed(">", count, I64(INTEGER_ROWS))):
+            self._emit_many_tiles(b, rows, panel, count)
         b.ret_void()
         return function
 
-    def _emit_one_tile(self, b: Any, count: int, rows: Rows, panel: Panel) -> None:
-        with self._each_step(b, rows, panel) as step:
-            self._add_groups(b, _prefetching(b, step, AHEAD_BYTES), step.rows, count)
+    @property
+    def _step_groups(self) -> int:
+        return STEP_WEIGHTS.get(self.form, self.form.weights) // INPUT_GROUP
 
-    def _emit_many_tiles(self, b: Any, count: Any, rows: Rows, panel: Panel) -> None:
-        with self._each_step(b, rows, panel) as step:
-            # A whole step is read at once here, so the prefetching must be one step further ahead.
-            unpacked = step._replace(groups=[_unpacked(group) for group in step.groups])
-            groups = _prefetching(b, unpacked, AHEAD_BYTES + step.size)
-            with cgutils.for_range_slice(b, I64(0), count, I64(INTEGER_ROWS)) as (first, _):
-                self._add_groups(b, groups, step.rows.starting_at(b, first), INTEGER_ROWS)
+    @property
+    def _block_steps(self) -> int:
+        return self.form.weights // INPUT_GROUP // self._step_groups
+
+    @property
+    def _step_bytes(self) -> int:
+        return STRIP * self.form.size // self._block_steps
+
+    @property
+    def _stream_strips(self) -> int:
+        """How many strips take turns in one stream of memory, a block at a time."""
+        return STRIPS if self.is_one_stream else 1
+
+    def _emit_one_tile(self, b: Any, rows: Rows, panel: Panel, count: int) -> None:
+        with self._each_step(b, panel, ZERO, b.udiv(panel.depth, I64(INPUT_GROUP))) as step:
+            column, first_group = b.mul(step.strip, I64(STRIP)), b.mul(step.index, I64(self._step_groups))
+            for index, group in enumerate(self._prefetching(b, panel, step)):
+                self._add_group(b, group, rows.starting_at(b, ZERO, column, b.add(first_group, I64(index))), count)
+
+    def _emit_many_tiles(self, b: Any, rows: Rows, panel: Panel, count: Any) -> None:
+        unpacked, all_groups = Unpacked(b), b.udiv(panel.depth, I64(INPUT_GROUP))
+        tiles = b.udiv(b.add(count, I64(INTEGER_ROWS - 1)), I64(INTEGER_ROWS))
+        with cgutils.for_range_slice(b, ZERO, all_groups, I64(STRETCH)) as (first_group, _):
+            groups = _smaller(b, b.sub(all_groups, first_group), I64(STRETCH))
+            with self._each_step(b, panel, first_group, groups) as step:
+                place = b.sub(b.mul(step.index, I64(self._step_groups)), first_group)
+                for index, group in enumerate(step.groups):
+                    unpacked.store(group, b.add(place, I64(index)), b.mul(step.strip, I64(STRIP)))
+            prefetch_share = self._prefetcher(b, panel, b.add(first_group, groups), tiles)
+
+            def emit_tile(first_row: Any, size: int) -> None:
+                with cgutils.for_range(b, groups) as place:
+                    prefetch_share()
+                    with cgutils.for_range_slice(b, ZERO, I64(PANEL), I64(self.dots.columns)) as (column, _):
+                        part = rows.starting_at(b, first_row, column, b.add(first_group, place.index))
+                        self._add_group(b, unpacked.load(place.index, column, self.dots.columns), part, size)
+
+            with cgutils.for_range_slice(b, ZERO, count, I64(INTEGER_ROWS)) as (first_row, _):
+                size = _smaller(b, b.sub(count, first_row), I64(INTEGER_ROWS))
+                _for_each_size(b, size, partial(emit_tile, first_row))
 
     @contextmanager
-    def _each_step(self, b: Any, rows: Rows, panel: Panel) -> Iterator[Step]:
-        """Emit the loops over a panel's steps and strips. The body of the `with` statement is the loops' body."""
-        form, weights = self.form, STEP_WEIGHTS.get(self.form, self.form.weights)
-        steps, size = I64(form.weights // weights), STRIP * form.size * weights // form.weights
-        counts = b.udiv(panel.depth, I64(weights)), I64(PANEL // STRIP)
-        order = slice(None, None, -1 if READS_ONE_STREAM else 1)  # the loops follow the weights' order in memory
-        with cgutils.for_range(b, counts[order][0]) as outer, cgutils.for_range(b, counts[order][1]) as inner:
-            step, strip = (outer.index, inner.index)[order]
-            start = b.add(panel.weights, b.mul(strip, panel.strip_stride))
-            block = Block(b, self.shuffle, form, b.add(start, b.mul(b.udiv(step, steps), I64(STRIP * form.size))))
-            groups = list(UNPACKERS[form](block, b.urem(step, steps)))
-            sums = b.add(rows.sums, b.mul(strip, I64(4 * STRIP)))
-            inputs = b.add(rows.inputs, b.mul(step, I64(weights // INPUT_GROUP * ROUNDED_BYTES)))
-            yield Step(groups, Rows(sums, inputs, rows.inputs_stride), b.add(start, b.mul(step, I64(size))), size)
+    def _each_step(self, b: Any, panel: Panel, first_group: Any, groups: Any) -> Iterator[Step]:
+        """Emit the loops over the steps and strips of these groups. The `with` statement's body is the loops' body."""
+        first, count = (b.udiv(each, I64(self._step_groups)) for each in (first_group, groups))
+        with (
+            cgutils.for_range_slice(b, first, b.add(first, count), I64(1)) as (index, _),
+            cgutils.for_range(b, I64(STRIPS)) as strip,
+        ):
+            block, step = b.udiv(index, I64(self._block_steps)), b.urem(index, I64(self._block_steps))
+            start = b.add(panel.weights, b.mul(strip.index, panel.strip_stride))
+            address = b.add(start, b.mul(block, I64(self._stream_strips * STRIP * self.form.size)))
+            stored = UNPACKERS[self.form](Block(b, self.shuffle, self.form, address), step)
+            operands = [group._replace(integers=self.dots.as_operands(b, group.integers)) for group in stored]
+            yield Step(operands, index, strip.index)
 
-    def _add_groups(self, b: Any, groups: list[Group], rows: Rows, count: int) -> None:
-        each_row = [rows.starting_at(b, I64(row)) for row in range(count)]
-        for index, group in enumerate(groups):
-            tokens = [Inputs(b, row.inputs, index * ROUNDED_BYTES) for row in each_row]
-            scale, minimum = group.scale(), group.minimum and group.minimum()
-            for row, inputs, total in zip(each_row, tokens, self.dots.sums(b, group.integers, tokens), strict=True):
-                out = pointer(b, row.sums, FLOATS)
-                before = b.load(out, align=4)
-                if minimum:
-                    before = emit_fma(b, b.fneg(minimum), emit_splat(b, inputs.scaled_sum()), before)
-                b.store(emit_fma(b, total, b.fmul(scale, emit_splat(b, inputs.scale())), before), out, align=4)
+    def _add_group(self, b: Any, group: Group, rows: Rows, count: int) -> None:
+        """Emit the product of one group of weights with `count` rows, and add it to their sums."""
+        tokens, columns = [Inputs(b, rows.inputs, row * ROUNDED_BYTES) for row in range(count)], group.integers.columns
+        totals = self.dots.sums(b, group.integers, tokens)
+        scale, minimum = group.scale(), group.minimum and group.minimum()
+        for row, (inputs, total) in enumerate(zip(tokens, totals, strict=True)):
+            out = pointer(b, rows.sums, total.type, row * 4 * PANEL)
+            before = b.load(out, align=4)
+            if minimum:
+                before = emit_fma(b, b.fneg(minimum), emit_splat(b, inputs.scaled_sum(), columns), before)
+            b.store(emit_fma(b, total, b.fmul(scale, emit_splat(b, inputs.scale(), columns)), before), out, align=4)
+
+    # To ask for many cache lines at once would stall the CPU, and then leave memory idle. So both ways through a panel
+    # spread their prefetches evenly over their arithmetic.
+
+    def _ahead_of(self, b: Any, panel: Panel, step: Any, strip: Any) -> Any:
+        """Return the first address to prefetch at this step of this strip."""
+        size, distance, strip_stride = self._step_bytes, STRIP_AHEAD_BYTES, panel.strip_stride
+        if self.is_one_stream:  # a block's first step already reads from the last strip, so it needs a longer lead
+            distance, strip_stride = ONE_STREAM_AHEAD_BYTES + (self._block_steps - 1) * (STRIPS - 1) * size, I64(size)
+        offset = b.add(b.mul(step, I64(self._stream_strips * size)), b.mul(strip, strip_stride))
+        return b.add(panel.weights, b.add(offset, I64(distance)))
+
+    def _prefetching(self, b: Any, panel: Panel, step: Step) -> list[Group]:
+        """Return the step's groups, with each quad made to prefetch an even share of a step's bytes."""
+        address, size = self._ahead_of(b, panel, step.index, step.strip), self._step_bytes
+        offsets, count = range(0, size, LINE), sum(len(group.integers.quads) for group in step.groups)
+        shares = ([offset for offset in offsets if offset * count // size == quad] for quad in range(count))
+
+        def with_prefetch(quad: Lazy, share: list[int]) -> Any:
+            for offset in share:
+                emit_prefetch(b, address, offset, into_l1=self.is_one_stream)
+            return quad()
+
+        groups = []
+        for group in step.groups:
+            quads = [partial(with_prefetch, quad, next(shares)) for quad in group.integers.quads]
+            groups.append(group._replace(integers=group.integers._replace(quads=quads)))
+        return groups
+
+    def _prefetcher(self, b: Any, panel: Panel, first_group: Any, tiles: Any) -> Callable[[], None]:
+        """Return what emits one tile's share of the prefetches of a group. The groups follow from `first_group` on."""
+        cursor = cgutils.alloca_once(b, I64)
+        b.store(self._ahead_of(b, panel, b.udiv(first_group, I64(self._step_groups)), ZERO), cursor)
+        group_lines = -(-self._stream_strips * self._step_bytes // (self._step_groups * LINE))
+        share = b.udiv(b.add(tiles, I64(group_lines - 1)), tiles)
+
+        def emit_share() -> None:
+            with cgutils.for_range(b, share):
+                address = b.load(cursor)
+                for stream in range(STRIPS // self._stream_strips):
+                    emit_prefetch(b, address, b.mul(panel.strip_stride, I64(stream)), into_l1=self.is_one_stream)
+                b.store(b.add(address, I64(LINE)), cursor)
+
+        return emit_share
 
 
-def _unpacked(group: Group) -> Group:
-    """Emit the code that unpacks a group here, and not at each use of its vectors."""
-
-    def now(lazy: Lazy) -> Lazy:
-        vector = lazy()
-        return lambda: vector
-
-    integers = group.integers
-    integers = integers._replace(quads=[*map(now, integers.quads)], multipliers=[*map(now, integers.multipliers)])
-    return Group(integers, now(group.scale), group.minimum and now(group.minimum))
+def _for_each_size(b: Any, size: Any, emit: Callable[[int], None]) -> None:
+    """Emit a branch for each number of rows that a tile can have. None is taken if `size` is larger."""
+    for each in range(1, INTEGER_ROWS + 1):
+        with b.if_then(b.icmp_signed("==", size, I64(each))):
+            emit(each)
 
 
-def _prefetching(b: Any, step: Step, distance: int) -> list[Group]:
-    """The step's groups, with each quad made to prefetch an even share of the bytes `distance` after the step's own.
-
-    To ask for all of them at once would stall the CPU, and then leave memory idle.
-    """
-    offsets, count = range(0, step.size, 64), sum(len(group.integers.quads) for group in step.groups)
-    shares = ([offset for offset in offsets if offset * count // step.size == quad] for quad in range(count))
-
-    def with_prefetch(quad: Lazy, share: list[int]) -> Any:
-        for offset in share:
-            emit_prefetch(b, step.address, distance + offset, into_l1=READS_ONE_STREAM)
-        return quad()
-
-    groups = []
-    for group in step.groups:
-        quads = [partial(with_prefetch, quad, next(shares)) for quad in group.integers.quads]
-        groups.append(group._replace(integers=group.integers._replace(quads=quads)))
-    return groups
+def _smaller(b: Any, left: Any, right: Any) -> Any:
+    return call(b, "llvm.smin.i64", I64, left, right)

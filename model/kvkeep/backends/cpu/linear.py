@@ -4,19 +4,32 @@ One task computes one panel of output columns for one band of rows. In a layer o
 the same expert, and meets that expert's matrix.
 """
 
+import math
 from typing import Any
 
 from kvkeep.backends.cpu.elementwise import activate, normalise
-from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, zero_bytes
+from kvkeep.backends.cpu.integer_tiles import INTEGER_ROWS
+from kvkeep.backends.cpu.memory import copy_bytes, get_int, kernel, prefetch, zero_bytes
 from kvkeep.backends.cpu.products import times_blocks
 from kvkeep.backends.cpu.records import SWIGLU, band_at, matrix_at, token_at, token_count
-from kvkeep.backends.cpu.rounding import round_row, rounded_stride
+from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, group_stride, round_row
+from kvkeep.backends.cpu.target import L1_BYTES
 from kvkeep.backends.cpu.tiles import PANEL, TILE_ROWS, times_bfloat16, times_float16, times_float32
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, LANES, load, store, store_before
 
-BAND = 8 * TILE_ROWS  # rows per task: enough to amortise loading a panel, few enough to stay in the L2 cache
 SUMS_STRIDE = 4 * PANEL
+WHOLE_TILES = math.lcm(TILE_ROWS, INTEGER_ROWS)
+# The most rows in a task. The more there are, the better they repay reading and unpacking a panel, so long as their
+# sums take only half of the L1 cache. That is 60 rows of 32 KiB, and 96 of 48 KiB or more.
+BAND = min(max(L1_BYTES // 2 // SUMS_STRIDE // WHOLE_TILES, 4), 8) * WHOLE_TILES
 SUMS_BYTES = BAND * SUMS_STRIDE
+
+
+@kernel
+def band_size(rows: int) -> int:
+    """Return the size that cuts `rows` into the fewest bands, all about as large, with whole tiles."""
+    even = -(-rows // max(1, -(-rows // BAND)))
+    return max(even + -even % WHOLE_TILES, WHOLE_TILES)
 
 
 @kernel
@@ -30,7 +43,8 @@ def band_rows(op: Any, step: Any, band: int) -> tuple[int, int, int]:
     if op.band_count:
         listed = band_at(step.bands, band)
         return listed.matrix, listed.first, listed.rows
-    return 0, band * BAND, min(BAND, token_count(op, step) - band * BAND)
+    size = band_size(token_count(op, step))
+    return 0, band * size, min(size, token_count(op, step) - band * size)
 
 
 @kernel
@@ -48,6 +62,7 @@ def finish_row(op: Any, bias: int, target: int, sums: int, panel: int) -> None:
     width = PANEL // 2 if op.activation >= SWIGLU else PANEL
     for at in range(0, min(width, op.outputs - panel * width), LANES):
         x, column = load(sums, at), panel * width + at
+        prefetch(target + 4 * (column + width))  # for the next panel, or its stores would wait for memory
         if op.activation:
             x = activate(op, x, load(sums, PANEL - width + at))
         store_before(target, column, x + load(target, column) if op.accumulate else x, op.outputs)
@@ -61,11 +76,11 @@ def prepare_band(op: Any, step: Any, first: int, rows: int, scratch: int) -> Non
         values = op.source + target_row(op, step, first + row) * op.source_choices // op.choices * stride
         if op.norm:
             normalised = scratch if op.is_quantised else scratch + row * stride
-            zero_bytes(normalised + stride - 4 * PANEL, 4 * PANEL)
+            zero_bytes(normalised + 4 * op.inputs, stride - 4 * op.inputs)
             normalise(normalised, values, op.inputs, op.norm, op.norm_bias, op.eps)
             values = normalised
         if op.is_quantised:
-            round_row(scratch + stride + row * rounded_stride(op.depth), values, op.depth)
+            round_row(scratch + stride + row * ROUNDED_BYTES, group_stride(rows), values, op.depth)
         elif not op.norm:
             copy_bytes(scratch + row * stride, values, stride)
 
@@ -86,7 +101,7 @@ def linear_task(op: Any, step: Any, task: int, scratch: int, prepared_band: int)
             prepare_band(op, step, first_row, rows, scratch + SUMS_BYTES)
         source = scratch + SUMS_BYTES
     if op.is_quantised:  # an integer product takes the whole band, and cuts it into tiles itself
-        source, stride, tile_rows = source + stride, rounded_stride(op.depth), BAND
+        source, stride, tile_rows = source + stride, group_stride(rows), BAND
     weights, strip_stride = matrix.weights + panel * op.panel_stride, op.strip_stride
     for first in range(0, rows, tile_rows):
         count, left = min(tile_rows, rows - first), source + first * stride

@@ -1,7 +1,8 @@
 """Packs weight matrices into the layout that the tile kernels read.
 
-A matrix is [strips per panel, panels, a strip's bytes], padded with zeros. A strip of floats is [inputs, STRIP]. For a
-quantised strip, see `unpacking.py`. With `READS_ONE_STREAM`, a quantised panel's strips lie together in memory.
+A matrix is [strips per panel, panels, blocks, a block's bytes], padded with zeros. A strip of floats is one block,
+[inputs, STRIP]. For a quantised block, see `unpacking.py`. With `READS_ONE_STREAM`, a quantised matrix lies in memory
+in the order in which it is read: by panel, then by block, and then by strip.
 """
 
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from kvkeep.backends.base import Floats
 from kvkeep.backends.cpu.buffers import Arena
+from kvkeep.backends.cpu.target import READS_ONE_STREAM
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
-from kvkeep.backends.cpu.unpacking import READS_ONE_STREAM, WORD_ORDERS
+from kvkeep.backends.cpu.unpacking import WORD_ORDERS
 from kvkeep.backends.formats import Format
 from kvkeep.backends.matrices import Bytes, Part, decode
 
@@ -55,11 +57,13 @@ class Packed:
 
     @cached_property
     def _places(self) -> NDArray[np.int64]:
-        """[STRIP, a row's bytes]: where each byte lies in a strip."""
+        """[STRIP, a row's bytes]: how far each byte lies from its strip's start."""
         assert isinstance(self.kind, Format)
-        numbered = np.arange(self.strips.shape[2], dtype="<u4").view(np.uint8).reshape(STRIP, -1, 4)
+        _, _, blocks, size = self.strips.shape
+        numbered = np.arange(blocks * size, dtype="<u4").view(np.uint8).reshape(STRIP, -1, 4)
         digits = [_quantised_strips(np.ascontiguousarray(numbered[..., digit]), self.kind)[0] for digit in range(4)]
-        return np.argsort(np.stack(digits, -1).view("<u4").ravel()).reshape(STRIP, -1)
+        block, byte = np.divmod(np.argsort(np.stack(digits, -1).view("<u4").ravel()).reshape(STRIP, -1), size)
+        return block * self.strips.strides[2] + byte
 
 
 def pack(part: Part, gated: bool, arena: Arena) -> Packed:
@@ -68,18 +72,18 @@ def pack(part: Part, gated: bool, arena: Arena) -> Packed:
     read_rows = part.contiguous().view(torch.uint8).numpy().__getitem__ if isinstance(part, Tensor) else part.read_rows
     row_bytes = depth // kind.weights * kind.size if isinstance(kind, Format) else depth * kind.itemsize
     order = panel_order(outputs, gated).reshape(-1, PANEL)
-    room = arena.take(order.size * row_bytes)
+    room, blocks = arena.take(order.size * row_bytes), depth // kind.weights if isinstance(kind, Format) else 1
     if READS_ONE_STREAM and isinstance(kind, Format):
-        strips = room.reshape(len(order), PANEL // STRIP, -1).swapaxes(0, 1)
+        strips = room.reshape(len(order), blocks, PANEL // STRIP, -1).transpose(2, 0, 1, 3)
     else:
-        strips = room.reshape(PANEL // STRIP, len(order), -1)
+        strips = room.reshape(PANEL // STRIP, len(order), blocks, -1)
     count = max(1, PIECE_BYTES // (PANEL * row_bytes))
     for first in range(0, len(order), count):
         wanted = order[first : first + count].ravel()
         piece = read_rows(np.maximum(wanted, 0))
         piece[wanted < 0] = 0
         packed = _quantised_strips(piece, kind) if isinstance(kind, Format) else _float_strips(piece, kind, depth)
-        strips[:, first : first + count] = packed.reshape(-1, PANEL // STRIP, STRIP * row_bytes).swapaxes(0, 1)
+        strips[:, first : first + count] = packed.reshape(-1, PANEL // STRIP, *strips.shape[2:]).swapaxes(0, 1)
     return Packed(strips, kind, inputs, depth)
 
 

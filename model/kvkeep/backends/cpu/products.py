@@ -15,7 +15,7 @@ from kvkeep.backends.cpu.integer_tiles import PRODUCT, Product
 from kvkeep.backends.cpu.memory import INT, VOID, primitive
 from kvkeep.backends.cpu.shuffles import SHUFFLES, best_shuffle
 from kvkeep.backends.cpu.sources import SOURCES_HASH
-from kvkeep.backends.cpu.target import FEATURES, TRIPLE
+from kvkeep.backends.cpu.target import FEATURES, READS_ONE_STREAM, TRIPLE
 from kvkeep.backends.formats import FORMATS, Format
 
 INSTRUCTIONS, SHUFFLE = best_dots(TRIPLE, FEATURES), best_shuffle(TRIPLE, FEATURES)
@@ -26,7 +26,7 @@ def _product(context: Any, kind: Any, arguments: Any) -> Any:
     """The product of the format `FORMATS[kind]`, as a kernel's built-in. `kind` must be a constant."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        product = Product(FORMATS[kind.literal_value], DOTS[INSTRUCTIONS], SHUFFLES[SHUFFLE])
+        product = Product(FORMATS[kind.literal_value], DOTS[INSTRUCTIONS], SHUFFLES[SHUFFLE], READS_ONE_STREAM)
         b.call(product.define(b.module), cgutils.unpack_tuple(b, values[1]))
         return context.get_dummy_value()
 

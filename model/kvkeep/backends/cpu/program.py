@@ -28,7 +28,8 @@ class Activations:
 
     @property
     def stride(self) -> int:
-        return 4 * (self.width + -self.width % PANEL)
+        """An odd number of cache lines, so that a column's rows do not all fall in a few of the caches' sets."""
+        return 4 * (self.width + -self.width % PANEL) + LINE
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,24 @@
 """Activations rounded to int8, as the integer products read them.
 
-A rounded row is a run of groups. Each has 32 int8 values, and then eight words: its scale and some sums of its values.
-Most formats store a weight as more than it is, and the sums let a product take that excess out again.
+A rounded group has 32 int8 values, and then eight words: its scale and some sums of its values. Most formats store a
+weight as more than it is, and the sums let a product take that excess out again. A band of rows is laid out as
+[groups, rows], which is the order in which a product reads it.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
+from numba import float32
 
-from kvkeep.backends.cpu.memory import F32, I16, I32, INT, VOID, kernel, pointer, primitive, set_float
+from kvkeep.backends.cpu.memory import F32, FLOAT, I16, I32, INT, get_float, kernel, pointer, primitive, set_float
 from kvkeep.backends.cpu.vectors import (
     LANES,
     VECTOR,
-    emit_fold,
     emit_shuffle,
     lane_max,
-    lane_sum,
     larger,
+    like,
     load,
     rounded,
     splat,
@@ -26,47 +26,58 @@ from kvkeep.backends.cpu.vectors import (
 )
 from kvkeep.backends.formats import INPUT_GROUP
 
+RAISE = 128  # added to signed weights, for instructions that take unsigned ones
 ROUNDED_BYTES = INPUT_GROUP + 32
 WHOLE, FIRST_HALF, SECOND_HALF = SPANS = range(8), range(4), range(4, 8)  # of a group, in words of four values
-SCALE, SCALED_SUM, SUMS, PAIR_SUMS = 0, 1, 2, 5  # the words after the values; the last two have one for each span
+# The words after the values. The last two have one for each span.
+SCALE, SCALED_SUM, CORRECTIONS, PAIR_SUMS = 0, 1, 2, 5
 
 
 @kernel
-def rounded_stride(depth: int) -> int:
-    """Bytes from one rounded row to the next. An odd number of cache lines keeps rows from sharing cache sets."""
-    return (depth // INPUT_GROUP | 1) * ROUNDED_BYTES
+def group_stride(rows: int) -> int:
+    """Bytes from a row's group to its next. An odd number of cache lines keeps them from sharing cache sets."""
+    return (rows | 1) * ROUNDED_BYTES
 
 
-@primitive(VOID, INT, VECTOR, VECTOR)
-def _store_sums(b: Any, words: Any, first_half: Any, second_half: Any) -> None:
-    """Store each span's sum and pair sums. `words` is the address that follows the group's values."""
+@primitive(FLOAT, INT, VECTOR, VECTOR)
+def _store_sums(b: Any, words: Any, first_half: Any, second_half: Any) -> Any:
+    """Store each span's sums in the `words` that follow a group's values. Returns the sum of the whole group."""
 
-    def added(values: Any, left: Iterable[int], right: Iterable[int]) -> Any:
-        return b.fadd(*(emit_shuffle(b, values, values, list(lanes)) for lanes in (left, right)))
+    def folded(left: Any, right: Any, run: int, lanes: int) -> Any:
+        """Cut the first `lanes` of the two vectors into runs, and add each pair of runs."""
+        firsts = [lane for lane in range(lanes) if lane // run % 2 == 0]
+        return b.fadd(*(emit_shuffle(b, left, right, [lane + skip for lane in firsts]) for skip in (0, run)))
 
-    eights = [added(half, range(8), range(8, 16)) for half in (first_half, second_half)]
-    first, second = (added(eight, range(4), range(4, 8)) for eight in eights)
-    for index, four in enumerate((b.fadd(first, second), first, second)):  # in the order of SPANS
-        pairs = added(four, (0, 2), (1, 3))
-        shorts = b.fptosi(pairs, ir.VectorType(I16, 2))
-        b.store(shorts, pointer(b, words, shorts.type, 4 * (PAIR_SUMS + index)), align=4)
-        b.store(emit_fold(b, pairs, b.fadd), pointer(b, words, F32, 4 * (SUMS + index)), align=4)
+    eights = folded(first_half, second_half, 8, 32)
+    fours = folded(eights, eights, 4, 16)
+    halves = folded(fours, fours, 1, 8)  # two pair sums for each half
+    whole = b.fadd(halves, emit_shuffle(b, halves, halves, [2, 3, 0, 1]))
+    pair_sums = emit_shuffle(b, whole, halves, [0, 1, 4, 5, 6, 7])  # in the order of SPANS
+    sums = folded(pair_sums, pair_sums, 1, 6)
+    for values, element, word in ((b.fmul(sums, like(sums, -RAISE)), I32, CORRECTIONS), (pair_sums, I16, PAIR_SUMS)):
+        integers = b.fptosi(values, ir.VectorType(element, values.type.count))
+        b.store(integers, pointer(b, words, integers.type, 4 * word), align=4)
+    return b.extract_element(sums, I32(0))
 
 
 @kernel
-def round_row(target: int, source: int, depth: int) -> None:
-    """The kernel's side of `round_inputs`."""
-    for at in range(0, depth, INPUT_GROUP):
-        first, second, zero = load(source, at), load(source, at + LANES), splat(0.0)
-        scale = max(lane_max(larger(larger(first, zero - first), larger(second, zero - second))) / 127, 1e-30)
-        first, second = rounded(first / splat(scale)), rounded(second / splat(scale))
-        group = target + at // INPUT_GROUP * ROUNDED_BYTES
+def round_row(target: int, stride: int, source: int, depth: int) -> None:
+    """The kernel's side of `round_inputs`. The scales come first, so that the CPU overlaps more groups in each loop."""
+    zero = splat(0.0)
+    for index in range(depth // INPUT_GROUP):
+        first, second = load(source, index * INPUT_GROUP), load(source, index * INPUT_GROUP + LANES)
+        largest = lane_max(larger(larger(first, zero - first), larger(second, zero - second)))
+        set_float(target + index * stride + INPUT_GROUP, SCALE, max(largest / float32(127), float32(1e-30)))
+    for index in range(depth // INPUT_GROUP):
+        group, words = target + index * stride, target + index * stride + INPUT_GROUP
+        scale = get_float(words, SCALE)
+        first = rounded(load(source, index * INPUT_GROUP) / splat(scale))
+        second = rounded(load(source, index * INPUT_GROUP + LANES) / splat(scale))
         store_int8_before(group, 0, first, INPUT_GROUP)
         store_int8_before(group, LANES, second, INPUT_GROUP)
-        total, words = lane_sum(first + second), group + INPUT_GROUP
-        set_float(words, SCALE, scale + 0 * total)  # not a number if an input is not, which integers cannot show
+        total = _store_sums(words, first, second)
+        set_float(words, SCALE, scale + (total - total))  # not a number if an input is not, which integers cannot show
         set_float(words, SCALED_SUM, scale * total)
-        _store_sums(words, first, second)
 
 
 @dataclass(frozen=True)
@@ -87,8 +98,9 @@ class Inputs:
     def scaled_sum(self) -> Any:
         return self._word(F32, len(WHOLE) + SCALED_SUM)
 
-    def sum(self, span: range) -> Any:
-        return self._word(F32, len(WHOLE) + SUMS + SPANS.index(span))
+    def correction(self, span: range) -> Any:
+        """What to add to a sum of products with the span's values, if each weight was raised by `RAISE`."""
+        return self._word(I32, len(WHOLE) + CORRECTIONS + SPANS.index(span))
 
     def pair_sums(self, span: range) -> Any:
         """A word with two int16 sums: that of the first two values of every four, and that of the other two."""

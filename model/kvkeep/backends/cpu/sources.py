@@ -1,4 +1,4 @@
-"""A hash of the kernels' source files.
+"""A hash of the kernels' source files, and of what they take from the host beside its instructions.
 
 Numba's disk cache notices changes only to the file that defines a function, but its key includes the values in the
 function's closure. A function that captures this hash is therefore compiled again when any kernel changes.
@@ -7,6 +7,9 @@ function's closure. A function that captures this hash is therefore compiled aga
 import hashlib
 from pathlib import Path
 
+from kvkeep.backends.cpu.target import L1_BYTES, READS_ONE_STREAM
+
 FOLDER = Path(__file__).parent
 FILES = [*sorted(FOLDER.glob("*.py")), FOLDER.parent / "formats.py", FOLDER.parent / "layers.py"]
-SOURCES_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in FILES)).hexdigest()
+HOST = f"{L1_BYTES} {READS_ONE_STREAM}".encode()
+SOURCES_HASH = hashlib.sha256(HOST + b"".join(path.read_bytes() for path in FILES)).hexdigest()

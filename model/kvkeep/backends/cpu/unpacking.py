@@ -14,7 +14,6 @@ from kvkeep.backends import formats
 from kvkeep.backends.cpu.dots import WORDS, Integers, Lazy
 from kvkeep.backends.cpu.memory import I8, I16, I32, I64, call, pointer
 from kvkeep.backends.cpu.shuffles import Shuffle
-from kvkeep.backends.cpu.target import HAS_AVX512
 from kvkeep.backends.cpu.vectors import BFLOAT16, FLOAT16, FLOATS, LANES, emit_from_float16, emit_load, emit_splat, like
 from kvkeep.backends.formats import Format
 
@@ -22,9 +21,6 @@ EACH_BYTE = 0x01010101
 # What each 4-bit index stands for. MXFP4's values are doubled, which makes them integers.
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-# On Zen 5, Q4_K weights arrive 1.6 times as fast in one stream, asked for early, as in a panel's four strips at once.
-READS_ONE_STREAM = HAS_AVX512
-AHEAD_BYTES = 4096 if READS_ONE_STREAM else 512
 # Memory is read fastest in order, so Q6_K's words are stored in the order in which its two steps first use them.
 Q6_K_STEP = [48, 49, *(word for at in range(8) for word in (32 + at, at)), *range(8, 16)]
 WORD_ORDERS = {
