@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvkeep.backends.base import Floats
-from kvkeep.engine.nucleus import NEGLIGIBLE, at_least, log_weights, reach
+from kvkeep.engine.nucleus import NEGLIGIBLE, at_least, draw_by_rank, reach, weights_of
 
 GREEDY_BELOW = 1e-5
 BLOCK = 256
@@ -45,8 +45,7 @@ def draw(logits: Floats, filters: Filters, position: int) -> int:
         return best
     top = likeliest(logits, filters.top_k) if 0 < filters.top_k < len(logits) else None
     kept = np.ascontiguousarray(logits if top is None else logits[top], np.float32)
-    weights = log_weights(kept, peak, 1 / filters.temperature)
-    np.exp(weights, out=weights)
+    weights = weights_of(kept, peak, 1 / filters.temperature)
     if filters.top_n_sigma > 0:
         weights *= kept >= peak - filters.top_n_sigma * float(logits[np.isfinite(logits)].std(dtype=np.float64))
     if filters.min_p > 0:
@@ -64,12 +63,9 @@ def _draw_index(weights: Floats, filters: Filters, position: int, by_rank: bool)
     excludes_top = filters.xtc_probability > 0 and _uniform(f"{filters.seed} {position} xtc") < filters.xtc_probability
     is_last_filter = filters.typical_p >= 1 and not excludes_top
     if by_rank:
-        # The tokens below this floor cannot add up to the share that top_p cuts off.
-        total = float(weights.sum())
-        candidates = at_least(weights, min(1, (1 - filters.top_p) * total / len(weights)))
-        last, nucleus_total = reach(weights, weights, candidates, filters.top_p * total)
+        last, drawn = draw_by_rank(weights, filters.top_p, uniform)
         if is_last_filter:
-            return int(reach(weights, weights, candidates, uniform * nucleus_total)[0])
+            return int(drawn)
         _keep_up_to(last, weights, weights)
     if not is_last_filter:
         weights *= weights > LEAST_WEIGHT  # or a banned token could be all that these two leave

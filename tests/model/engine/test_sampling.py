@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from kvkeep.engine.draw import likeliest
-from kvkeep.engine.nucleus import reach
+from kvkeep.engine.nucleus import at_least, reach, total_of, weights_of
 from kvkeep.engine.sampling import Sampler, Sampling, log_normaliser
 from kvkeep.errors import InputError
 from tiny import checkpoint, random_tokens, run, tiny
@@ -65,6 +65,16 @@ def test_top_n_sigma_keeps_the_logits_near_the_largest_and_leaves_masked_ones_ou
 def test_xtc_removes_all_likely_tokens_but_the_least(settings, expected):
     logits = np.array([*np.log([0.3, 0.4, 0.2, 0.1]), -np.inf], np.float32)
     assert_draws_follow(Sampling(**{"temperature": 1, "xtc_probability": 1} | settings), logits, np.array(expected))
+
+
+@pytest.mark.parametrize("count", [1, 15, 16, 64, 65, 700])
+def test_the_vector_kernels_take_a_vocabulary_of_any_size(count):
+    logits = np.where(np.arange(count) % 5 == 1, -np.inf, LOGITS[:count]).astype(np.float32)
+    weights = weights_of(logits, logits.max(), 0.5)
+    assert weights == pytest.approx(np.exp((logits - logits.max()) / 2.0), rel=2e-6, abs=1e-25) and weights.max() == 1
+    assert total_of(weights) == pytest.approx(weights.sum(dtype=float), rel=1e-6)
+    for floor in (0, weights[-1], 0.1, 1):
+        assert at_least(weights, floor).tolist() == np.flatnonzero(weights >= np.float32(floor)).tolist()
 
 
 @pytest.mark.parametrize("spread", [0, 1e-4, 1, 8])
