@@ -15,7 +15,7 @@ from kvkeep.errors import InputError
 from kvkeep_server.options import Device, ModelName, Threads
 
 Measure = enum.StrEnum(
-    "Measure", "stream batch prompt long deep flat scored speculation http gaps memory start quality"
+    "Measure", "stream batch prompt long sampling deep flat scored speculation http gaps memory peak start quality"
 )
 Peer = enum.StrEnum("Peer", {"llama": "llama.cpp", "transformers": "transformers", "none": "none"})
 

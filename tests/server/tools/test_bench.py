@@ -1,6 +1,7 @@
 """`kvkeep bench`: its arithmetic and its plumbing. Nothing here judges a speed."""
 
 import json
+import socket
 import sys
 
 import pytest
@@ -8,9 +9,10 @@ import torch
 
 from commands import kvkeep
 from gguf_files import write_gguf
-from kvkeep.errors import InputError
+from kvkeep.errors import InputError, KvkeepError
 from kvkeep.models.gguf import opening
 from kvkeep_server.tools.bench import results
+from kvkeep_server.tools.bench.streams import Stream, total_rate
 from kvkeep_server.tools.bench.suite import Row
 from tiny import checkpoint, random_tokens, tiny
 
@@ -33,6 +35,22 @@ def test_trials_are_interleaved_and_set_against_the_best_rival(monkeypatch):
     assert speed["kvkeep"] == {"median": 100, "min": 90, "max": 120}
     assert (speed["against"], speed["ratio"], speed["share_of_limit"]) == ("fast", 2, {"memory": 0.5})
     assert (wait["against"], wait["ratio"]) == ("slow", 5)
+
+
+def test_a_rival_is_dropped_only_while_it_is_far_behind(monkeypatch):
+    monkeypatch.setattr(results, "SETTLE_SECONDS", 0)
+    order = []
+    ours, *rivals = (lambda rate=rate: order.append(rate) or rate for rate in (1, 50, 80, 100))
+    results.measure([Row("speed", ours, dict(zip("abc", rivals, strict=True)))], {}, 2, lambda: None)
+    assert order == [1, 50, 80, 100, 100, 80, 1]
+
+
+def test_streams_are_timed_only_from_when_the_last_one_began():
+    # A step takes a tenth of a second until the second stream begins, and then half of one.
+    first, second = [0, 0.1, 0.2, 1, 1.5, 2, 2.5], [1, 1.5, 2, 2.5]
+    assert total_rate([first, second]) == 4
+    assert total_rate([first[:3], second]) == 2  # a stream that had ended by then adds nothing
+    assert total_rate([first[:5], second]) == pytest.approx(4 / 1.5)
 
 
 def test_the_command_measures_beside_transformers(tmp_path):
@@ -67,12 +85,27 @@ def test_llama_cpp_gets_the_same_model(tmp_path):
     assert peer.logits(tokens) == pytest.approx(Own(model).logits(tokens), abs=0.05)
 
 
+def test_a_refused_request_is_an_error_and_not_a_speed():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        stream = Stream(listener.getsockname()[1], {"prompt": [1]})
+        with stream.socket, listener.accept()[0] as connection:
+            for part in (b"HTTP/1.1 200 OK\r\n\r\n9\r\nda", b"ta: {}\n\n", b"data: {}\n\ndata: {}\n\n"):
+                connection.sendall(part)
+                stream.receive()
+            assert len(stream.times) == 3
+            connection.sendall(b'event: error\ndata: {"error": "no room"}\n\n')
+            with pytest.raises(KvkeepError, match="no room"):
+                stream.receive()
+
+
 def test_a_gguf_file_is_measured_as_it_is_and_against_its_original(tmp_path, monkeypatch):
     monkeypatch.setattr(opening, "user_cache_path", lambda name: tmp_path)
     folder = checkpoint(hidden_size=64, intermediate_size=96, max_position_embeddings=4096)
     file = write_gguf(folder, tmp_path / "model.gguf", lambda name: "Q8_0")
-    measures = [f"--only={name}" for name in ("stream", "speculation", "quality")]
+    measures = [f"--only={name}" for name in ("stream", "sampling", "peak", "speculation", "quality")]
     kvkeep("bench", "--model", file, "--original", folder, "--peer=none", "--rounds=1", "--out", tmp_path, *measures)
     rows = {row["measure"]: row for row in json.loads((tmp_path / "bench.json").read_text())["rows"]}
     assert rows["speculation, free prose"]["against"] == "without it" and "one stream, lossless weights" not in rows
+    assert rows["one stream, temperature 0.8, top_p 0.95"]["against"] == "greedy"
+    assert sys.platform != "linux" or rows["peak memory at the start"]["ratio"] > 1
     assert 0 < rows["KL from the original"]["kvkeep"]["median"] < 0.01

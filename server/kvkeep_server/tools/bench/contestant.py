@@ -10,10 +10,12 @@ Trial = Callable[[], float]  # measures once; tokens a second unless its row say
 
 class Contestant(Protocol):
     def decoding(self, prompts: Sequence[list[int]], count: int) -> Trial:
-        """Reads the prompts now. Each trial then decodes `count` greedy tokens after each, all in one batch."""
+        """Each trial decodes `count` greedy tokens after each prompt, all at once. Reading them is not timed."""
 
     def reading(self, prompt: list[int]) -> Trial:
         """Each trial reads the prompt into an empty cache, up to its first token."""
 
+
+class HasLogits(Protocol):
     def logits(self, tokens: list[int]) -> Floats:
         """[tokens - 1, vocabulary]."""

@@ -4,7 +4,7 @@ import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp as llama
 import numpy as np
@@ -16,16 +16,18 @@ from kvkeep_server.tools.bench.contestant import Trial
 from kvkeep_server.tools.bench.gguf_export import export
 
 BATCH = 512
-_SILENCE = llama.llama_log_callback(lambda level, text, data: None)
+Prompts = tuple[tuple[int, ...], ...]
+_log: list[bytes] = []
+_keep_log = llama.llama_log_callback(lambda level, text, data: _log.append(text))
 
 
 def contestants(model: Model, file: Path | None, threads: int, scratch: Path) -> dict[str, "LlamaCpp"]:
     """Load llama.cpp with the GGUF file, or else with the model as F16 and as Q8_0.
 
     Each runs with flash attention off and on, and with its quantised weights repacked for the CPU and as they are.
-    Which is fastest depends on the CPU and the measure.
+    Which is fastest depends on the CPU and the measure. Repacking is left out if it changes nothing.
     """
-    llama.llama_log_set(_SILENCE, None)
+    llama.llama_log_set(_keep_log, None)
     llama.llama_backend_init()
     paths = {"same file": file} if file else {name: scratch / f"{name}.gguf" for name in ("F16", "Q8_0")}
     if not file:
@@ -35,25 +37,51 @@ def contestants(model: Model, file: Path | None, threads: int, scratch: Path) ->
         llama.llama_model_quantize(bytes(paths["F16"]), bytes(paths["Q8_0"]), ctypes.byref(quantising))
     found = {}
     for name, path in paths.items():
-        for repack in (False,) if name == "F16" else (True, False):
-            options = llama.llama_model_default_params()
-            options.use_extra_bufts = repack
-            if not (weights := llama.llama_model_load_from_file(bytes(path), options)):
-                raise ModelError(f"llama.cpp could not load this model as {name}; leave that peer out", "peer")
+        layouts = []
+        for repack in (False, True):
+            weights, layout = _load(path, name, repack)
+            if layout and layout in layouts:
+                llama.llama_model_free(weights)
+                continue
+            layouts.append(layout)
             for flash in (False, True):
                 label = f"llama.cpp {name}{', repacked' * repack}{', flash' * flash}"
                 found[label] = LlamaCpp(weights, model.shape.vocabulary, threads, flash)
     return found
 
 
+def _load(path: Path, name: str, repack: bool) -> tuple[Any, list[bytes]]:
+    """Return the weights, and the lines of llama.cpp's log that say which kinds of buffer hold them."""
+    options = llama.llama_model_default_params()
+    options.use_extra_bufts = repack
+    _log.clear()
+    if not (weights := llama.llama_model_load_from_file(bytes(path), options)):
+        raise ModelError(f"llama.cpp could not load this model as {name}; leave that peer out", "peer")
+    return weights, [line for line in _log if b"model buffer size" in line]
+
+
 def build() -> str:
     return f"llama-cpp-python {llama.__version__}: {llama.llama_print_system_info().decode()}"
+
+
+class Saved(NamedTuple):
+    """A context's whole state after its prompts. A recurrent model's could not be cut back to that point."""
+
+    state: Any
+    size: int
+    first_tokens: list[int]
+
+    @classmethod
+    def of(cls, context: Any, first_tokens: list[int]) -> "Saved":
+        state = (ctypes.c_uint8 * llama.llama_state_get_size(context))()
+        return cls(state, llama.llama_state_get_data(context, state, len(state)), first_tokens)
 
 
 class LlamaCpp:
     def __init__(self, weights: Any, vocabulary: int, threads: int, flash: bool) -> None:
         self._weights, self._vocabulary, self._threads, self._flash = weights, vocabulary, threads, flash
         self._batch = llama.llama_batch_init(BATCH, 0, 1)
+        self._saved: dict[Prompts, Saved] = {}  # so that a long prompt is not read once more only to decode after it
 
     def _context(self, streams: int, length: int) -> Any:
         options = llama.llama_context_default_params()
@@ -81,14 +109,16 @@ class LlamaCpp:
 
     def decoding(self, prompts: Sequence[list[int]], count: int) -> Trial:
         start, context = len(prompts[0]), self._context(len(prompts), len(prompts[0]) + count)
-        firsts = [int(self._read(context, prompt, stream)[-1].argmax()) for stream, prompt in enumerate(prompts)]
-        # Each trial restores the whole state, since a recurrent model's cannot be cut back.
-        state = (ctypes.c_uint8 * llama.llama_state_get_size(context))()
-        size = llama.llama_state_get_data(context, state, len(state))
+        key = tuple(map(tuple, prompts))
 
         def trial() -> float:
-            llama.llama_state_set_data(context, state, size)
-            tokens, began = firsts, time.perf_counter()
+            if key not in self._saved:
+                firsts = [int(self._read(context, each, stream)[-1].argmax()) for stream, each in enumerate(prompts)]
+                self._saved[key] = Saved.of(context, firsts)
+            state, size, tokens = self._saved[key]
+            if llama.llama_state_set_data(context, state, size) != size:
+                raise ModelError("llama.cpp could not restore its state; leave that peer out", "peer")
+            began = time.perf_counter()
             for position in range(start, start + count):
                 rows = [(token, position, stream) for stream, token in enumerate(tokens)]
                 tokens = self._step(context, rows, len(rows)).argmax(-1).tolist()
@@ -102,8 +132,10 @@ class LlamaCpp:
         def trial() -> float:
             llama.llama_memory_clear(llama.llama_get_memory(context), False)
             began = time.perf_counter()
-            self._read(context, prompt)
-            return len(prompt) / (time.perf_counter() - began)
+            first = int(self._read(context, prompt)[-1].argmax())
+            seconds = time.perf_counter() - began
+            self._saved[(tuple(prompt),)] = Saved.of(context, [first])
+            return len(prompt) / seconds
 
         return trial
 

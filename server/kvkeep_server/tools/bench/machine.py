@@ -17,13 +17,15 @@ from kvkeep.backends.cpu.memory import F32, FLOAT, I32, INT, VOID, pointer, pref
 from kvkeep.backends.cpu.products import INSTRUCTIONS
 from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, Inputs
 from kvkeep.backends.cpu.tiles import SQUARE
-from kvkeep.backends.cpu.unpacking import AHEAD_BYTES
 from kvkeep.backends.cpu.vectors import emit_fma, emit_splat, lane_sum, load, splat
+from kvkeep.backends.formats import INPUT_GROUP
+from kvkeep.backends.host import allocate
 from kvkeep_server.tools.bench.contestant import Trial
 
 CHAINS = 12  # independent sums, enough to hide the latency of an addition
 BYTES = 1 << 30  # far more than any cache holds
 STREAMS = 4  # for each thread: one alone does not reach the limit
+AHEAD_BYTES = 2048
 ROUNDS = 30_000_000
 
 
@@ -48,12 +50,13 @@ def _multiply(rounds: int, value: float) -> float:
 @primitive(VOID, INT, INT)
 def _dots(b: Any, rounds: Any, address: Any) -> None:
     """The kernels' own dot products on 4-bit weights, their quickest, with no unpacking and no scaling."""
-    words = ir.VectorType(I32, 16)
+    dots = DOTS[INSTRUCTIONS]
+    words, size = ir.VectorType(I32, dots.columns), 4 * dots.columns
     with cgutils.for_range(b, rounds):
-        quads = [lambda at=at: b.load(pointer(b, address, words, 64 * at), align=1) for at in range(8)]
+        quads = [lambda at=at: b.load(pointer(b, address, words, size * at), align=1) for at in range(8)]
         tokens = [Inputs(b, address, ROUNDED_BYTES * row) for row in range(INTEGER_ROWS)]
-        for row, total in enumerate(DOTS[INSTRUCTIONS].sums(b, Integers(quads, 4), tokens)):
-            b.store(total, pointer(b, address, total.type, 512 + 64 * row), align=1)
+        for row, total in enumerate(dots.sums(b, Integers(quads, 4, columns=dots.columns), tokens)):
+            b.store(total, pointer(b, address, total.type, size * (8 + row)), align=1)
         b.fence("seq_cst", "singlethread")  # or the compiler would see that every round is the same
 
 
@@ -69,7 +72,7 @@ def _read(address: int, size: int) -> float:
     for first in range(address, address + size // STREAMS, 64):
         for stream in range(STREAMS):
             line = first + stream * (size // STREAMS)
-            prefetch(line + min(AHEAD_BYTES, 2048))
+            prefetch(line + AHEAD_BYTES)
             total = total + load(line, 0)
     return lane_sum(total)
 
@@ -97,10 +100,9 @@ def arithmetic(threads: int) -> Trial:
 
 def integer_arithmetic(threads: int) -> Trial:
     """Billions of operations a second."""
-    data, rounds = np.zeros((threads, 4096), np.uint8), ROUNDS // 8
-    return _rate(
-        threads, lambda thread: _multiply_integers(rounds, data[thread].ctypes.data), 2 * 512 * INTEGER_ROWS * rounds
-    )
+    data, rounds = allocate(threads * 4096).reshape(threads, -1), ROUNDS // 8  # aligned, or each load would be two
+    operations = 2 * INPUT_GROUP * DOTS[INSTRUCTIONS].columns * INTEGER_ROWS * rounds
+    return _rate(threads, lambda thread: _multiply_integers(rounds, data[thread].ctypes.data), operations)
 
 
 def limits(threads: int) -> dict[str, Trial]:

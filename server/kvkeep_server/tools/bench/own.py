@@ -1,7 +1,6 @@
-"""kvkeep as a contestant. Its time includes planning, eviction, sampling and detokenising."""
+"""kvkeep's engine alone, for the rows that compare kvkeep with itself. Peers are compared with `served.py`."""
 
 import itertools
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,14 +45,6 @@ class Own:
         def trial() -> float:
             Engine(self._model, speculate).run([turn := self._turn([], count, snapshot, ignore_eos=False)])
             return (len(turn.tokens) - 1) / (turn.tokens[-1].time - turn.tokens[0].time or 1)
-
-        return trial
-
-    def reading(self, prompt: list[int]) -> Trial:
-        def trial() -> float:
-            began = time.perf_counter()
-            Engine(self._model).run([self._turn(prompt, 1)])
-            return len(prompt) / (time.perf_counter() - began)
 
         return trial
 

@@ -13,11 +13,15 @@ from kvkeep_server.tools.bench.contestant import Trial
 from kvkeep_server.tools.bench.suite import Row
 
 SETTLE_SECONDS = 0.05  # for the last contestant's threads to stop spinning
+FAR_BEHIND = 1.4  # times the best rival of a row; single trials mostly lie within a quarter of their medians
 Result = dict[str, Any]
 
 
 def measure(rows: list[Row], limits: dict[str, Trial], rounds: int, advance: Callable[[], None]) -> dict[str, Any]:
-    """Run every trial once a round, and every other round backwards, so that the machine's drift hits all alike."""
+    """Run every trial once a round, and every other round backwards, so that the machine's drift hits all alike.
+
+    A rival that is far behind another in every round so far is not run again.
+    """
     trials = list(
         dict.fromkeys([*limits.values(), *(each for row in rows for each in (row.ours, *row.rivals.values()))])
     )
@@ -26,10 +30,20 @@ def measure(rows: list[Row], limits: dict[str, Trial], rounds: int, advance: Cal
         for trial in trials:
             time.sleep(SETTLE_SECONDS)
             samples[trial].append(trial())
-        trials.reverse()
+        wanted = {*limits.values(), *(each for row in rows for each in (row.ours, *_contenders(row, samples)))}
+        trials = [trial for trial in reversed(trials) if trial in wanted]
         advance()
     machine = {name: max(samples[trial]) for name, trial in limits.items()}
     return {"machine": machine, "rows": [_compare(row, samples, machine) for row in rows]}
+
+
+def _contenders(row: Row, samples: dict[Trial, list[float]]) -> list[Trial]:
+    """Return the row's rivals that could yet be its best."""
+    rivals = list(row.rivals.values())
+    if row.lower_is_better:
+        return rivals
+    leader = max((min(samples[trial]) for trial in rivals), default=0)
+    return [trial for trial in rivals if max(samples[trial]) * FAR_BEHIND >= leader]
 
 
 def _summary(samples: list[float]) -> Result:

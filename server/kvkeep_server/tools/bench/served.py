@@ -7,39 +7,61 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvkeep.errors import KvkeepError
 from kvkeep_server.tools.bench.contestant import Trial
-from kvkeep_server.tools.events import events
+from kvkeep_server.tools.bench.streams import arrivals, total_rate
 
 START_SECONDS = 600
+HEAD_START_TOKENS = 64  # the most that a stream is expected to make before the next one begins
 
 
+@dataclass(frozen=True)
 class Served:
-    def __init__(self, client: httpx.Client, ready_after: float, process_id: int) -> None:
-        self.client, self.ready_after, self._process_id = client, ready_after, process_id
+    client: httpx.Client
+    ready_after: float
+    process_id: int
+    fields: Mapping[str, Any] = field(default_factory=dict)  # for each request to generate
 
-    def peak_mib(self) -> float | None:
-        """The most resident memory so far. Only Linux tells."""
-        status = Path(f"/proc/{self._process_id}/status")
+    def asking_for(self, **fields: Any) -> "Served":
+        return replace(self, fields=fields)
+
+    def peak_mib(self) -> float:
+        """The most resident memory so far, or 0 if the system does not tell. Only Linux does."""
+        status = Path(f"/proc/{self.process_id}/status")
         found = re.search(r"VmHWM:\s*([0-9]+) kB", status.read_text()) if status.exists() else None
-        return int(found[1]) / 1024 if found else None
+        return int(found[1]) / 1024 if found else 0
 
-    def decoding(self, prompt: list[int], count: int) -> Trial:
-        """Measure tokens a second, from the first event's arrival to the last's."""
-        body = {"prompt": prompt, "policy": "full", "max_tokens": count + 1, "temperature": 0, "ignore_eos": True}
+    def decoding(self, prompts: Sequence[list[int]], count: int) -> Trial:
+        """The streams begin one after another, so each may run on until the last has had its tokens."""
+        most = count + 1 + HEAD_START_TOKENS * (len(prompts) - 1)
+        return lambda: total_rate(self._arrivals(prompts, count + 1, most))
 
+    def reading(self, prompt: list[int]) -> Trial:
         def trial() -> float:
-            with self.client.stream("POST", "/generate", json=body | {"stream": True}) as response:
-                times = [time.perf_counter() for _ in events(response.raise_for_status())]
-            return count / (times[count] - times[0])
+            began = time.perf_counter()
+            [[first_token]] = self._arrivals([prompt], 1, 1)
+            return len(prompt) / (first_token - began)
 
         return trial
+
+    def _arrivals(self, prompts: Sequence[list[int]], count: int, most: int) -> list[list[float]]:
+        body = {"policy": "full", "max_tokens": most, "temperature": 0, "ignore_eos": True, **self.fields}
+        times = arrivals(self.client.base_url.port or 0, [body | {"prompt": prompt} for prompt in prompts], count)
+        while self._metric("kvkeep_num_requests_running"):  # or the server's last step would slow the next trial
+            time.sleep(0.02)
+        return times
+
+    def _metric(self, name: str) -> float:
+        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        return next(each.samples[0].value for each in families if each.name == name)
 
     def sessions_a_gib(self, prompt: list[int], policy: str, count: int) -> float:
         """Measure sessions to a GiB, by what the server says that it has allocated for `count` idle ones."""
@@ -47,8 +69,7 @@ class Served:
         for name in names:
             body = {"prompt": prompt, "policy": policy, "max_tokens": 1, "session_id": name}
             self.client.post("/generate", json=body).raise_for_status()
-        families = text_string_to_metric_families(self.client.get("/metrics").text)
-        allocated = next(each.samples[0].value for each in families if each.name == "kvkeep_cache_allocated_bytes")
+        allocated = self._metric("kvkeep_cache_allocated_bytes")
         for name in names:
             self.client.delete(f"/sessions/{name}")
         return count * 2**30 / allocated

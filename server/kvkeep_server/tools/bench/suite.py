@@ -20,12 +20,13 @@ from kvkeep.models.hub import find_gguf
 from kvkeep.models.load import Model, WeightWidth, Width, load_model
 from kvkeep.policies.registry import Registry
 from kvkeep.session.toolkit import Toolkit
-from kvkeep_server.tools.bench.contestant import Contestant, Trial
+from kvkeep_server.tools.bench.contestant import Contestant, HasLogits, Trial
 from kvkeep_server.tools.bench.own import Own
-from kvkeep_server.tools.bench.served import served
+from kvkeep_server.tools.bench.served import Served, served
 from kvkeep_server.tools.bench.tasks import TASKS
 
 LONG_TOKENS = 6000
+TRIAL_BYTES = 32 << 30  # of weights, which one stream reads in about a second
 SINK = "sink:first=4,window=252"
 SCORED = ("h2o", "tova", "snapkv", "keydiff", "knorm", "random", "fade")
 PEER_MODULES = {"llama.cpp": "llama_peer", "transformers": "transformers_peer"}
@@ -70,6 +71,7 @@ class Suite:
         self._peer_type = "same file" if self._file else "Q8_0"
         self._flags = [f"--model={self._file or self.plain.folder}", f"--weights={self._narrow}", "--speculate=off"]
         self._flags += [f"--threads={threads}", f"--device={device}"]
+        self._peak_at_start = 0.0
         if self._file:
             self._modules.pop("transformers", None)
 
@@ -81,12 +83,26 @@ class Suite:
         return self.plain if self._file else self._load("int8", "auto")
 
     @cached_property
-    def _llamas(self) -> dict[str, Contestant]:
+    def _server(self) -> Served:
+        server = self.cleanup.enter_context(served(self._flags, self._scratch))
+        self._peak_at_start = server.peak_mib()
+        return server
+
+    @cached_property
+    def _lossless_server(self) -> Served:
+        return self.cleanup.enter_context(served([*self._flags, "--weights=auto"], self._scratch))
+
+    @cached_property
+    def _stream_tokens(self) -> int:
+        return min(max(TRIAL_BYTES // self.narrow.decoder.bytes_read, 32), 128)
+
+    @cached_property
+    def _llamas(self) -> dict[str, Any]:
         module = self._modules.get("llama.cpp")
         return module.contestants(self.plain, self._file, self._threads, self._scratch) if module else {}
 
     @cached_property
-    def _transformers(self) -> dict[str, Contestant]:
+    def _transformers(self) -> dict[str, Any]:
         module = self._modules.get("transformers")
         return {"transformers": module.Transformers(self.plain, self._threads)} if module else {}
 
@@ -97,32 +113,33 @@ class Suite:
     def _tokens(self, count: int, seed: int = 0) -> list[int]:
         return np.random.default_rng(seed).integers(0, self.plain.tokenizer.size, count).tolist()
 
-    def _rivals(
-        self, contestants: dict[str, Contestant], word: str, make: Callable[[Contestant], Trial]
-    ) -> dict[str, Trial]:
+    def _rivals(self, contestants: dict[str, Any], word: str, make: Callable[[Any], Trial]) -> dict[str, Trial]:
         return {name: make(contestant) for name, contestant in contestants.items() if word in name}
 
     def _against_peers(self, name: str, make: Callable[[Contestant], Trial], **limits: int) -> Iterator[Row]:
-        """Compare with llama.cpp's best on quantised weights, and with transformers on the weights as they are."""
+        """Compare the server with llama.cpp's best on quantised weights, and with transformers on lossless ones."""
         if self._llamas or not self._transformers:
-            yield Row(name, make(Own(self.narrow)), self._rivals(self._llamas, "", make), **limits)  # type: ignore[arg-type]
+            yield Row(name, make(self._server), self._rivals(self._llamas, "", make), **limits)  # type: ignore[arg-type]
         if self._transformers:
-            yield Row(f"{name}, lossless weights", make(Own(self.plain)), self._rivals(self._transformers, "", make))
+            rivals = self._rivals(self._transformers, "", make)
+            yield Row(f"{name}, lossless weights", make(self._lossless_server), rivals)
+
+    def _one_stream(self, contestant: Contestant) -> Trial:
+        return contestant.decoding([self._tokens(16)], self._stream_tokens)
 
     def stream(self) -> Iterator[Row]:
-        def decoding(contestant: Contestant) -> Trial:
-            return contestant.decoding([self._tokens(16)], 64)
-
-        yield from self._against_peers("one stream", decoding, weight_bytes=self.narrow.decoder.bytes_read)
-        if rivals := self._rivals(self._llamas, "F16", decoding):
+        yield from self._against_peers("one stream", self._one_stream, weight_bytes=self.narrow.decoder.bytes_read)
+        if rivals := self._rivals(self._llamas, "F16", self._one_stream):
             name, size = "one stream, lossless weights", self.plain.decoder.bytes_read
-            yield Row(name, decoding(Own(self.plain)), rivals, weight_bytes=size)
-        sampled = decoding(Own(self.narrow, sampling=Sampling(temperature=0.8, top_p=0.95)))
-        yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": decoding(Own(self.narrow))})
+            yield Row(name, self._one_stream(self._lossless_server), rivals, weight_bytes=size)
+
+    def sampling(self) -> Iterator[Row]:
+        sampled = self._one_stream(self._server.asking_for(temperature=0.8, top_p=0.95, seed=0))
+        yield Row("one stream, temperature 0.8, top_p 0.95", sampled, {"greedy": self._one_stream(self._server)})
 
     def batch(self) -> Iterator[Row]:
         def decoding(contestant: Contestant) -> Trial:
-            return contestant.decoding([self._tokens(16, seed) for seed in range(16)], 24)
+            return contestant.decoding([self._tokens(16, seed) for seed in range(16)], self._stream_tokens // 4)
 
         products = self.narrow.decoder.block_products + self.narrow.shape.vocabulary * self.narrow.shape.width
         yield from self._against_peers("16 streams, in total", decoding, products=products)
@@ -145,10 +162,10 @@ class Suite:
         return Own(self.narrow, SINK).decoding([self._tokens(depth)], 96)
 
     def deep(self) -> Iterator[Row]:
-        rivals = self._rivals(
-            self._llamas, self._peer_type, lambda contestant: contestant.decoding([self._tokens(4096)], 32)
-        )
-        yield Row("4,096 tokens in, sink at 256 entries", self._sink_at(4096), rivals)
+        tokens = self._tokens(4096)
+        rivals = self._rivals(self._llamas, self._peer_type, lambda contestant: contestant.decoding([tokens], 32))
+        ours = self._server.asking_for(policy=SINK).decoding([tokens], 96)
+        yield Row("4,096 tokens in, sink at 256 entries", ours, rivals)
 
     def flat(self) -> Iterator[Row]:
         yield Row("20,000 tokens in, sink at 256 entries", self._sink_at(20_000), {"500 tokens in": self._sink_at(500)})
@@ -177,12 +194,8 @@ class Suite:
             yield Row(f"speculation, {name}", on, {"without it": off})
 
     def http(self) -> Iterator[Row]:
-        server, prompt = self.cleanup.enter_context(served(self._flags, self._scratch)), self._tokens(16)
-        yield Row(
-            "one stream over HTTP",
-            server.decoding(prompt, 128),
-            {"the engine alone": Own(self.narrow).decoding([prompt], 128)},
-        )
+        alone = Own(self.narrow).decoding([self._tokens(16)], self._stream_tokens)
+        yield Row("one stream over HTTP", self._one_stream(self._server), {"the engine alone": alone})
 
     def gaps(self) -> Iterator[Row]:
         own, prompt = Own(self.narrow, "sink"), self._tokens(16)
@@ -200,21 +213,20 @@ class Suite:
         for _ in range(2):
             with served(self._flags, self._scratch, self._scratch / "compiled") as server:
                 seconds.append(server.ready_after)
-                peak = server.peak_mib()
         yield Row("a second start", known(seconds[1]), {"the first": known(seconds[0])}, "s", True)
         if self._file:
             with served([f"--threads={self._threads}"], self._scratch, self._scratch / "compiled") as server:
                 yield Row(
                     "a second start", known(seconds[1]), {"the default model's": known(server.ready_after)}, "s", True
                 )
-        if self._file and peak:
-            yield Row(
-                "peak memory at the start",
-                known(peak),
-                {"the file": known(self._file.stat().st_size / 2**20)},
-                "MiB",
-                True,
-            )
+
+    def peak(self) -> Iterator[Row]:
+        """Measure the server's peak memory: once it has started, and through the trials of the other measures."""
+        server, size = self._server, self._file.stat().st_size if self._file else self.narrow.decoder.weight_bytes
+        rivals = {"the file" if self._file else "the weights": known(size / 2**20)}
+        if self._peak_at_start:
+            yield Row("peak memory at the start", known(self._peak_at_start), rivals, "MiB", True)
+            yield Row("peak memory in this run", server.peak_mib, rivals, "MiB", True)
 
     def quality(self) -> Iterator[Row]:
         """Mean KL from transformers, else from our lossless weights. The peers' shows that they got the same model."""
@@ -256,7 +268,7 @@ class Suite:
         )
 
 
-def _divergence_from(original: Contestant, tokens: list[int]) -> Callable[[Contestant], Trial]:
+def _divergence_from(original: HasLogits, tokens: list[int]) -> Callable[[HasLogits], Trial]:
     exact = original.logits(tokens)
     return lambda contestant: known(_mean_kl(exact, contestant.logits(tokens)))
 
