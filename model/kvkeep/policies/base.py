@@ -1,6 +1,7 @@
 """What every policy has, and the two kinds: those that choose by position and those that choose by score."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from kvkeep.errors import ContextError, InputError
 from kvkeep.policies.entries import Entries
+from kvkeep.policies.remedies import Changes, Fault, describe, remedies
 from kvkeep.spans import Span, merged, total
 
 DEFAULT_SIZE = 1024
@@ -49,7 +51,6 @@ class Policy(BaseModel):
 
     name: str
 
-    _MORE_RECALL: ClassVar[str] = "lower recall or widen the window"
     _UNSAID: ClassVar[tuple[tuple[str, int], ...]] = (("recall", 0),)  # defaults that a spec's text leaves out
 
     def resolve(
@@ -60,13 +61,12 @@ class Policy(BaseModel):
         Without shares, `spread: auto` becomes `even`. `allowance` is the most entries that memory allows
         one session.
         """
-        filled: dict[str, Any] = self._defaults(self._default_size(context, allowance or context))
-        if getattr(self, "first", None) == "auto":
-            filled["first"] = opening.first if opening.system_from == "nobody" else DEFAULT_FIRST
-        if self.wants_calibration and not has_shares and getattr(self, "spread", None) == "auto":
-            filled["spread"] = "even"
-        resolved = self.model_copy(update=filled)
-        resolved._check(context)
+        filled = partial(self._filled, context, opening, has_shares, allowance or context)
+        resolved = filled({})
+        if faults := resolved._faults(context):
+            found = ", or ".join(map(describe, remedies(lambda changes: filled(changes)._faults(context))))
+            remedy = f"use {found}" if found else "choose smaller sizes"
+            raise InputError(f"policy {resolved}: {faults[0].reason}; {remedy}", "policy")
         return resolved if opening.system_from == "nobody" else self._around_system(resolved, context, opening)
 
     @property
@@ -134,6 +134,16 @@ class Policy(BaseModel):
         ]
         return f"{self.name}:{','.join(parameters)}" if parameters else self.name
 
+    def _filled(self, context: int, opening: Opening, has_shares: bool, allowance: int, changes: Changes) -> Self:
+        """Return the policy with these changes to its spec, and then with its defaults filled in."""
+        policy = self.model_copy(update=changes) if changes else self
+        defaults: dict[str, Any] = policy._defaults(self._default_size(context, allowance))
+        if getattr(policy, "first", None) == "auto":
+            defaults["first"] = opening.first if opening.system_from == "nobody" else DEFAULT_FIRST
+        if self.wants_calibration and not has_shares and getattr(self, "spread", None) == "auto":
+            defaults["spread"] = "even"
+        return policy.model_copy(update=defaults)
+
     def _default_size(self, context: int, allowance: int) -> int:
         return min(DEFAULT_SIZE, context // 2)
 
@@ -147,16 +157,21 @@ class Policy(BaseModel):
         """
         return plain
 
-    def _check(self, context: int) -> None:
-        if self.limit is None:
-            return
-        if self.limit > context:
-            self._refuse(f"it keeps {self.limit} entries, more than the model's context of {context}; choose fewer")
+    def _faults(self, context: int) -> list[Fault]:
+        """List what is wrong with a policy whose defaults have been filled in."""
+        faults, size = [], "budget" if hasattr(self, "budget") else "window"
+        if (self.limit or 0) > context:
+            reason = f"it keeps {self.limit} entries, more than the model's context of {context}"
+            faults.append(Fault("context", reason, self._levers(**{size: 1}, first=0, size=0, system=0)))
         if self.recall_tokens > (most := self.recall_window // 2):
-            self._refuse(f"recall may be half the window, {most}, at most; {self._MORE_RECALL}")
+            reason = f"recall may be {most} at most, which is half of the newest tokens that this cache can count on"
+            faults.append(Fault("recall", reason, self._levers(recall=0, budget=context, window=context)))
+        return faults
 
-    def _refuse(self, reason: str) -> None:
-        raise InputError(f"policy {self}: {reason}", "policy")
+    def _levers(self, **furthest: int) -> dict[str, tuple[int, int]]:
+        """Return a `Fault`'s levers, for those of these parameters that the policy has."""
+        values = {name: getattr(self, name, None) for name in furthest}
+        return {name: (value, furthest[name]) for name, value in values.items() if isinstance(value, int)}
 
 
 # A policy as a field of saved data: its spec. The validation context is the function that parses one.
@@ -286,11 +301,12 @@ class ScoredPolicy(Policy):
         fitted = plain.model_copy(update=sizes | {"first": opening.first} | ({"system": system} if system else {}))
         return fitted.model_copy(update={"recall": min(fitted.recall, fitted.recall_window // 2)})
 
-    def _check(self, context: int) -> None:
-        super()._check(context)
-        if self.pin_room < 0:
-            needed = self.budget - self.pin_room
-            self._refuse(f"first + window + stride is {needed}, more than the budget; raise it or lower one of them")
+    def _faults(self, context: int) -> list[Fault]:
+        if self.pin_room >= 0:
+            return super()._faults(context)
+        reason = f"first + window + stride is {self.budget - self.pin_room}, more than the budget"
+        levers = self._levers(budget=context, window=0, stride=1, first=0)
+        return [*super()._faults(context), Fault("layout", reason, levers)]
 
 
 def _room_beside_system(entries: int, pinned: int) -> int:

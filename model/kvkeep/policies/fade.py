@@ -32,8 +32,6 @@ class Fade(ScoredPolicy):
         "auto", description="auto: each head's budget follows the model's shares. even: all are equal."
     )
 
-    _MORE_RECALL = "lower recall or raise the budget"
-
     attention_queries = "all"
     true_distances = True
 

@@ -10,7 +10,7 @@ from kvkeep.engine.plan import pinned_beside, plan_turn
 from kvkeep.errors import InputError, UnknownPinError
 from kvkeep.session.plan import Plan
 from kvkeep.session.requests import Generate
-from kvkeep.session.skims import default_skim, unpinned
+from kvkeep.session.rereading import skims_to_pin
 from kvkeep.session.splice import Splice
 from kvkeep.session.state import Change, State
 from kvkeep.spans import Span, clipped, common, without
@@ -39,8 +39,8 @@ def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, .
 def plan_pin(shape: Shape, state: State, start: int, end: int | None, skim: int | None) -> Plan:
     """Plan a turn that pins the span from `start` to `end`, or without `end` the message that contains `start`.
 
-    If the cache has lost some of that text, the turn is a rebuild. It then reads only the pinned text and the last
-    `skim` tokens, or everything if `skim` is 0.
+    If the cache has lost some of that text, the turn is a rebuild. With `skim`, that reads only the pinned text and the
+    last `skim` tokens, or everything if `skim` is 0.
     """
     span, switch = _span_to_pin(state, start, end), _present_switch(state)
     assert switch
@@ -51,9 +51,7 @@ def plan_pin(shape: Shape, state: State, start: int, end: int | None, skim: int 
         switch = replace(switch, question=())  # the lasting pin takes its place
     if not without([span], state.held()):
         return _plan_switch(shape, state, switch)
-    size = default_skim(shape, policy, switch.pins) if skim is None else skim
-    skimmed = (0, max(0, state.position - state.log.unread_at(state.position) - size))
-    skims = unpinned([skimmed], policy, switch.all_pins) if size else []
+    skims = skims_to_pin(shape, state, switch, skim)
     return _plan_switch(shape, state, replace(switch, kind="rebuild", shares=state.log.shares), skims)
 
 

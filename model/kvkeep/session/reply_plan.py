@@ -26,12 +26,13 @@ from kvkeep.session.question import Question, find_question, question_pins
 from kvkeep.session.recall import RecallPlan, out_of_reach, plan_recall
 from kvkeep.session.reply_recall import ReplyRecallPlan
 from kvkeep.session.requests import Generate
+from kvkeep.session.rereading import skims_to_switch
 from kvkeep.session.results import LastTurn
 from kvkeep.session.skims import skims_for
 from kvkeep.session.splice import Splice
 from kvkeep.session.state import Change, State
 from kvkeep.session.toolkit import Toolkit
-from kvkeep.spans import Span, without
+from kvkeep.spans import Span, clipped, merged, without
 from kvkeep.text.thought import Thought
 
 NEW_REPLY = "a constrained reply cannot continue the assistant's last message, so it is a new one"
@@ -136,6 +137,10 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     is_listed = bool(request.keep_question or rules.calling)
     switch = Switch(0, policy, "rebuild" if request.rebuild else "switch", shares, pins, kept_question, is_listed)
     skims = skims_for(toolkit, request, splice, policy, switch.all_pins)
+    is_switch = not request.rebuild and not new_opening
+    if is_switch and (passed_over := skims_to_switch(shape, state, switch)) is not None:
+        request, switch = replace(request, rebuild=True), replace(switch, kind="rebuild")
+        skims = merged([*clipped(passed_over, splice.kept_tokens), *skims])
     form = toolkit.reply_form(rules, thought)
     constraint = toolkit.guides.compile(form)
     generation = replace(_within_cache(request, splice, policy), thought=form.thought, new_constraint=constraint)

@@ -27,7 +27,7 @@ class CacheReply(BaseModel):
     policy: dict[str, Any]
     position: int = Field(description="The tokens in the session's stream.")
     entries: int = Field(description="Kept for each layer and K/V head. If they differ, it is their mean.")
-    evicted: int
+    evicted: int = Field(description="The stream's tokens that were evicted or skimmed, as a mean over the heads.")
     bytes: int
     recalled: list[tuple[int, int]] = Field([], description="The [start, end) ranges read again for this turn.")
     recalled_in_reply: list[RecalledAt] | None = unless_absent("If there were any: the recalls made in mid-reply.")
@@ -40,7 +40,8 @@ class CacheReply(BaseModel):
     @classmethod
     def of(cls, state: CacheState, **of_the_turn: Any) -> Self:
         own = {"policy": state.policy.spec(), "pins": state.pins or None, "question": state.question or None}
-        return cls(**vars(state) | own | of_the_turn)
+        evicted = {} if state.lost is None else {"evicted": state.lost}
+        return cls(**vars(state) | own | evicted | of_the_turn)
 
 
 class Usage(BaseModel):

@@ -13,6 +13,7 @@ from kvkeep.policies.base import PLAIN_TEXT
 from kvkeep.session.plan import Plan
 from kvkeep.session.policy_choice import choose_policy
 from kvkeep.session.requests import Generate
+from kvkeep.session.rereading import skims_to_switch
 from kvkeep.session.results import CacheReply, ScoreReply
 from kvkeep.session.state import State
 from kvkeep.session.toolkit import Toolkit
@@ -32,6 +33,9 @@ def plan_score(toolkit: Toolkit, state: State, request: Generate) -> Plan:
         raise InputError(f"prompt has {len(tokens)} tokens; {remedy}", "prompt")
     policy = policy.model_copy(update={"recall": 0}) if policy.recall_tokens else policy
     switch = Switch(0, policy, "switch", shares, log.pins_before(start), log.question_before(start))
+    if (skims := skims_to_switch(toolkit.model.shape, state, switch)) is not None:
+        turn = plan_turn(toolkit.model.shape, log, state.cache, replace(switch, kind="rebuild"), tokens, skims=skims)
+        return Plan(replace(turn, observe_from=start), state, None)
     turn = plan_turn(toolkit.model.shape, log, state.cache, switch, tokens)
     # The session resumes from the checkpoint afterwards.
     return Plan(replace(turn, observe_from=start or 1, checkpoint_at=start - log.unread_at(start) or None), state, None)

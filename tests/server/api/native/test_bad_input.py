@@ -39,7 +39,7 @@ BAD_FIELDS = [
     ('"policy": "block:start=3"', "policy", "size: Field required"),
     ('"policy": "window:window=513"', "policy", "context of 512"),
     ('"policy": "h2o:budget=8"', "policy", "first + window + stride is 9"),
-    ('"policy": "sink:window=16,recall=9"', "policy", "half the window"),
+    ('"policy": "sink:window=16,recall=9"', "policy", "use recall=8, or window=18"),
     (f'"policy": "full", "prompt": "{600 * chr(97)}"', "prompt", "a policy that evicts"),
 ]
 PAST_LIMITS = [
