@@ -1,6 +1,8 @@
 """`kvkeep compare`."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,8 +35,11 @@ End = Annotated[
     typer.Option(min=1, help="Tokens in a sequence. Default: 2048 (lookups: 4096), or as many as there can be."),
 ]
 Task = Annotated[
-    Literal["loss", "lookups", "recall"],
-    typer.Option(help="lookups asks about tasks planted in the text. recall asks the questions of a .json of chats."),
+    Literal["loss", "lookups", "recall"] | None,
+    typer.Option(
+        help="lookups asks about tasks planted in the text. recall asks the questions of a .json of chats. "
+        "Default: loss, and then lookups for the best caches."
+    ),
 ]
 Sequences = Annotated[
     int | None,
@@ -71,7 +76,7 @@ TAKEN_BY = {
 def compare(
     texts: Annotated[list[Path], typer.Argument(metavar="TEXT...", help="Text files like what the model will read.")],
     model: options.ModelName = DEFAULT_MODEL,
-    task: Task = "loss",
+    task: Task = None,
     policy: Policies = None,
     budget: Budgets = None,
     against: Against = None,
@@ -105,7 +110,8 @@ def compare(
     from kvkeep.evaluation.compare.chat_files import read_chats
     from kvkeep.evaluation.compare.chat_recall import chat_plot, chat_table, plan_chats, run_chats
     from kvkeep.evaluation.compare.comparison import summarise
-    from kvkeep.evaluation.compare.lookups.plan import FULL, plan_lookups
+    from kvkeep.evaluation.compare.finalists import answer_until_good, choose_finalists
+    from kvkeep.evaluation.compare.lookups.plan import DEFAULT_TOKENS, FULL, plan_lookups
     from kvkeep.evaluation.compare.lookups.plot import lookup_plot
     from kvkeep.evaluation.compare.lookups.results import summarise_lookups
     from kvkeep.evaluation.compare.lookups.run import answer, answer_reference
@@ -113,7 +119,7 @@ def compare(
     from kvkeep.evaluation.compare.measure import measure, write_token_table
     from kvkeep.evaluation.compare.plan import plan_comparison
     from kvkeep.evaluation.compare.plot import compare_plot
-    from kvkeep.evaluation.compare.tables import compare_tables
+    from kvkeep.evaluation.compare.tables import compare_tables, loss_advice
     from kvkeep.evaluation.report import check_writable, write_report, writing_in
     from kvkeep.models.load import load_model
     from kvkeep.policies.registry import Registry
@@ -131,10 +137,11 @@ def compare(
         "sequences": sequences,
     }
     given |= {"kind": kind, "points": points, "skim": skim, "seed": seed, "chat": chat, "answers": answers}
-    for name, value in (given | {"recall-by": recall_by}).items():
-        if value is not None and name not in TAKEN_BY[task]:
-            with_file = " with a file of chats" if is_chats else ""
-            raise InputError(f"--{name} means nothing to --task {task}{with_file}; leave it out", name)
+    named = [name for name, value in (given | {"recall-by": recall_by}).items() if value is not None]
+    taken = TAKEN_BY[task] if task else TAKEN_BY["loss"] | TAKEN_BY["lookups"]
+    if name := next((name for name in named if name not in taken), None):
+        chosen = f"--task {task}" + " with a file of chats" * is_chats if task else "loss and lookups"
+        raise InputError(f"--{name} means nothing to {chosen}; leave it out", name)
     if math.isnan(points := 5 if points is None else points):
         raise InputError("--points is nan; give a number from 0 to 100", "points")
     if not math.isfinite(gap := 0.1 if gap is None else gap):
@@ -158,20 +165,36 @@ def compare(
         print(chat_table(found))
         print(write_report(out, "recall-chats", found, chat_plot(found)))
         return
+    asker, by = Asker(loaded, embedder), recall_by or "words"
+    plan_asking = partial(
+        plan_lookups,
+        asker,
+        contents,
+        sequences=sequences,
+        reference=yardstick,
+        kinds=kind or (),
+        seed=seed or 0,
+        skim=skim,
+    )
     if task == "lookups":
-        asker = Asker(loaded, embedder)
-        asking = plan_lookups(
-            asker, contents, policies, budget or (), end, sequences, yardstick, kind or (), seed or 0, skim
-        )
+        asking = plan_asking(policies, budget or (), end)
         check_writable(out)
         with progress_bar("asking", asking.steps) as advance:
             answered = answer_reference(asker, asking, advance), answer(asker, asking, asking.policies, advance)
-        scored = summarise_lookups(loaded, asking, *answered, points / 100, recall_by or "words")
-        print(lookup_tables(scored))
-        print(write_report(out, "lookups", scored, lookup_plot(scored)))
+        scored = summarise_lookups(loaded, asking, *answered, points / 100, by)
+        print(lookup_tables(scored), write_report(out, "lookups", scored, lookup_plot(scored)), sep="\n")
         return
+
     policies = policies or default_policies(registry, bool(loaded.shares))
-    plan = plan_comparison(loaded, contents, policies, budget or (), start, end, sequences, baseline, yardstick)
+    sizes = budget or (), start, end, sequences
+    plan = plan_comparison(loaded, contents, policies, *sizes, baseline, yardstick, allows_recall=not task)
+    final, doubt = None, "Leave --task out to check that too."
+    try:
+        final = None if task else plan_asking(plan.specs, (), end if (end or 0) > DEFAULT_TOKENS else None)
+    except InputError as error:
+        if set(named) - TAKEN_BY["loss"]:  # the user has asked for lookups
+            raise
+        doubt = f"Lookups could not check that: {error}."
     check_writable(out)
     with progress_bar("measuring", plan.tokens) as advance:
         measured = measure(loaded, plan, advance)
@@ -179,4 +202,16 @@ def compare(
     print(compare_tables(result))
     with writing_in(out), (table := out / "compare-tokens.csv").open("w", encoding="utf-8") as file:
         write_token_table(file, plan, measured)
-    print(f"{write_report(out, 'compare', result, compare_plot(result))}, and each token's figures to {table}")
+    print(f"{write_report(out, 'compare', result, compare_plot(result))}, and each token's figures to {table}\n")
+    if final and (finalists := choose_finalists(plan, result)):
+        final = replace(final, policies=finalists)
+        print(f"Of each size, the cache with the lowest loss goes on to lookups, if it is within {gap:g} nats.\n")
+        with progress_bar("asking", final.steps) as advance:
+            scored = summarise_lookups(
+                loaded, final, *answer_until_good(asker, final, points / 100, advance), points / 100, by
+            )
+        print(lookup_tables(scored), write_report(out, "lookups", scored, lookup_plot(scored)), sep="\n")
+        if scored.can_judge:
+            return
+        doubt = "This model answers too few lookups to check that."
+    print(loss_advice(result, doubt))

@@ -14,7 +14,7 @@ from kvkeep.evaluation.compare import measure as measuring
 from kvkeep.evaluation.compare.comparison import summarise
 from kvkeep.evaluation.compare.plan import plan_comparison
 from kvkeep.evaluation.compare.plot import compare_plot
-from kvkeep.evaluation.compare.tables import compare_tables
+from kvkeep.evaluation.compare.tables import compare_tables, loss_advice
 from kvkeep.evaluation.intervals import student_quantile
 from oracles import BruteForce, masked_logprobs, visible
 from paths import ROOT
@@ -93,7 +93,7 @@ def test_it_names_the_smallest_cache_within_the_gap_or_says_that_none_is():
         assert best.gap.mean <= gap
         assert all(other.gap.mean > gap for other in tried if (other.bytes, other.loss) < (best.bytes, best.loss))
     none = measure(**options, gap=-99)
-    assert none.smallest is None and "No cache tried" in compare_tables(none)
+    assert none.smallest is None and "No cache tried" in loss_advice(none, "")
 
 
 def test_memory_does_not_grow_with_policies_or_sequences(monkeypatch):
@@ -151,6 +151,7 @@ def test_the_command_tries_plug_ins_and_gives_a_spec_to_paste(tmp_path):
         "fade",
         "weighted-values",
     ]
+    assert "by loss alone" in printed and "Lookups could not check that" in printed
     (pasted,) = [shlex.split(line) for line in printed.splitlines() if line.startswith("  --policy")]
     _, again = run("windows", TEXT[:200].replace("\n", "\r\n").encode("utf-8-sig"), *pasted)
     assert again == {spec: losses[spec] for spec in ("full", pasted[1])}

@@ -182,6 +182,21 @@ def test_the_command_pairs_each_cache_with_full_and_names_the_smallest_that_is_a
     ]
 
 
+@pytest.mark.parametrize("fewest", [200, 9999])
+def test_by_default_the_advice_needs_both_loss_and_lookups(tmp_path, fewest):
+    lookups = plan(kinds=["fact"]).exams[0].lookups
+    flags = "--end=512", "--sequences=1", "--gap=99", "--kind=fact", "--policy=window", "--policy=sink:first=0"
+    with answering(lookups, lambda kind, limit: (limit or 1000) >= fewest):
+        printed, found = run(tmp_path, *flags, "--budget=100", "--budget=200", "--budget=300")
+    by_loss = json.loads((tmp_path / "compare.json").read_text())["smallest"]
+    (advised,) = [line.split()[1] for line in printed.splitlines() if line.startswith("  --policy")]
+    if fewest == 200:
+        assert [each["policy"] for each in found["results"]] == ["window:window=100,recall=25", advised]
+        assert advised == found["smallest"] == "window:window=200,recall=50" and "by loss alone" not in printed
+    else:  # not even full answers anything
+        assert advised == by_loss and found["smallest"] is None and "by loss alone" in printed
+
+
 @pytest.mark.parametrize("folder", [checkpoint, chat_checkpoint])
 def test_past_the_context_caches_skim_and_only_recall_brings_the_facts_back(tmp_path, folder):
     policies = "--policy=sink:window=400", "--policy=sink:window=400,recall=200", "--policy=auto:budget=480,recall=200"

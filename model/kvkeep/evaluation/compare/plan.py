@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvkeep.errors import InputError
-from kvkeep.evaluation.compare.candidates import candidates, check_budgets, default_budgets
+from kvkeep.evaluation.compare.candidates import candidates, check_budgets, default_budgets, with_sizes
 from kvkeep.evaluation.sequences import cut, first_tokens, opening
 from kvkeep.models.load import Model
 from kvkeep.policies.base import Policy
@@ -20,6 +20,7 @@ class Plan:
     sequences: list[list[int]]  # all of one length
     start: int  # the first token scored in each
     policies: list[Policy]  # the reference first
+    specs: list[Policy]  # those after the reference, with only their size filled in
     baselines: list[Policy]  # those of the policies that the others are paired with
 
     @property
@@ -37,8 +38,12 @@ def plan_comparison(
     sequences: int | None = None,
     against: Policy | None = None,
     reference: Policy | None = None,
+    allows_recall: bool = False,
 ) -> Plan:
-    """Fill in the defaults, and refuse what cannot be measured before any time is spent. `texts` are by source."""
+    """Fill in the defaults, and refuse what cannot be measured before any time is spent. `texts` are by source.
+
+    Recall has no effect on these figures, so it is allowed only in specs that will also be tried on lookups.
+    """
     context, has_shares = model.shape.context, bool(model.shares)
     reference = (reference or Full()).resolve(context, has_shares=has_shares)
     found = _cut_texts(model, texts, end, sequences, can_pass_context=reference.limit is not None)
@@ -58,14 +63,16 @@ def plan_comparison(
             f"{largest} would evict nothing that matters from {length} tokens of {', '.join(texts)}; "
             "give a smaller cache, a longer text or a larger --end"
         )
-    if recalling := next((policy for policy in (reference, *tried) if policy.recall_tokens), None):
+    if not allows_recall and (recalling := next((each for each in (reference, *tried) if each.recall_tokens), None)):
         raise InputError(
             f"{recalling}: recall happens between turns, and this reads one prompt; leave it out", "policy"
         )
     start = start or min(largest.limit, length // 2)
     if length - start < FEWEST_SCORED:
         raise InputError(f"tokens {start} to {length} are fewer than {FEWEST_SCORED} to score; lower --start", "start")
-    return Plan([source for source, _ in found], [tokens for _, tokens in found], start, [reference, *tried], baselines)
+    specs = {str(each.resolve(context, has_shares=has_shares)): each for each in with_sizes(named, sizes, context)}
+    sources, tokens = [source for source, _ in found], [tokens for _, tokens in found]
+    return Plan(sources, tokens, start, [reference, *tried], list(specs.values()), baselines)
 
 
 def _cut_texts(

@@ -13,7 +13,7 @@ def compare_tables(comparison: Comparison) -> str:
         parts.append(_by_text(comparison))
     if comparison.pairs:
         parts.append(_pairs(comparison))
-    return "\n".join([*parts, _advice(comparison)])
+    return "\n".join(parts)
 
 
 def describe(comparison: Comparison) -> str:
@@ -74,7 +74,8 @@ def _pairs(comparison: Comparison) -> str:
     return format_table(title, [*headings, "smallest baseline\nthat is as good"], rows, labels=2)
 
 
-def _advice(comparison: Comparison) -> str:
+def loss_advice(comparison: Comparison, doubt_about_facts: str) -> str:
+    """Name the smallest cache that is good enough by loss alone. `doubt_about_facts` says why lookups did not judge."""
     allowed, (reference, *tried), name = comparison.gap_allowed, comparison.results, reference_name(comparison)
     if not (best := next((row for row in tried if row.policy == comparison.smallest), None)):
         nearest = min(tried, key=lambda row: row.loss)
@@ -85,5 +86,6 @@ def _advice(comparison: Comparison) -> str:
     doubt = f"\nIts interval reaches {best.gap.high:+.4f}, so more text (--sequences) may put it outside."
     return (
         f"The smallest cache within {allowed:g} nats of {name}, with {best.bytes / reference.bytes:.0%} of its bytes:\n"
-        f"  --policy {shlex.quote(best.policy)}{doubt if best.gap.high > allowed else ''}"
+        f"  --policy {shlex.quote(best.policy)}{doubt if best.gap.high > allowed else ''}\n"
+        f"That is by loss alone, which cannot show a lost fact. {doubt_about_facts}"
     )

@@ -48,6 +48,11 @@ class LookupComparison:
     reference: LookupResult | None
     results: list[LookupResult]
 
+    @property
+    def can_judge(self) -> bool:
+        """Whether a cache that answers nothing would be found worse than the reference."""
+        return self.reference is not None and self.reference.score.mean > self.gap_allowed
+
 
 def summarise_lookups(
     model: Model,
@@ -63,7 +68,8 @@ def summarise_lookups(
     texts = list(dict.fromkeys(exam.source for exam in plan.exams))
     setup = replace(Setup.of(model, texts[0], [[]] * len(plan.exams)), length=plan.length)
     referred = lookup_result(model, reference, None) if reference else None
-    return LookupComparison(setup, texts, plan.seed, recall_by, gap_allowed, smallest, referred, results)
+    comparison = LookupComparison(setup, texts, plan.seed, recall_by, gap_allowed, None, referred, results)
+    return replace(comparison, smallest=smallest) if comparison.can_judge else comparison
 
 
 def is_within(result: LookupResult, gap_allowed: float) -> bool:

@@ -58,7 +58,7 @@ def _advice(comparison: LookupComparison) -> str:
     if not (reference := comparison.reference):
         return ""
     allowed, name = f"{100 * comparison.gap_allowed:g} points", _reference_name(comparison)
-    if reference.score.mean <= comparison.gap_allowed:
+    if not comparison.can_judge:
         return (
             f"The score of {name} is itself within {allowed} of 0, so these tasks cannot judge a cache for this model."
         )
