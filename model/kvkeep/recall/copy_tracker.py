@@ -4,16 +4,32 @@ import re
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from kvkeep.spans import Span
 from kvkeep.text.ngrams import FURTHEST_BACK, LONG_MATCH, SHORTEST_MATCH, after_last_match
 from kvkeep.text.vocabulary import Vocabulary
 
-LEAST_COPIED = 12  # tokens. A shorter match may be chance, or a name.
+LEAST_COPIED = 12  # tokens, not counting digits. A shorter match may be chance, or a name and a number.
 MOST_MISSES = 8  # tokens in a row that may differ from the source, as where a reply joins two lines or renames a word
+LINE_TOKENS = 64  # a line's indentation is looked for this far back
 SEARCH_EVERY = 8  # tokens. All the earlier text is searched only this often.
-# Where a reply may mean to stop copying, from the largest break: the end of a paragraph, a sentence or a line.
-BREAKS = [re.compile(each) for each in (r"\n\s*\n", r"[.!?][\"'\u201d\u2019)]*\s|\u3002", r"\n")]
+
+
+class Break(NamedTuple):
+    """A kind of place at which a reply may mean to stop copying: patterns for the text before it, and after it."""
+
+    before: str
+    after: str
+
+
+BREAKS = [  # from the largest
+    Break(r"\n[ \t][^\n]*\S", r"\s*\n\S"),  # the end of an indented block
+    Break(r"\S", r"[ \t\r]*\n\s*\n"),  # of a paragraph
+    Break(r"[.!?][\"'\u201d\u2019)]*", r"\s"),  # of a sentence
+    Break(r"\u3002", ""),
+    Break(r"\S", r"[ \t\r]*\n"),  # of a line
+]
 
 
 class CopyTracker:
@@ -25,8 +41,14 @@ class CopyTracker:
         self._began = self._misses = 0
 
     @property
+    def matched(self) -> int:
+        """The position after the last token that the reply has copied exactly."""
+        return self.source - self._misses
+
+    @property
     def is_copying(self) -> bool:
-        return bool(self.source) and self.source - self._misses - self._began >= LEAST_COPIED
+        copied = self._earlier[max(self._began, self.matched - 4 * LEAST_COPIED) : self.matched]
+        return sum(not self._vocabulary[token].isdigit() for token in copied) >= LEAST_COPIED
 
     def add(self, stream: "array[int]", recalled: Sequence[Span]) -> None:
         """Follow the stream's newest token. `recalled` has the likeliest sources, the newest last."""
@@ -51,7 +73,7 @@ class CopyTracker:
         """
         kind = break_at(self._vocabulary, self._earlier, position)
         copied = "".join(self._vocabulary.pieces(self._earlier[max(self._began, position - 256) : position]))
-        return kind is not None and not kind.search(copied.strip()[:-1])
+        return kind is not None and not re.search(kind.before + kind.after, copied.strip()[:-1])
 
     def _search(self, stream: "array[int]", recalled: Sequence[Span]) -> tuple[int, int] | None:
         """Return the position after an earlier occurrence of the stream's last tokens, and the length of that match."""
@@ -69,13 +91,12 @@ class CopyTracker:
         return self._earlier[-FURTHEST_BACK:].tobytes()
 
 
-def break_at(vocabulary: Vocabulary, tokens: "array[int]", position: int) -> re.Pattern[str] | None:
+def break_at(vocabulary: Vocabulary, tokens: "array[int]", position: int) -> Break | None:
     """Return the largest of BREAKS that lies just before the token at this position, or None."""
-    before = "".join(vocabulary.pieces(tokens[max(0, position - 3) : position]))
-    after = "".join(vocabulary.pieces(tokens[position : position + 3]))
-    gap = before[len(before.rstrip()) :] + after[: len(after) - len(after.lstrip())]
-    last_word = "".join(before.split()[-1:])
-    return next((kind for kind in BREAKS if kind.search(last_word[-2:] + gap)), None)
+    before = "".join(vocabulary.pieces(tokens[max(0, position - LINE_TOKENS) : position]))
+    after = before[len(before.rstrip()) :] + "".join(vocabulary.pieces(tokens[position : position + 4]))
+    found = (kind for kind in BREAKS if re.match(kind.after, after) and re.search(f"{kind.before}$", before.rstrip()))
+    return next(found, None)
 
 
 def reading_ahead(vocabulary: Vocabulary, tokens: "array[int]", position: int, limits: Span) -> Span:

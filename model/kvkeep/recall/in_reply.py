@@ -17,7 +17,7 @@ from kvkeep.text.vocabulary import Vocabulary
 # from them. With these words a small model makes half as many slips as with blank lines alone.
 FOR_A_COPY = ('\n\nThe text:\n"', '"\n\nThe same text again, word for word:\n"')
 FOR_A_NAME = ("\n\nContext:", "\n\n")
-COPY_TAIL, NAME_TAIL = 16, 48  # the most tokens of the reply that are read again
+COPY_TAIL, NAME_TAIL = 32, 48  # the most tokens of the reply that are read again
 LEAD = 12  # the next passage is read when the copy is this many tokens from the end of what the cache holds
 LAST_WORD = re.compile(r"\w*$")
 
@@ -62,14 +62,14 @@ class ReplyRecaller:
     def _for_the_copy(
         self, stream: "array[int]", held: Callable[[], list[Span]]
     ) -> tuple[list[Span], list[int]] | None:
-        source, sources = self._tracker.source, self._sources
+        source, matched, sources = self._tracker.source, self._tracker.matched, self._sources
         if self._due - LEAD < source < self._due:
             return None
         opening, closing = map(self._vocabulary.tokenizer.encode, FOR_A_COPY)
-        tail = min(COPY_TAIL, self._most_recalled // 4)
+        tail = min(COPY_TAIL, self._most_recalled // 6)
         size = min(self._most_recalled, self._window - len(opening) - len(closing) - tail - 1)
         lead = min(LEAD, size // 4)
-        held_until = next((stop for start, stop in held() if start <= source <= stop), source)
+        held_until = next((stop for start, stop in held() if start <= matched <= stop), matched)
         self._due = min(held_until - lead, source + LEAD - 1)
         if held_until - source > lead or self._tracker.may_stop_at(held_until):
             return None

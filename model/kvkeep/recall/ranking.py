@@ -39,6 +39,7 @@ GOOD_COSINE, PERSONAL_COSINE = 0.86, 0.79
 
 # How to rank.
 LENGTH_EFFECT, USUAL_WORDS = 0.2, 12  # as BM25's b, against a fixed length
+IDENTIFIER, IDENTIFIER_WEIGHT = re.compile(r"\d{3}|\d\D|\D\d"), 3  # a word such as 48213 or b52 is what a query is about
 OWNED_WEIGHT = 0.5  # of "my X", beside X itself
 MEANING_WEIGHT = 1.0  # beside 1 for the words
 SMALLEST_SPREAD = 0.03  # of cosines, so that in a short log a tiny lead does not count in full
@@ -160,10 +161,11 @@ def _by_words(
         full, exact = found[-1][-1]  # by the word's own stem
         for gain, own in sorted(chain.from_iterable(found), key=lambda pair: pair[0]):
             gains[own] = min(gain, full)
+        gains *= IDENTIFIER_WEIGHT if word and IDENTIFIER.search(word) else 1
         for at, group in enumerate(groups):
             scores[at] += gains if word in group or word is None else 0
             totals[at] += full if word in group else 0
-        if word and len(exact) and is_rare(word, tokenizer):
+        if word and len(exact) and _is_rare(word, tokenizer):
             shares[exact] = min(good_share, LOW_SHARE)
     needed = shares * np.minimum(totals, MOST_WEIGHT * _rarity(0, count))[:, None]
     return scores.sum(0), np.logical_or.reduce((scores >= needed) & (scores > 0))
@@ -204,10 +206,10 @@ def _best(scores: Floats) -> list[int]:
 def _is_remark(query: str, topics: set[str], tokenizer: Tokenizer) -> bool:
     """Whether the query is a short sentence of everyday words that asks for nothing, such as "Sleep tight!"."""
     is_statement = query.rstrip().endswith((".", "!")) and not REQUEST.search(query) and not PERSONAL.search(query)
-    return is_statement and len(topics) <= 2 and all(is_rare(word, tokenizer) is False for word in topics)
+    return is_statement and len(topics) <= 2 and all(_is_rare(word, tokenizer) is False for word in topics)
 
 
-def is_rare(word: str, tokenizer: Tokenizer) -> bool | None:
+def _is_rare(word: str, tokenizer: Tokenizer) -> bool | None:
     """Whether the word is rare in the language at large, judging by the tokenizer. None if that cannot tell.
 
     A tokenizer learns the commonest words first, so a rare word has a high id or takes several tokens. A small

@@ -9,6 +9,7 @@ import numpy as np
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.index import Index
 from kvkeep.recall.meaning import BACKLOG, Embedder
+from kvkeep.recall.quotations import find_quotation
 from kvkeep.recall.ranking import Ranking, rank
 from kvkeep.recall.selection import Selector
 from kvkeep.recall.terms import asks
@@ -83,10 +84,11 @@ class Recaller:
         """
         opening, separator, closing = self._frame(query, room)
         room -= len(opening) + len(closing)
-        out_of_reach = {passage for span in barred for passage in found.index.passages_in(span)}
+        index, ranges = found.index, list(map(found.index.passages_in, barred))
+        quotation = find_quotation(self._vocabulary, corpus, index, query.text, query.is_in_chat, found.ranking, ranges)
         matches = found.ranking.matches if found.ranking.verdict == "good_match" else []
         selector = Selector(
-            self._vocabulary, corpus, found.index, query.text, matches, out_of_reach, room, len(separator)
+            self._vocabulary, corpus, index, query.text, matches, set().union(*ranges), room, len(separator), quotation
         )
         spans = selector.select(held(0))
         # The recalled text itself pushes the window's oldest entries out, and the best match may be among them.

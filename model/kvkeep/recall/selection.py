@@ -5,12 +5,15 @@ import re
 from bisect import bisect_left
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.index import Index
 from kvkeep.recall.layout import PARAGRAPH
 from kvkeep.recall.lines import label_of
+from kvkeep.recall.copy_tracker import reading_ahead
+from kvkeep.recall.names import linked_passages
+from kvkeep.recall.quotations import Quotation
 from kvkeep.recall.ranking import Match
 from kvkeep.recall.segment import Trait
 from kvkeep.recall.terms import terms
@@ -20,6 +23,7 @@ from kvkeep.text.vocabulary import Vocabulary
 # A match is dropped below this share of the best score. Out of its context, a sentence that nearly matches misleads a
 # small model. A whole message says who spoke and of what.
 NEAR_BEST_SENTENCE, NEAR_BEST_MESSAGE = 0.6, 0.25
+LINKED_MATCHES = 2  # names are followed from so many of the best matches
 # Words that, at the start of a sentence, refer back to the sentence before.
 LEANING = re.compile(r"(It|Its|He|His|She|Her|They|Their|That|This|These|Those|No|Actually|Sorry)\b")
 
@@ -34,6 +38,7 @@ class Selector:
     barred: Container[int]  # passages
     room: int  # the limit on tokens
     joint: int  # the tokens that follow each span
+    quotation: Quotation | None
 
     def __post_init__(self) -> None:
         self.label, self._heads = functools.cache(self._label), functools.cache(self._needed_heads)
@@ -44,12 +49,18 @@ class Selector:
         The spans are in stream order, so that a correction comes after what it corrects.
         """
         # Compare with the best match even if it is still held: when the cache has the answer, little else is needed.
-        near = (match for match in self.matches if is_near_best(match, self.matches[0]))
+        near = [match for match in self.matches if is_near_best(match, self.matches[0])]
+        spans = list[Span]()
+        if quotation := self.quotation:
+            # Only the matches that rank above the quoted passage may matter too. They get half of the room.
+            better = takewhile(lambda match: match.passage != quotation.passage, near)
+            near = [] if quotation.is_asked_for else list(better)[:2]
+            span = self._from(quotation, self.room // 2 if near else self.room)
+            spans = [] if _within(span, held) else self._adding([], span)
         matches = [match for match in near if not _within(self._span(match.passage), held)]
-        spans = self._adding([], self._trimmed(self._span(matches[0].passage))) if matches else []
         for match in matches:
-            if match is not matches[0]:
-                spans = self._adding(spans, self._span(match.passage))
+            span = self._span(match.passage)
+            spans = self._adding(spans, self._trimmed(span) if match is matches[0] else span)
             if self._span(passage := match.passage) not in spans:
                 continue
             for head in self._heads(passage):
@@ -61,7 +72,16 @@ class Selector:
                 spans = self._adding_pair(spans, passage, held)
             if self._leans(passage):
                 spans = self._adding_pair(spans, passage - 1, held)
+        firsts, tokenizer = [match.passage for match in near[:LINKED_MATCHES]], self.vocabulary.tokenizer
+        for passage in linked_passages(tokenizer, self.corpus, self.index, self.query, firsts, self.barred):
+            spans = spans if _within(self._span(passage), held) else self._adding(spans, self._span(passage))
         return merged(spans)
+
+    def _from(self, quotation: Quotation, room: int) -> Span:
+        """Return the longest span from the quotation's start that fits in `room`."""
+        stop = quotation.start + max(0, room - self.joint - len(self.label(quotation.start)))
+        barred = (self._span(each)[0] for each in self.index.passages_in((quotation.start, stop)) if each in self.barred)
+        return reading_ahead(self.vocabulary, self.corpus.tokens, quotation.start, (quotation.start, next(barred, stop)))
 
     def cost(self, spans: list[Span]) -> int:
         return sum(len(self.label(start)) + stop - start + self.joint for start, stop in merged(spans))

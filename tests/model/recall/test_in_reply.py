@@ -30,6 +30,7 @@ def prose(sentences, seed):
 
 
 PASSAGE = f"Zebras graze here. {prose(12, 0)}"
+CODE = "def parse_rate(row):\n    rate = row[0]\n    return rate * 2"
 ASK_FOR_IT = 'Quote the text from "Zebras graze here".'
 
 
@@ -102,9 +103,10 @@ def test_the_memory_that_a_turn_reserves_covers_its_recalls():
             "What is the locker's code?",
             "The locker's code is 48213, says Tom.",
         ),
+        (f"{CODE}\nand so on.", "Show me parse_rate.", CODE),
         (PASSAGE, "Write a story.", "Once upon a time there lived a king, who had no wish to be copied by anyone."),
     ],
-    ids=["a copied answer", "free prose"],
+    ids=["a copied answer", "a whole function", "free prose"],
 )
 def test_a_reply_that_needs_nothing_recalls_nothing(text, question, reply):
     assert not asked(tiny_chat(), SINK, f"{text} {prose(2, 3)}", question, reply)[1].reply_recalls

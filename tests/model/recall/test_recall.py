@@ -268,3 +268,25 @@ def test_a_long_message_recalls_before_its_last_line(server):
     reply = server.ok("/generate", messages=[{"role": "user", "content": content}], policy=POLICY, max_tokens=0)
     start = len("_user\n") + content.index(FACT)
     assert reply["cache"]["recalled"] == [[start, start + len(FACT)]]
+
+
+def test_names_lead_from_the_best_match_to_the_passages_of_further_steps():
+    steps = ["The parrot belongs to Ottoline.", "Ottoline married Zbigniew.", "We saw Zbigniew in Quito."]
+    text = "".join(f"{step}{filler(3, seed)} " for seed, step in enumerate([*steps, "Ada sells hats."]))
+    found = recalled(text, "Who keeps the parrot?", "sink:window=300,recall=150")
+    assert [each.strip() for each in found] == steps
+
+
+def test_a_number_in_the_query_outweighs_its_other_words():
+    text = f"We paid 7312.{filler(3)} Every invoice shows a total.{filler(3, 1)}"
+    found = recalled(text, "Which invoice has the total 7312?", "sink:window=200,recall=32")
+    assert [each.strip() for each in found] == ["We paid 7312."]
+
+
+@pytest.mark.parametrize(
+    "question", ['Go on from "but I do not know, sir"?', "Can you recite what I did not know, sir?", "\nYes, but I do not know, sir."]
+)
+def test_a_quoted_phrase_comes_back_with_all_that_fits_of_what_follows(question):
+    text = "Yes, but I do\nnot know, sir. Nobody told me.\n\nThey left at dawn, and the long road took them far to the north."
+    (found,) = recalled(text, question)
+    assert len(found) > 85 and found.strip() in text and "I do\nnot know" in found
