@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from kvkeep.backends.cpu.buffers import Arena
 from kvkeep.backends.cpu.packing import in_panel_order, pack
 from kvkeep.backends.cpu.products import compile_product, times_blocks
-from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, round_row, rounded_stride
+from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, group_stride, round_row
 from kvkeep.backends.cpu.sources import SOURCES_HASH
 from kvkeep.backends.cpu.tiles import PANEL
 from kvkeep.backends.cpu.vectors import LANES, load, store, store_before
@@ -46,7 +46,7 @@ class Int8Linear(nn.Module):
         strips, depth = self._packed.strips, self._packed.depth
         rows = (x if x.shape[-1] == depth else F.pad(x, (0, depth - x.shape[-1]))).contiguous()
         result = x.new_empty((*x.shape[:-1], self._outputs))
-        scratch = torch.empty(BAND * (SUMS_STRIDE + (depth // INPUT_GROUP + 1) * ROUNDED_BYTES), dtype=torch.uint8)
+        scratch = torch.empty((BAND + 1) * (SUMS_STRIDE + depth // INPUT_GROUP * ROUNDED_BYTES), dtype=torch.uint8)
         layer = (self._product, strips.ctypes.data, *strips.strides[:2], self._bias.data_ptr(), depth, self._outputs)
         _multiply()(layer, rows.data_ptr(), rows.numel() // depth, result.data_ptr(), scratch.data_ptr())
         return result
@@ -61,11 +61,11 @@ def _multiply() -> Any:
         if len(key) == 0:  # never true; it puts `key` in the closure
             return
         product, weights, strip_stride, panel_stride, bias, depth, outputs = layer
-        rounded, stride = sums + BAND * SUMS_STRIDE, rounded_stride(depth)
+        rounded, stride = sums + BAND * SUMS_STRIDE, group_stride(BAND)
         for first in range(0, count, BAND):
             rows = min(BAND, count - first)
             for row in range(rows):
-                round_row(rounded + row * stride, source + 4 * (first + row) * depth, depth)
+                round_row(rounded + row * ROUNDED_BYTES, stride, source + 4 * (first + row) * depth, depth)
             for column in range(0, outputs, PANEL):
                 for row in range(rows):
                     for at in range(0, PANEL, LANES):
