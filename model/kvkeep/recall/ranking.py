@@ -39,7 +39,10 @@ GOOD_COSINE, PERSONAL_COSINE = 0.86, 0.79
 
 # How to rank.
 LENGTH_EFFECT, USUAL_WORDS = 0.2, 12  # as BM25's b, against a fixed length
-IDENTIFIER, IDENTIFIER_WEIGHT = re.compile(r"\d{3}|\d\D|\D\d"), 3  # a word such as 48213 or b52 is what a query is about
+IDENTIFIER, IDENTIFIER_WEIGHT = (
+    re.compile(r"\d{3}|\d\D|\D\d"),
+    3,
+)  # a word such as 48213 or b52 is what a query is about
 OWNED_WEIGHT = 0.5  # of "my X", beside X itself
 MEANING_WEIGHT = 1.0  # beside 1 for the words
 SMALLEST_SPREAD = 0.03  # of cosines, so that in a short log a tiny lead does not count in full

@@ -7,11 +7,11 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
+from kvkeep.recall.copy_tracker import reading_ahead
 from kvkeep.recall.corpus import Corpus
 from kvkeep.recall.index import Index
 from kvkeep.recall.layout import PARAGRAPH
 from kvkeep.recall.lines import label_of
-from kvkeep.recall.copy_tracker import reading_ahead
 from kvkeep.recall.names import linked_passages
 from kvkeep.recall.quotations import Quotation
 from kvkeep.recall.ranking import Match
@@ -80,8 +80,12 @@ class Selector:
     def _from(self, quotation: Quotation, room: int) -> Span:
         """Return the longest span from the quotation's start that fits in `room`."""
         stop = quotation.start + max(0, room - self.joint - len(self.label(quotation.start)))
-        barred = (self._span(each)[0] for each in self.index.passages_in((quotation.start, stop)) if each in self.barred)
-        return reading_ahead(self.vocabulary, self.corpus.tokens, quotation.start, (quotation.start, next(barred, stop)))
+        barred = (
+            self._span(each)[0] for each in self.index.passages_in((quotation.start, stop)) if each in self.barred
+        )
+        return reading_ahead(
+            self.vocabulary, self.corpus.tokens, quotation.start, (quotation.start, next(barred, stop))
+        )
 
     def cost(self, spans: list[Span]) -> int:
         return sum(len(self.label(start)) + stop - start + self.joint for start, stop in merged(spans))

@@ -284,9 +284,14 @@ def test_a_number_in_the_query_outweighs_its_other_words():
 
 
 @pytest.mark.parametrize(
-    "question", ['Go on from "but I do not know, sir"?', "Can you recite what I did not know, sir?", "\nYes, but I do not know, sir."]
+    "question",
+    [
+        'Go on from "but I do not know, sir"?',
+        "Can you recite what I did not know, sir?",
+        "\nYes, but I do not know, sir.",
+    ],
 )
 def test_a_quoted_phrase_comes_back_with_all_that_fits_of_what_follows(question):
-    text = "Yes, but I do\nnot know, sir. Nobody told me.\n\nThey left at dawn, and the long road took them far to the north."
+    text = "Yes, but I do\nnot know, sir. Nobody told me.\n\nThey left at dawn, and the road took them far north."
     (found,) = recalled(text, question)
     assert len(found) > 85 and found.strip() in text and "I do\nnot know" in found
