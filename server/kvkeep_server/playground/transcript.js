@@ -36,15 +36,15 @@ export class Transcript {
   /** `rows` are from rows.js. `pinOf` tells whether a message is pinned: true, false, or undefined if it cannot be. */
   draw(rows, runs, pinOf) {
     for (const row of this.#rows.splice(rows.length)) row.element.remove();
-    rows.forEach(({ role, parts, message }, index) => {
+    rows.forEach(({ role, parts, message, number }, index) => {
       const row = (this.#rows[index] ??= this.#addRow());
       const isPinned = message && pinOf(message);
       row.message = message;
       Object.assign(row.pin, { hidden: isPinned === undefined, ariaPressed: Boolean(isPinned) });
       const spans = toSpans(parts, runs);
-      const drawn = JSON.stringify([role, spans]);
+      const drawn = JSON.stringify([role, number, spans]);
       // Rows that stand keep the reader's selection.
-      if (row.drawn !== drawn) fill(row, role, spans);
+      if (row.drawn !== drawn) fill(row, role, number, spans);
       row.drawn = drawn;
     });
     this.#keepUp();
@@ -72,7 +72,11 @@ export class Transcript {
 function toSpans(parts, runs) {
   const spans = [];
   let run = 0;
-  for (const { position, text, template, state: ownState } of parts) {
+  for (const { position, text, template, state: ownState, number } of parts) {
+    if (number) {
+      spans.push({ number });
+      continue;
+    }
     while (!ownState && runs[run].end <= position) run++;
     const state = ownState ?? runs[run].state;
     const last = spans.at(-1);
@@ -82,11 +86,18 @@ function toSpans(parts, runs) {
   return spans;
 }
 
-function fill({ element, speaker, body }, role, spans) {
+function fill({ element, speaker, body }, role, number, spans) {
   element.className = `message ${role}`;
-  speaker.textContent = SPEAKERS[role];
+  speaker.textContent = number ? `${SPEAKERS[role]} ${number}` : SPEAKERS[role];
   body.replaceChildren();
-  for (const { state, template, text } of spans) {
+  for (const { state, template, text, number } of spans) {
+    if (number) {
+      // The style sheet shows the number, so that it is not copied with the reply.
+      const mark = body.appendChild(document.createElement("sup"));
+      mark.dataset.number = number;
+      mark.title = `The model read Recall ${number} here`;
+      continue;
+    }
     const span = body.appendChild(document.createElement("span"));
     span.className = template ? `${state} template` : state;
     span.title = TITLES[state] ?? state;

@@ -163,7 +163,7 @@ def test_a_fork_runs_two_policies_and_shows_what_was_recalled(page, server):
     wait_until(lambda: server.get(f"/sessions/{copy}").status_code == 404)
 
 
-def test_what_is_recalled_in_mid_reply_stands_where_the_model_read_it(page, server):
+def test_what_is_recalled_in_mid_reply_is_shown_and_its_place_is_marked(page, server):
     passage = " ".join(f"Zebra {number} grazes by stone {number * 7}." for number in range(12))
     choose(page, "sink", window=360, recall=150)
     set_reply_length(page, len(passage))
@@ -172,21 +172,22 @@ def test_what_is_recalled_in_mid_reply_stands_where_the_model_read_it(page, serv
         say(page, "Now some filler, which pushes all of that out of the window. " * 7)
         before = server.metric("reply_recalls_total")
         say(page, 'Quote the text from "Zebra 0 grazes".')
-    read = "all => all.map(row => [row.classList[1], row.querySelector('p').innerText])"
-    rows = page.locator(".message").evaluate_all(read)
-    in_reply = rows[[role for role, _ in rows].index("user", 5) + 1 :]
-    assert "".join(text for role, text in in_reply if role == "assistant") == passage
-    assert sum(role == "recall" for role, _ in in_reply) == server.metric("reply_recalls_total") - before > 0
-    written = ""
-    for role, text in in_reply:
-        if role == "assistant":
-            written += text
-        else:  # it has the words that the reply needs next
-            assert passage[len(written) - 4 : len(written) + 12] in text
+    assert said(page, "assistant")[-1] == passage
+    text_before = """all => all.map((mark) => {
+        const range = new Range();
+        range.setStartAfter(mark.parentElement.firstChild);  // the template's header
+        range.setEndBefore(mark);
+        return range.toString();
+    })"""
+    places = list(map(len, page.locator(".assistant sup").evaluate_all(text_before)))
+    assert len(places) == server.metric("reply_recalls_total") - before > 0
+    for number, place in enumerate(places, 1):  # each has the words that the reply needs next
+        copy = page.locator(".message.recall", has=page.get_by_text(f"Recall {number}", exact=True))
+        assert passage[place - 4 : place + 12] in copy.inner_text()
     assert page.locator(".user .recalled").first.inner_text().endswith(passage[-20:])
     drawn = shown(page)
     page.reload()
-    expect(page.locator(".message")).to_have_count(len(rows))
+    expect(page.locator(".assistant sup")).to_have_count(len(places))
     assert shown(page) == drawn
 
 

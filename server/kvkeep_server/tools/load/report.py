@@ -34,7 +34,7 @@ def print_report(report: dict[str, Any], shown_times: dict[str, str]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     outcomes = get_args(Outcome)
     counts, times = _table(*outcomes, "tokens/s"), _table(*(label.lower() for label in shown_times.values()))
-    caches = _table("turns past budget", "tokens recalled", "mid-reply recalls", "largest, MiB")
+    caches = _table("turns past\nbudget", "tokens\nrecalled", "mid-reply\nrecalls", "largest,\nMiB")
     total, policies = report["all"], report["policies"]
     for policy, figures in (policies | {"all": total} if len(policies) > 1 else policies).items():
         counts.add_row(policy, *(f"{figures[name]:,}" for name in outcomes), f"{figures['tokens_per_second']:,.1f}")
