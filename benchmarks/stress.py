@@ -130,7 +130,7 @@ def conclude(server: Server, traffic: Traffic, lost: list[str], is_within_cap: b
     print(f"outcomes: {dict(sorted(traffic.outcomes.items()))}")
     print(f"acknowledged: {traffic.summary()}; lost: {lost}; errors in the log: {server.errors()[:5]}")
     if lost or server.errors() or any(" 5" in name for name in traffic.outcomes) or not is_within_cap:
-        sys.exit(f"a promise was broken; the log ends:\n{server.log.read_text()[-2000:]}")
+        sys.exit("a promise was broken")
 
 
 async def soak(folder: Path, text: str, flags: argparse.Namespace) -> None:

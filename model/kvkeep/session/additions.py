@@ -49,7 +49,8 @@ class Splicer:
         toolkit, transcript, tokens = self.toolkit, self.state.transcript, self.state.log.tokens
         messages, after = history.messages[known:], tokens[start - 1] if start else None
         kwargs = self._template_kwargs(history.messages)
-        render = partial(toolkit.renderer.render, template_kwargs=kwargs, tools_json=self.setup.tools)
+        tools, check = self.setup.tools, toolkit.check_rendered
+        render = partial(toolkit.renderer.render, template_kwargs=kwargs, tools_json=tools, check_text=check)
         may_copy &= not self.has_outdated_tools
         runs = list(find_runs(messages, history.fingerprints[known:], transcript, bool(start))) if may_copy else []
         starts, stops = [0, *(run.own + run.length for run in runs)], [*(run.own for run in runs), len(messages)]

@@ -127,10 +127,17 @@ class Toolkit:
 
     def check_size(self, param: str, texts: Sequence[str], remedy: str) -> None:
         """Refuse text that has far too many tokens, without tokenising it whole: that could take a gigabyte."""
-        characters, tokens = sum(map(len, texts)), 0
-        check_limit(param, characters, self.limits.characters, "characters", remedy)
-        if 4 * characters <= self.limits.tokens:
+        check_limit(param, sum(map(len, texts)), self.limits.characters, "characters", remedy)
+        self._check_tokens(param, texts, remedy)
+
+    def check_rendered(self, text: str) -> None:
+        """As `check_size`, for messages together with the template's own text."""
+        self._check_tokens("messages", [text], FEWER_MESSAGES)
+
+    def _check_tokens(self, param: str, texts: Sequence[str], remedy: str) -> None:
+        if 4 * sum(map(len, texts)) <= self.limits.tokens:
             return
+        tokens = 0
         for text in texts:
             for at in range(0, len(text), PIECE_CHARACTERS):
                 # A lone surrogate is reported later, with its place in the whole text.

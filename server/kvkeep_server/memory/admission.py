@@ -170,14 +170,14 @@ class Admission:
         # would fit without the turns that went ahead, or a steady flow of them could starve it.
         self._blocked = ticket
         gone_ahead = sum(each.resident.charged for each in self._admitted_past_blocked)
-        if memory.could_make_room(size - gone_ahead, ticket.resident):
+        if memory.fits(size, memory.in_use_beside(ticket.resident) - gone_ahead):
             return None
         return next((each for each in short if memory.could_make_room(self._size(each))), None)
 
     def _preempt_for(self, oldest: Ticket) -> None:
         """Drop younger paused turns' caches, until `oldest` needs to wait only for turns that are still running."""
         younger = self._paused[self._paused.index(oldest) + 1 :]
-        while younger and self._size(oldest) + sum(each.resident.charged for each in younger) > self._memory.capacity:
+        while younger and not self._memory.fits(self._size(oldest), sum(each.resident.charged for each in younger)):
             youngest = younger.pop()
             youngest.prefix_bytes = 0
             self._memory.drop(youngest.resident)
@@ -191,11 +191,11 @@ class Admission:
         memory, size = self._memory, self._size(ticket)
         if size > memory.capacity:
             raise _too_large(size, memory.capacity)
-        spare = max(0, memory.room_for(ticket.resident) - size)
+        spare = max(0, memory.shared_capacity - memory.in_use_beside(ticket.resident) - size)
         ticket.state_bytes = min(ticket.turn.wanted_for_states(), spare // 2)  # the other half is for later turns
         size += ticket.state_bytes
         for_prefixes = sum(each.prefix_bytes for each in (ticket, *self.running))
-        fits = memory.could_make_room(size + ticket.prefix_bytes, ticket.resident)
+        fits = size + ticket.prefix_bytes + memory.in_use_beside(ticket.resident) <= memory.shared_capacity
         if for_prefixes > memory.prefixes.capacity or not fits:
             ticket.prefix_bytes = 0
         return memory.make_room(ticket.resident, size + ticket.prefix_bytes, is_short=ticket not in self._long)

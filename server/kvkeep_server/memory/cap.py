@@ -13,6 +13,9 @@ from kvkeep_server.residents.snapshots import QUICKLY_SAVED, Snapshots
 from kvkeep_server.store.base import Key
 
 MOST_RESIDENTS = 8192  # the most sessions with K/V in memory; even a tiny cache needs a log and memory mappings
+# A busy server grows by about this much beside its caches: step buffers, threads, code and the heap's gaps.
+WORKING_BYTES = 56 << 20
+UNRESERVED_BYTES = 16 << 20  # of a small cap, caches get this much and half of the rest
 
 
 class Memory:
@@ -28,6 +31,16 @@ class Memory:
     @property
     def allocated(self) -> int:
         return self._charged + self.prefixes.nbytes
+
+    @property
+    def shared_capacity(self) -> int:
+        """The bytes that caches may take together. The rest of the cap is for working memory and the sessions' logs."""
+        most_reserved = max(0, self.capacity - UNRESERVED_BYTES) // 2
+        return self.capacity - min(WORKING_BYTES + self.logs.nbytes, most_reserved)
+
+    def fits(self, size: int, beside: int) -> bool:
+        """Whether `size` bytes fit beside so many others. A cache that is alone may have the whole cap."""
+        return size + beside <= (self.shared_capacity if beside else self.capacity)
 
     def charge(self, resident: Resident, size: int) -> None:
         self._charged += size - resident.charged
@@ -66,11 +79,11 @@ class Memory:
 
     def has_room(self, resident: Resident | None, size: int) -> bool:
         counted = resident in self.residents or len(self.residents) < MOST_RESIDENTS
-        return counted and self.allocated - (resident.charged if resident else 0) + size <= self.capacity
+        return counted and self.fits(size, self.allocated - (resident.charged if resident else 0))
 
     def keep_as_prefix(self, source: Key, snapshot: Snapshot) -> bool:
         """Keep a session's discarded cache as a prefix, if it fits in free memory. Returns whether it was kept."""
-        snapshot = snapshot.within(self.capacity - self.allocated - snapshot.log.nbytes)
+        snapshot = snapshot.within(self.shared_capacity - self.allocated - snapshot.log.nbytes)
         return self.has_room(None, snapshot.nbytes + snapshot.log.nbytes) and self.prefixes.add(source, snapshot)
 
     def keep_index(self, source: Key, index: Index) -> None:
@@ -78,12 +91,12 @@ class Memory:
         if index.segments and self.has_room(None, index.nbytes):
             self.prefixes.add_index(source, index)
 
-    def room_for(self, resident: Resident | None) -> int:
-        """Return the bytes that `resident` could have if all K/V that is not in use were dropped."""
-        return self.capacity - sum(each.charged for each in self.residents if each.in_use and each is not resident)
+    def in_use_beside(self, resident: Resident | None) -> int:
+        """Return the bytes of the other residents' K/V that cannot be dropped now."""
+        return sum(each.charged for each in self.residents if each.in_use and each is not resident)
 
     def could_make_room(self, size: int, resident: Resident | None = None) -> bool:
-        return size <= self.room_for(resident)
+        return self.fits(size, self.in_use_beside(resident))
 
     def make_room(self, resident: Resident | None, size: int, is_short: bool = False) -> bool:
         """Free memory until `resident` can have `size` bytes, and say whether it can have them now.
@@ -99,7 +112,7 @@ class Memory:
             idle = [each for each in self.residents if not each.in_use and each is not resident]
             leaving = [each for each in idle if each.saving and may_wait_for(each)]
             freed = sum(each.charged for each in (resident, *leaving) if each)
-            if leaving and self.allocated - freed + size <= self.capacity:
+            if leaving and self.fits(size, self.allocated - freed):
                 return False
             if not self._free_one([each for each in idle if each not in leaving], may_wait_for):
                 return False

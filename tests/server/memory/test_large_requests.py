@@ -14,6 +14,7 @@ from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import in_order_of_calls
 from kvkeep.chat.messages import Call, Message
 from kvkeep.chat.rendering import template
+from kvkeep.chat.rendering.encoder import Encoder
 from kvkeep.errors import LimitError
 from kvkeep_server import json_limits, limits
 from kvkeep_server.memory import session_logs
@@ -90,6 +91,12 @@ def test_others_go_on_while_a_huge_history_is_converted(server, monkeypatch, pat
         assert huge.result().status_code == 413
 
 
+def test_calls_that_render_as_too_many_tokens_are_never_tokenised_whole(server, monkeypatch):
+    monkeypatch.setattr(Encoder, "encode", None)
+    response = server.post(CHAT, json=body(CHAT, calls(CHAT, [str(at) for at in range(4000)])))
+    assert response.status_code == 413 and "tokens or more" in response.text
+
+
 def test_results_are_sorted_without_comparing_each_id_with_all_others():
     class Id(str):
         comparisons, __hash__ = 0, str.__hash__
@@ -139,6 +146,7 @@ def test_values_are_counted_as_a_parser_would(monkeypatch):
     monkeypatch.setattr(json_limits, "PIECE_BYTES", 7)
     chance = random.Random(0)
     for encoding in ["utf-8", "utf-16"] * 25:
+        monkeypatch.setattr(json_limits, "MOST_AT_ONCE", chance.choice([-1000, 1000]))  # either parser
         data = json.dumps(given := value(3), ensure_ascii=False).encode(encoding)
         assert json_limits.parse_json(data, "body", count(given)) == given
         with pytest.raises(LimitError):

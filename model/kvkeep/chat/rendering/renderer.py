@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
 from typing import Any
@@ -22,6 +22,7 @@ from kvkeep.policies.base import DEFAULT_FIRST
 
 QUESTION, REPLY = Message("user", "a"), Message("assistant", "b")
 EARLIER_MESSAGES = 130  # `render` needs no more than so many: a reply, and a result for each of its calls
+MUCH_ADDED_CHARACTERS = 1 << 18
 # Llama 3 was trained with this token left after a call. Any other end token gives way to the template's own.
 LASTING_END = "<|eom_id|>"
 Edges = list[tuple[int, int]]  # the [start, end) of each message's content in a text
@@ -83,11 +84,14 @@ class Renderer:
         is_started: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
         tools_json: str = "",
+        check_text: Callable[[str], None] | None = None,
     ) -> Rendered:
         """Render the messages and the generation prompt. With `is_started`, the last message is the reply, left open.
 
         If they continue a stream, `after` is its last token, which ends the content of the last of the `earlier`
         messages. The result then begins by closing that message, unless the model has closed it with an end token.
+
+        `check_text` may refuse the text before it is tokenised. It is called if the template has added much to it.
         """
         for index, message in enumerate(messages):
             self._check(message, f"messages[{index}]")
@@ -106,6 +110,8 @@ class Renderer:
             text += self._missing_prompt(text[edges[-1][1] :], kwargs)
         if kwargs.get("enable_thinking") is False and not is_started:
             text += self._empty_thought(text[edges[-1][1] if edges else cuts[0] :])
+        if check_text and len(text) - sum(len(message.content) for message in messages) > MUCH_ADDED_CHARACTERS:
+            check_text(text.replace(ESCAPE, ""))
         # Cut the text into three parts for each message: what closes the one before, its header, and its content.
         # The generation prompt counts as one more message, with no content.
         text, edges = (text[: edges[-1][1]], edges) if is_started else (text, [*edges, (len(text), len(text))])

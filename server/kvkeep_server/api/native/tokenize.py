@@ -1,9 +1,10 @@
 """POST /tokenize and /detokenize. Each takes the bodies of llama.cpp and vLLM too, and answers in all three shapes."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field, SkipValidation
+from pydantic_core import to_json
 
 from kvkeep.chat.history import History
 from kvkeep.chat.json_messages import read_messages
@@ -17,6 +18,7 @@ from kvkeep_server.api.caller import JsonRoute, PlainCaller
 from kvkeep_server.service import Service
 
 router = APIRouter(route_class=JsonRoute)
+ITEMS_AT_ONCE = 8192
 ModelField = Annotated[str | None, Field(description="Any name: there is one model.")]
 TokensField = Annotated[list[int], Field(fail_fast=True)] | None
 
@@ -64,25 +66,30 @@ class DetokenizeReply(BaseModel):
     prompt: str = Field(description="The same, under vLLM's name.")
 
 
-@router.post("/tokenize")
-async def tokenize(body: TokenizeBody, caller: PlainCaller) -> TokenizeReply:
+@router.post("/tokenize", response_model=TokenizeReply)
+async def tokenize(body: TokenizeBody, caller: PlainCaller) -> Response:
     """The tokens that a text or a history has at the start of a session."""
     service, tokenizer = caller.service, caller.service.model.tokenizer
     if sum(each is not None for each in (body.prompt, body.content, body.messages)) != 1:
         raise InputError("send one of prompt, content and messages", "prompt")
 
-    def reply() -> TokenizeReply:
+    def reply() -> str:
         ids = _text_tokens(body, service) if body.messages is None else _history_tokens(body, service)
-        return TokenizeReply(
-            token_ids=ids,
-            pieces=tokenizer.pieces(ids),
-            tokens=[_piece(id, service.toolkit.vocabulary.utf8(id)) for id in ids] if body.with_pieces else ids,
-            count=len(ids),
-            max_model_len=service.model.shape.context,
-            token_strs=[tokenizer.inner.id_to_token(id) for id in ids] if body.return_token_strs else None,
-        )
+        pieces = {id: _piece(id, service.toolkit.vocabulary.utf8(id)) for id in set(ids)} if body.with_pieces else None
+        lists: dict[str, list[Any]] = {"token_ids": ids, "pieces": tokenizer.pieces(ids)}
+        lists["tokens"] = [pieces[id] for id in ids] if pieces else ids
+        if body.return_token_strs:
+            lists["token_strs"] = [tokenizer.inner.id_to_token(id) for id in ids]
+        fields = "".join(f'"{name}":{_json_list(items)},' for name, items in lists.items())
+        return f'{{{fields}"count":{len(ids)},"max_model_len":{service.model.shape.context}}}'
 
-    return await service.threads.run_on_text(caller.size, reply)
+    return Response(await service.threads.run_on_text(caller.size, reply), media_type="application/json")
+
+
+def _json_list(items: list[Any]) -> str:
+    """Write a list as JSON a part at a time. One call for a long list would hold the GIL, and stall the engine."""
+    parts = (to_json(items[at : at + ITEMS_AT_ONCE])[1:-1].decode() for at in range(0, len(items), ITEMS_AT_ONCE))
+    return f"[{','.join(parts)}]"
 
 
 @router.post("/detokenize")
