@@ -52,4 +52,4 @@ def _stream_entries(loaded: Loaded) -> int:
     if loaded.order.is_plain or not loaded.cache.entries:
         return loaded.cache.entries
     positions = loaded.order.positions(loaded.cache.contents().read_indices)
-    return round(loaded.cache.entries * float((positions != RECALLED).mean()))
+    return round(loaded.cache.entries * int((positions != RECALLED).sum()) / len(positions))
