@@ -11,6 +11,7 @@ from kvkeep.text.ngrams import FURTHEST_BACK, LONG_MATCH, SHORTEST_MATCH, after_
 from kvkeep.text.vocabulary import Vocabulary
 
 LEAST_COPIED = 12  # tokens, not counting digits. A shorter match may be chance, or a name and a number.
+LONG_COPY = 32  # tokens. A shorter copy is not led past any break.
 MOST_MISSES = 8  # tokens in a row that may differ from the source, as where a reply joins two lines or renames a word
 LINE_TOKENS = 64  # a line's indentation is looked for this far back
 SEARCH_EVERY = 8  # tokens. All the earlier text is searched only this often.
@@ -59,7 +60,9 @@ class CopyTracker:
             self.source, self._misses = source + 1, self._misses + 1
         elif found := self._search(stream, recalled):
             self.source, length = found
-            goes_on = source and abs(self.source - source) <= 2 * MOST_MISSES
+            first, last = sorted((self.source, source - self._misses))
+            is_near = source and last - first <= 2 * MOST_MISSES
+            goes_on = is_near and self._vocabulary.special.isdisjoint(self._earlier[first:last])
             self._began, self._misses = self._began if goes_on else self.source - length, 0
         elif source and self._misses < MOST_MISSES:
             self.source, self._misses = source + 1, self._misses + 1
@@ -67,13 +70,14 @@ class CopyTracker:
             self.source = self._misses = 0
 
     def may_stop_at(self, position: int) -> bool:
-        """Whether this position is a break in the text, of a kind that the copy has not gone past yet.
+        """Whether this position is a break in the text, and the copy is short or has not passed such a break yet.
 
         A reply that has copied one sentence or one row is probably an answer, and should not be led on.
         """
         kind = break_at(self._vocabulary, self._earlier, position)
         copied = "".join(self._vocabulary.pieces(self._earlier[max(self._began, position - 256) : position]))
-        return kind is not None and not re.search(kind.before + kind.after, copied.strip()[:-1])
+        is_short = position - self._began < LONG_COPY
+        return kind is not None and (is_short or not re.search(kind.before + kind.after, copied.strip()[:-1]))
 
     def _search(self, stream: "array[int]", recalled: Sequence[Span]) -> tuple[int, int] | None:
         """Return the position after an earlier occurrence of the stream's last tokens, and the length of that match."""

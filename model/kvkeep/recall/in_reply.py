@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from kvkeep.recall.copy_tracker import CopyTracker, reading_ahead
@@ -14,9 +14,10 @@ from kvkeep.spans import Span, common, merged, total, without
 from kvkeep.text.vocabulary import Vocabulary
 
 # The text before and after what is recalled. The reply's last tokens are then read again, so that the model goes on
-# from them. With these words a small model makes half as many slips as with blank lines alone.
-FOR_A_COPY = ('\n\nThe text:\n"', '"\n\nThe same text again, word for word:\n"')
-FOR_A_NAME = ("\n\nContext:", "\n\n")
+# from them. With these words a small model makes half as many slips as with blank lines alone. Each part follows an end
+# token, so a model that imitates the frame, or copies past the text's end, ends its reply and shows none of this.
+FOR_A_COPY = ("\nThe text:\n", "\nThe same text again, word for word:\n")
+FOR_A_NAME = ("\nContext:", "\n")
 COPY_TAIL, NAME_TAIL = 32, 48  # the most tokens of the reply that are read again
 LEAD = 12  # the next passage is read when the copy is this many tokens from the end of what the cache holds
 LAST_WORD = re.compile(r"\w*$")
@@ -28,6 +29,7 @@ class Sources:
 
     tokens: "array[int]"  # the stream before the reply
     barred: Sequence[Span]
+    end_tokens: Collection[int]  # the model's
     recalled: Sequence[Span] = ()  # for the prompt
     question: str = ""
     index: Index | None = None  # if the turn has searched
@@ -65,7 +67,7 @@ class ReplyRecaller:
         source, matched, sources = self._tracker.source, self._tracker.matched, self._sources
         if self._due - LEAD < source < self._due:
             return None
-        opening, closing = map(self._vocabulary.tokenizer.encode, FOR_A_COPY)
+        opening, closing = self._frame(FOR_A_COPY)
         tail = min(COPY_TAIL, self._most_recalled // 6)
         size = min(self._most_recalled, self._window - len(opening) - len(closing) - tail - 1)
         lead = min(LEAD, size // 4)
@@ -73,9 +75,9 @@ class ReplyRecaller:
         self._due = min(held_until - lead, source + LEAD - 1)
         if held_until - source > lead or self._tracker.may_stop_at(held_until):
             return None
-        around = without([(max(0, source - 1 - tail), source - 1 - tail + size)], sources.barred)
-        limits = next((span for span in around if span[0] < source < min(span[1], len(sources.tokens))), None)
-        start, stop = reading_ahead(self._vocabulary, sources.tokens, source, limits) if limits else (0, 0)
+        around = without([(max(0, matched - 1 - tail), matched - 1 - tail + size)], sources.barred)
+        limits = next((span for span in around if span[0] < matched < min(span[1], len(sources.tokens))), None)
+        start, stop = reading_ahead(self._vocabulary, sources.tokens, matched, limits) if limits else (0, 0)
         if stop <= held_until:
             return None
         return [(start, stop)], [*opening, *sources.tokens[start:stop], *closing, *stream[-1 - tail : -1]]
@@ -93,7 +95,7 @@ class ReplyRecaller:
             return None
         asked = index.hits(list(map(stem_key, self._asked)))
         wanted = [index.span(passage) for passage in named if any(passage in hits for hits in asked)]
-        opening, closing, separator = map(tokenizer.encode, (*FOR_A_NAME, "\n"))
+        (opening, closing), separator = self._frame(FOR_A_NAME), tokenizer.encode("\n")
         tail = stream[max(len(tokens), len(stream) - 1 - min(NAME_TAIL, self._window // 4)) : -1]
         room = min(self._most_recalled, self._window - len(opening) - len(closing) - len(tail) - 1)
         spans: list[Span] = []
@@ -105,3 +107,9 @@ class ReplyRecaller:
             return None
         text = [token for start, stop in spans for token in (*separator, *tokens[start:stop])]
         return spans, [*opening, *text, *closing, *tail]
+
+    def _frame(self, parts: Sequence[str]) -> list[list[int]]:
+        """Return the tokens of a frame's parts, each after the end token that closes this chat's messages."""
+        ends = self._sources.end_tokens
+        closer = [token for token in self._sources.tokens[-256:] if token in ends][-1:] or sorted(ends)[:1]
+        return [[*closer, *self._vocabulary.tokenizer.encode(part)] for part in parts]

@@ -160,7 +160,7 @@ def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Seq
     cache = None if request.rebuild else cache
     recall = plan_recall(toolkit, request, splice, question, after, cache, skims)
     if request.may_recall and policy.recall_tokens:
-        sources = Sources(turn.log.tokens, out_of_reach(request, splice))
+        sources = Sources(turn.log.tokens, out_of_reach(request, splice), toolkit.model.end_tokens)
         turn = replace(turn, new_reply_recall=ReplyRecallPlan(toolkit.vocabulary, turn.log, cache, skims, sources))
     return ReplyPlan(turn, after, change, toolkit, state, request, splice, form, skims, lacks_shares, recall)
 

@@ -177,3 +177,16 @@ def test_the_client_gets_only_the_reply_and_a_list_of_the_recalls():
     assert all(cache["position"] - 300 < recall["at"] < cache["position"] for recall in recalls)
     assert cache["recalled"] == [[0, recalls[-1]["spans"][0][1]]]
     assert f'kvkeep_reply_recalls_total{{policy="sink"}} {len(recalls)}.0' in counted
+
+
+def test_a_copy_ends_with_its_message_and_a_model_that_runs_on_meets_an_end_token():
+    model, session, policies = tiny_chat(), LiveSession(), [POLICIES.parse(SINK)]
+    told = [Message("user", PASSAGE), Message("assistant", prose(3, 6)), Message("user", prose(25, 2))]
+    turn(model, session, Generate(NewMessages(told), Generation(1), policies, keep_question=False), "O")
+    request = Generate(NewMessages([Message("user", ASK_FOR_IT)]), Generation(999), policies)
+    recalls = turn(model, session, request, f"{PASSAGE} That was all that there is of it.").reply_recalls
+    assert max(stop for recall in recalls for _, stop in recall.spans) == session.state.transcript.places[0].end
+    for recall in recalls:
+        text = model.tokenizer.decode(session.state.log.tokens[slice(*recall.spans[0])])
+        parts = "".join(model.tokenizer.pieces(recall.tokens)).split("<|im_end|>")
+        assert len(parts) == 3 and not parts[0] and parts[1].endswith(text)
