@@ -83,7 +83,8 @@ def main() -> None:
         generation = Generation(REPLY_TOKENS, logprobs=True, new_constraint=lambda own=following: Dictation(own))
         request = Generate(NewMessages([Message("user", "Write what comes next in the text.")]), generation, [policy])
         for on, found in losses.items():
-            found += [-token.logprob for token in (turn := run(session, request, on)).tokens]
+            turn = run(session, request, on)
+            found += [-token.logprob for token in turn.tokens]
             recalls[1] += len(turn.reply_recalls)
     print(f"free prose: {recalls[0]} recalls in {len(ratios)} replies")
     print(f"  time with / without: median {statistics.median(ratios):.3f}, mean {statistics.mean(ratios):.3f}")
