@@ -65,14 +65,16 @@ class Meter:
     def __init__(self, metrics: Metrics, policy: str, arrived_at: float) -> None:
         self._metrics, self._policy, self._arrived_at = metrics, policy, arrived_at
         self._last: Token | None = None
+        # Looked up once, since finding a label's series takes longer than adding to it.
+        self._generated, self._evicted = metrics.generation_tokens.labels(policy), metrics.evicted.labels(policy)
+        self._between_tokens = metrics.between_tokens.labels(policy)
 
     def token(self, token: Token) -> None:
-        metrics, policy, last = self._metrics, self._policy, self._last
-        if last:
-            metrics.between_tokens.labels(policy).observe(token.time - last.time)
+        if self._last:
+            self._between_tokens.observe(token.time - self._last.time)
         else:
-            metrics.first_token.labels(policy).observe(token.time - self._arrived_at)
-        metrics.generation_tokens.labels(policy).inc()
+            self._metrics.first_token.labels(self._policy).observe(token.time - self._arrived_at)
+        self._generated.inc()
         self._count_evicted(token.evicted)
         self._last = token
 
@@ -96,4 +98,5 @@ class Meter:
         return {f"tokens_{name}": count for name, count in (counts | {"generated": len(turn.tokens)}).items()}
 
     def _count_evicted(self, so_far: int) -> None:
-        self._metrics.evicted.labels(self._policy).inc(max(0, so_far - (self._last.evicted if self._last else 0)))
+        if (more := so_far - (self._last.evicted if self._last else 0)) > 0:
+            self._evicted.inc(more)

@@ -77,11 +77,12 @@ class EventStream(StreamingResponse):
             yield self.ENDING
 
     def _event(self, event: dict[str, Any]) -> str:
-        return f"data: {json.dumps(event, ensure_ascii=False)}\n\n".translate(_LINE_BREAKS)
+        return f"data: {_to_json(event)}\n\n".translate(_LINE_BREAKS)
 
     def _error(self, failure: ApiError) -> dict[str, Any]:
         return failure.body()
 
 
+_to_json = json.JSONEncoder(ensure_ascii=False).encode  # with any option, `dumps` makes an encoder in each call
 # JSON leaves these as they are, but many clients split lines at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
