@@ -8,7 +8,7 @@ limit. For several tiles, a stretch of the weights is unpacked once, into a buff
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from kvkeep.backends.cpu.dots import Dots, Lazy
-from kvkeep.backends.cpu.memory import I64, call, emit_prefetch, pointer
+from kvkeep.backends.cpu.memory import F32, I64, call, emit_prefetch, pointer
 from kvkeep.backends.cpu.rounding import ROUNDED_BYTES, Inputs
 from kvkeep.backends.cpu.shuffles import Shuffle
 from kvkeep.backends.cpu.tiles import PANEL, STRIP
@@ -40,10 +40,14 @@ class Rows(NamedTuple):
     inputs: Any
     group_stride: Any
 
-    def starting_at(self, b: Any, row: Any, column: Any, group: Any) -> "Rows":
-        sums = b.add(self.sums, b.add(b.mul(row, I64(4 * PANEL)), b.mul(column, I64(4))))
-        inputs = b.add(self.inputs, b.add(b.mul(row, I64(ROUNDED_BYTES)), b.mul(group, self.group_stride)))
-        return Rows(sums, inputs, self.group_stride)
+    def tile_sums(self, b: Any, first_row: Any, count: int, column: Any, columns: int) -> list[Any]:
+        """Return a pointer to each row's sums, for a tile of `count` rows and so many columns."""
+        first = b.add(self.sums, b.add(b.mul(first_row, I64(4 * PANEL)), b.mul(column, I64(4))))
+        return [pointer(b, first, ir.VectorType(F32, columns), row * 4 * PANEL) for row in range(count)]
+
+    def tile_inputs(self, b: Any, first_row: Any, count: int, group: Any) -> list[Inputs]:
+        first = b.add(self.inputs, b.add(b.mul(first_row, I64(ROUNDED_BYTES)), b.mul(group, self.group_stride)))
+        return [Inputs(b, first, row * ROUNDED_BYTES) for row in range(count)]
 
 
 class Panel(NamedTuple):
@@ -101,13 +105,17 @@ class Product:
 
     def _emit_one_tile(self, b: Any, rows: Rows, panel: Panel, count: int) -> None:
         with self._each_step(b, panel, ZERO, b.udiv(panel.depth, I64(INPUT_GROUP))) as step:
-            column, first_group = b.mul(step.strip, I64(STRIP)), b.mul(step.index, I64(self._step_groups))
+            sums = rows.tile_sums(b, ZERO, count, b.mul(step.strip, I64(STRIP)), STRIP)
+            first_group = b.mul(step.index, I64(self._step_groups))
             for index, group in enumerate(self._prefetching(b, panel, step)):
-                self._add_group(b, group, rows.starting_at(b, ZERO, column, b.add(first_group, I64(index))), count)
+                self._add_group(b, group, rows.tile_inputs(b, ZERO, count, b.add(first_group, I64(index))), sums)
 
     def _emit_many_tiles(self, b: Any, rows: Rows, panel: Panel, count: Any) -> None:
         unpacked, all_groups = Unpacked(b), b.udiv(panel.depth, I64(INPUT_GROUP))
-        tiles = b.udiv(b.add(count, I64(INTEGER_ROWS - 1)), I64(INTEGER_ROWS))
+        columns = self.dots.columns
+        # Only a CPU with tiles of several strips has registers to spare for their sums.
+        holding: Callable[[list[Any]], Any] = partial(_in_registers, b) if columns > STRIP else nullcontext
+        tiles = b.mul(b.udiv(b.add(count, I64(INTEGER_ROWS - 1)), I64(INTEGER_ROWS)), I64(PANEL // columns))
         with cgutils.for_range_slice(b, ZERO, all_groups, I64(STRETCH)) as (first_group, _):
             groups = _smaller(b, b.sub(all_groups, first_group), I64(STRETCH))
             with self._each_step(b, panel, first_group, groups) as step:
@@ -116,16 +124,19 @@ class Product:
                     unpacked.store(group, b.add(place, I64(index)), b.mul(step.strip, I64(STRIP)))
             prefetch_share = self._prefetcher(b, panel, b.add(first_group, groups), tiles)
 
-            def emit_tile(first_row: Any, size: int) -> None:
-                with cgutils.for_range(b, groups) as place:
+            def emit_tiles(first_row: Any, size: int) -> None:
+                with (
+                    cgutils.for_range_slice(b, ZERO, I64(PANEL), I64(columns)) as (column, _),
+                    holding(rows.tile_sums(b, first_row, size, column, columns)) as sums,
+                    cgutils.for_range(b, groups) as place,
+                ):
                     prefetch_share()
-                    with cgutils.for_range_slice(b, ZERO, I64(PANEL), I64(self.dots.columns)) as (column, _):
-                        part = rows.starting_at(b, first_row, column, b.add(first_group, place.index))
-                        self._add_group(b, unpacked.load(place.index, column, self.dots.columns), part, size)
+                    tokens = rows.tile_inputs(b, first_row, size, b.add(first_group, place.index))
+                    self._add_group(b, unpacked.load(place.index, column, columns), tokens, sums)
 
             with cgutils.for_range_slice(b, ZERO, count, I64(INTEGER_ROWS)) as (first_row, _):
                 size = _smaller(b, b.sub(count, first_row), I64(INTEGER_ROWS))
-                _for_each_size(b, size, partial(emit_tile, first_row))
+                _for_each_size(b, size, partial(emit_tiles, first_row))
 
     @contextmanager
     def _each_step(self, b: Any, panel: Panel, first_group: Any, groups: Any) -> Iterator[Step]:
@@ -142,13 +153,11 @@ class Product:
             operands = [group._replace(integers=self.dots.as_operands(b, group.integers)) for group in stored]
             yield Step(operands, index, strip.index)
 
-    def _add_group(self, b: Any, group: Group, rows: Rows, count: int) -> None:
-        """Emit the product of one group of weights with `count` rows, and add it to their sums."""
-        tokens, columns = [Inputs(b, rows.inputs, row * ROUNDED_BYTES) for row in range(count)], group.integers.columns
-        totals = self.dots.sums(b, group.integers, tokens)
+    def _add_group(self, b: Any, group: Group, tokens: list[Inputs], sums: list[Any]) -> None:
+        """Emit the product of one group of weights with each token's inputs, and add it to that token's sums."""
+        totals, columns = self.dots.sums(b, group.integers, tokens), group.integers.columns
         scale, minimum = group.scale(), group.minimum and group.minimum()
-        for row, (inputs, total) in enumerate(zip(tokens, totals, strict=True)):
-            out = pointer(b, rows.sums, total.type, row * 4 * PANEL)
+        for inputs, total, out in zip(tokens, totals, sums, strict=True):
             before = b.load(out, align=4)
             if minimum:
                 before = emit_fma(b, b.fneg(minimum), emit_splat(b, inputs.scaled_sum(), columns), before)
@@ -197,6 +206,17 @@ class Product:
                 b.store(b.add(address, I64(LINE)), cursor)
 
         return emit_share
+
+
+@contextmanager
+def _in_registers(b: Any, sums: list[Any]) -> Iterator[list[Any]]:
+    """Give pointers to copies of the sums, which LLVM may keep in registers. They are stored back afterwards."""
+    copies = [cgutils.alloca_once(b, each.type.pointee) for each in sums]
+    for each, copy in zip(sums, copies, strict=True):
+        b.store(b.load(each, align=4), copy)
+    yield copies
+    for each, copy in zip(sums, copies, strict=True):
+        b.store(b.load(copy), each, align=4)
 
 
 def _for_each_size(b: Any, size: Any, emit: Callable[[int], None]) -> None:
