@@ -87,8 +87,8 @@ class Settings(LogSettings):
     speculate: Literal["auto", "off"] = Field(
         "auto", description="auto guesses tokens ahead from the session's log; off."
     )
-    kv: Literal["auto", "int8"] = Field(
-        "auto", description="auto is float16 for a 16-bit model, else float32; or int8."
+    kv: Literal["auto", "int8", "int4"] = Field(
+        "auto", description="auto is float16 for a 16-bit model, else float32; or int8 or int4."
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda.")
     backend: Literal["auto", "reference"] = Field("auto", description="reference runs plain torch on a CPU too.")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvkeep.backends.codebook import Codebook
+from kvkeep.backends.codec import Codec, PlainCodec
 from kvkeep.backends.layers import Attention, Convolution, DeltaRule, Gate, Linear, Norm, Routing
 from kvkeep.backends.matrices import Part
 from kvkeep.backends.precision import Precision
@@ -67,7 +69,7 @@ class Chunk:
     pin_ends: Integers  # [n]
     position_offset: int = 0
     # These two have a value for every column, at index head_starts[head] + j.
-    positions: Integers | None = None  # rotary positions, in place of position_offset + j
+    positions: Integers | None = None  # rotary positions that never fall, in place of position_offset + j
     biases: Floats | None = None  # added to the attention logits
     tallies: Tallies | None = None
     wants_queries: bool = False
@@ -105,10 +107,30 @@ class Backend(ABC):
 
     def __init__(self, shape: Shape, precision: Precision) -> None:
         self.shape, self.precision = shape, precision
-        self.row_length = precision.row_length(shape.head_dim)
-        self.slot_bytes = precision.slot_bytes(shape.head_dim)
-        self.entry_bytes = shape.cache_heads * self.slot_bytes  # one token's K/V in all growing layers
+        self.codecs: Sequence[Codec] = [PlainCodec(precision.kv)] * 2  # of the growing layers, and of the sliding ones
         self.recurrent_floats = 0  # in one session's state; it grows as the recurrent layers are made
+
+    def use_codebooks(self, codebooks: Sequence[Codebook]) -> None:
+        """Store K/V in `int4` from now on. There is a second codebook if the model has sliding layers.
+
+        Slabs from before can no longer be read.
+        """
+        self.precision = replace(self.precision, kv=torch.uint8)
+        self.codecs = [codebook.to(self.device) for codebook in codebooks]
+
+    @property
+    def codec(self) -> Codec:
+        """The codec of a cache's rows."""
+        return self.codecs[0]
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.precision.slot_bytes(self.shape.head_dim)
+
+    @property
+    def entry_bytes(self) -> int:
+        """The size of one token's K/V in all growing layers."""
+        return self.shape.cache_heads * self.slot_bytes
 
     @property
     def state_bytes(self) -> int:

@@ -7,16 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvkeep.backends.codebook import coded_row_bytes
 from kvkeep.backends.formats import INT8
 from kvkeep.errors import ModelError
-
-FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
 class Precision:
     weights: torch.dtype  # int8 for any quantised format
-    kv: torch.dtype
+    kv: torch.dtype  # uint8 for the bytes of `int4` rows
 
     @classmethod
     def choose(cls, stored: torch.dtype, int8_weights: bool, int8_kv: bool) -> Self:
@@ -26,28 +25,19 @@ class Precision:
         kv = torch.float32 if stored == torch.float32 else torch.float16
         return cls(torch.int8 if int8_weights else stored, torch.int8 if int8_kv else kv)
 
+    @property
+    def kv_name(self) -> str:
+        return "int4" if self.kv == torch.uint8 else str(self.kv).removeprefix("torch.")
+
     def row_length(self, head_dim: int) -> int:
         """Elements in one stored key or value. An int8 row ends with the four bytes of its float32 scale."""
+        if self.kv == torch.uint8:
+            return coded_row_bytes(head_dim)
         return head_dim + 4 if self.kv == torch.int8 else head_dim
 
     def slot_bytes(self, head_dim: int) -> int:
         """The size of one stored key and its value."""
         return 2 * self.row_length(head_dim) * self.kv.itemsize
-
-    def encode(self, values: Tensor) -> Tensor:
-        """[..., head_dim] to stored rows."""
-        if self.kv == torch.float32:
-            return values.float()
-        if self.kv == torch.float16:
-            return values.clamp(-FLOAT16_MAX, FLOAT16_MAX).half()
-        scale = (values.abs().amax(-1, keepdim=True).float() / 127).clamp(min=1e-30)
-        return torch.cat([(values / scale).round().to(torch.int8), scale.view(torch.int8)], -1)
-
-    def decode(self, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        if self.kv != torch.int8:
-            return rows.to(dtype)
-        scale = rows[..., -4:].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        return (rows[..., :-4] * scale).to(dtype)
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:

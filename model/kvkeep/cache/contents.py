@@ -1,13 +1,16 @@
 """A cache's entries as a value: what a copy, a policy switch and a snapshot carry."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kvkeep.backends.base import Integers, Slab
+from kvkeep.backends.codec import VALUE, Codec
 
 PIECE_SLOTS = 1024  # K/V is moved this many slots at a time, so that a move needs almost no memory of its own
 
@@ -48,6 +51,32 @@ class Contents:
         """Copy out the stored K/V of some of the entries."""
         assert self.slab
         return self.slab.read(self.slots[indexes])
+
+    def heads(self, piece: slice) -> Integers:
+        """The cache head of each of these entries."""
+        return self.counts.cumsum().searchsorted(np.arange(*piece.indices(self.total)), "right")
+
+    def pieces(self) -> Iterator[slice]:
+        """Cut the entries into runs whose K/V takes little memory."""
+        return (slice(first, first + PIECE_SLOTS) for first in range(0, self.total, PIECE_SLOTS))
+
+    def value_norms(self, codec: Codec) -> NDArray[np.float32]:
+        """The length of each entry's value."""
+        norms = []
+        for piece in self.pieces():
+            rows = self.rows(piece)[:, VALUE]
+            norms.append(codec.decode(rows, VALUE, torch.from_numpy(self.heads(piece)).to(rows.device)).norm(dim=-1))
+        return torch.cat(norms).cpu().numpy()
+
+    def write_values(self, codec: Codec, values: Tensor) -> None:
+        """Store new values [total, head_dim]. A row whose value has not changed is not rounded a second time."""
+        assert self.slab
+        for piece in self.pieces():
+            rows = self.rows(piece)
+            heads, new = torch.from_numpy(self.heads(piece)).to(rows.device), values[piece].to(rows.device)
+            is_changed = (new != codec.decode(rows[:, VALUE], VALUE, heads)).any(-1)
+            rows[is_changed, VALUE] = codec.encode(new[is_changed], VALUE, heads[is_changed])
+            self.slab.write(self.slots[piece], rows)
 
     def in_every_head(self) -> Integers:
         """The read indices that all heads hold."""

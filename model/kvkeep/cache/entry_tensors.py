@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvkeep.backends.base import Backend, Integers
+from kvkeep.backends.codec import KEY, VALUE
 from kvkeep.backends.shape import Rotary
-from kvkeep.cache.contents import PIECE_SLOTS, Contents
+from kvkeep.cache.contents import Contents
 from kvkeep.models.shares import Shares
 from kvkeep.policies.base import ScoredPolicy
 from kvkeep.policies.entries import Entries
@@ -63,8 +64,7 @@ class EntryTensors:
         return torch.tensor(self.is_held, device=self.backend.device)
 
     def value_norms(self) -> Tensor:
-        pieces = (slice(first, first + PIECE_SLOTS) for first in range(0, self.contents.total, PIECE_SLOTS))
-        return self.padded(torch.cat([self._decode(piece, 1).norm(dim=-1) for piece in pieces]).cpu().numpy())
+        return self.padded(self.contents.value_norms(self.backend.codec))
 
     def token_ids(self) -> Tensor:
         read_indices, places = np.unique(self.contents.all_read_indices(), return_inverse=True)
@@ -98,18 +98,19 @@ class EntryTensors:
         return torch.stack([_rotated(*layer) for layer in layers])
 
     def _keys(self) -> Tensor:
-        keys = self._decode(self._pad(np.arange(self.contents.total)), 0)
+        keys = self._decode(KEY)
         if self._origin is None:
             return self.rotate(keys, torch.arange(self.next_position))
         return self.rotate(keys, self.padded(np.maximum(self.contents.all_read_indices() - self._origin, 0)))
 
     def _values(self) -> Tensor:
-        return self._decode(self._pad(np.arange(self.contents.total)), 1)
+        return self._decode(VALUE)
 
-    def _decode(self, indexes: Integers | slice, part: int) -> Tensor:
-        """Read some entries' keys (part 0) or values (part 1) as floats."""
-        rows = self.contents.rows(indexes)[..., part, :]
-        return self.backend.precision.decode(rows.to(self.backend.device)).contiguous()
+    def _decode(self, part: int) -> Tensor:
+        """Read all keys or all values as floats, [layers, kv_heads, entries, head_dim]."""
+        rows = self.contents.rows(self._pad(np.arange(self.contents.total)))[..., part, :].to(self.backend.device)
+        heads = torch.arange(len(self.contents.counts), device=rows.device).view(*self.size[:2], 1)
+        return self.backend.codec.decode(rows, part, heads).contiguous()
 
     def _pad(self, flat: NDArray[Any]) -> NDArray[Any]:
         return (flat if self.is_even else flat.repeat(self._repeats)).reshape(self.size)

@@ -202,10 +202,7 @@ class ScoredCache(Cache):
     def _keep(self, survivors: Survivors) -> None:
         self.fill(survivors.contents)
         if survivors.values is not None:
-            slots = self._slots()
-            rows = self.slab.read(slots)
-            rows[:, 1] = self.backend.precision.encode(survivors.values).to(rows.device)
-            self.slab.write(slots, rows)
+            self.contents().write_values(self.backend.codec, survivors.values)
 
     def _with_new_origin(self, contents: Contents) -> Contents:
         """Clip distances at half the trained length, or at the cache's size if that is more."""

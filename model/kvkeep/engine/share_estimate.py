@@ -87,7 +87,4 @@ def _attention_of_last(model: Model, tokens: Sequence[int], queries: int) -> tup
         is_counted = reader.position + np.arange(len(chunk.tokens)) >= len(tokens) - queries
         chunk.tallies = Tallies(sums, np.arange(heads) * len(tokens), is_counted.astype(np.int64))
         reader.accept(chunk, model.decoder.read([chunk]))
-    contents = reader.cache.contents()
-    by_head = (contents.rows(each)[:, 1] for each in np.arange(contents.total).reshape(heads, -1))
-    norms = [backend.precision.decode(values).norm(dim=-1).cpu().numpy() for values in by_head]
-    return sums.astype(np.float32).reshape(size), np.reshape(norms, size)
+    return sums.astype(np.float32).reshape(size), reader.cache.contents().value_norms(backend.codec).reshape(size)

@@ -33,7 +33,7 @@ class Setup:
     @classmethod
     def of(cls, model: Model, source: str, sequences: Sequence[Sequence[int]]) -> Self:
         precision = model.backend.precision
-        weights, kv = (str(dtype).removeprefix("torch.") for dtype in (precision.weights, precision.kv))
+        weights, kv = str(precision.weights).removeprefix("torch."), precision.kv_name
         return cls(model.name, weights, kv, source, len(sequences), len(sequences[0]))
 
     @property

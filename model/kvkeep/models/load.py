@@ -34,6 +34,7 @@ from kvkeep.models.families.llama import read_llama
 from kvkeep.models.families.qwen3_5 import read_qwen3_5
 from kvkeep.models.families.qwen3_moe import read_qwen3_moe
 from kvkeep.models.hub import fetch_config, fetch_rest, find_gguf
+from kvkeep.models.kv_codebooks import digest_of, fit_codebooks
 from kvkeep.models.packed_weights import METHODS
 from kvkeep.models.quantise import narrowed
 from kvkeep.models.shares import Shares, find_shares
@@ -72,7 +73,7 @@ TIED_TYPES = ("gpt2", CHARACTER_MODEL, "gemma3_text", "gemma4_text", "gemma4_uni
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # of generation_config.json
 
 WeightWidth = Literal["auto", "int8", "int4"]
-Width = Literal["auto", "int8"]
+Width = Literal["auto", "int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,9 @@ def load_model(
             give_up_gpu(device, error)
             chosen, decoder = _build(source, weights, kv, torch.device("cpu"), backend, threads)
     parts = [source.config, digest, str(chosen.precision), chosen.name]
+    if kv == "int4":
+        chosen.use_codebooks(codebooks := fit_codebooks(chosen, decoder, source.tokenizer))
+        parts.append(digest_of(codebooks))
     if chosen.shape.sliding:  # earlier releases kept these layers' K/V with the rest, so their snapshots do not fit
         parts.append("sliding")
     identity = json.dumps(parts if weights == "auto" else [*parts, weights], sort_keys=True)

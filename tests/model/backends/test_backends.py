@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvkeep.backends.codec import KEY, PlainCodec
 from kvkeep.backends.cpu import tiles
-from kvkeep.backends.precision import Precision, quantise
+from kvkeep.backends.precision import quantise
 from kvkeep.backends.reference.batch import Batch
 from kvkeep.backends.reference.pool import PAGE_SLOTS
 from kvkeep.engine.engine import Engine
@@ -55,7 +56,7 @@ def test_int8_weights_agree_between_backends_and_stay_near_the_original(family):
 def test_every_policy_at_every_precision(policy, options):
     sessions = {backend: Session() for backend in BACKENDS}
     tuned, reference = (
-        logprobs(tiny(backend=each, **options), TOKENS[:60], policy, sessions[each]) for each in BACKENDS
+        logprobs(tiny(backend=each, **options), TOKENS[1:61], policy, sessions[each]) for each in BACKENDS
     )
     assert tuned.isfinite().all() and reference.isfinite().all()
     # A value on the edge may round the other way, and after an eviction that can change who stays.
@@ -69,14 +70,14 @@ def test_int8_rounds_to_within_half_a_step():
     values = (
         torch.randn(5, 130, generator=torch.Generator().manual_seed(0)) * torch.tensor([0, 1e-9, 1, 50, 1e9])[:, None]
     )
-    precision, step = Precision(torch.int8, torch.int8), values.abs().amax(-1, keepdim=True) / 127
-    assert ((precision.decode(precision.encode(values)) - values).abs() <= 0.501 * step).all()
+    codec, step = PlainCodec(torch.int8), values.abs().amax(-1, keepdim=True) / 127
+    assert ((codec.decode(codec.encode(values, KEY, None), KEY, None) - values).abs() <= 0.501 * step).all()
     levels, scales = quantise(values)
     assert (((levels * scales.float()).flatten(1)[:, :130] - values).abs() <= 0.51 * step).all()
 
 
 def test_float16_kv_saturates_instead_of_overflowing():
-    assert Precision(torch.bfloat16, torch.float16).encode(torch.tensor([1e9, -1e9])).tolist() == [65504, -65504]
+    assert PlainCodec(torch.float16).encode(torch.tensor([1e9, -1e9]), KEY, None).tolist() == [65504, -65504]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +98,7 @@ def outputs_of_every_kernel(folders):
     models = [
         load_model(folder, weights=width, kv=width, device="cpu") for folder in folders for width in ("auto", "int8")
     ]
+    models.append(load_model(folders[0], kv="int4", device="cpu"))
     return [
         output(run(model, TOKENS, policy, max_tokens=5)) for model in models for policy in (POSITIONAL[2], SCORED[0])
     ]

@@ -55,7 +55,11 @@ def test_every_family_under_every_policy(family):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma4", "gpt_oss"])
 @pytest.mark.parametrize(
     "options",
-    [{"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"kv": "int8"}, {"weights": "int8"}, {"weights": "int4"}],
+    [
+        {"dtype": torch.bfloat16},
+        {"dtype": torch.float16},
+        *({part: width} for part in ("kv", "weights") for width in ("int8", "int4")),
+    ],
     ids=str,
 )
 def test_every_precision(family, options):

@@ -73,7 +73,7 @@ TURNS = st.tuples(
 @given(
     turns=st.lists(st.tuples(TURNS, st.sampled_from(["replay", "snapshot", "stay"])), min_size=1, max_size=6),
     family=st.sampled_from(["llama", "gpt2", "mistral"]),
-    kv=st.sampled_from(["auto", "int8"]),
+    kv=st.sampled_from(["auto", "int8", "int4"]),
 )
 def test_a_replayed_or_restored_session_equals_an_unbroken_one(turns, family, kv):
     model, unbroken, broken = tiny(family, kv=kv), Session(), Session()

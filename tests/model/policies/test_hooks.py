@@ -115,7 +115,7 @@ def test_each_example_conforms(spec):
 
 
 @each_example
-@pytest.mark.parametrize(("family", "kv"), [("llama", "int8"), ("gpt2", "auto")])
+@pytest.mark.parametrize(("family", "kv"), [("llama", "int8"), ("llama", "int4"), ("gpt2", "auto")])
 def test_each_example_follows_uneven_heads_and_survives_a_copy_and_a_replay(spec, family, kv):
     model, policy = tiny(family, kv=kv), EXAMPLES.parse(f"{spec},budget=16,first=2,window=3,stride=4")
     session = run(model, TOKENS[:60], FADE).session

@@ -46,6 +46,20 @@ def test_a_session_comes_back_from_its_snapshot(store, unbroken, tokens_read):
         assert go_on(client) == unbroken and sum(tokens_read) == 30 + 8
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_int4_kv_comes_back_from_its_snapshot_and_so_does_a_fork(family, tmp_path, tokens_read):
+    model, store = tiny(family, kv="int4"), str(tmp_path / "s.db")
+    with serve(model) as client, serve(model, store=store) as stored:
+        two_turns(client)
+        two_turns(stored)
+        assert stored.post("/sessions/s/fork", json={"session_id": "f"}).is_success
+        expected = go_on(client)
+    tokens_read.clear()
+    with serve(model, store=store) as client:
+        assert go_on(client) == expected and client.generate(TOKENS[:30], session_id="f")["logprobs"] == expected[0]
+        assert sum(tokens_read) == 2 * (30 + 8)
+
+
 @pytest.mark.slow
 def test_a_snapshot_is_taken_after_every_2048_tokens(store, tokens_read):
     with serve(tiny(), store=store) as first, serve(tiny(), store=store) as second:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
+from kvkeep.backends.codebook import Codebook
 from kvkeep.backends.cpu import records, vectors
 from kvkeep.backends.cpu.attention_tables import AttentionTables
 from kvkeep.backends.cpu.buffers import Arena
@@ -56,11 +57,16 @@ class CpuBackend(Backend):
         super().__init__(shape, precision)
         self.team, self.arena = Team(threads or DEFAULT_THREADS), Arena()
         self._packed = WeakKeyDictionary[Quantised, Packed]()  # an embedding and an output layer may share one
-        self._growing = AttentionTables(shape, precision, KINDS[precision.kv])
-        self._sliding = shape.sliding and AttentionTables(shape.sliding, precision, KINDS[precision.kv])
+        self._growing = AttentionTables(shape, precision, self.team.size)
+        self._sliding = shape.sliding and AttentionTables(shape.sliding, precision, self.team.size)
         self._inputs: list[tuple[Rows, Callable[[Floats, Sequence[Chunk]], None]]] = []  # and what fills each
         # Torch only scores and moves entries here, and its idle threads would spin against the team.
         torch.set_num_threads(1)
+
+    def use_codebooks(self, codebooks: Sequence[Codebook]) -> None:
+        super().use_codebooks(codebooks)
+        for tables, codebook in zip((self._growing, self._sliding), codebooks, strict=False):
+            cast(AttentionTables, tables).set_format(self.precision, codebook)
 
     def slab(self, slots: int, is_sliding: bool = False) -> Slab:
         return HostSlab(self.precision, self.shape.attention_sizes(is_sliding).head_dim, slots)

@@ -44,10 +44,11 @@ STATES = record("before after")
 CHOICE = record("expert", "share")
 # Up to BAND rows that all meet one matrix. For experts, they are those that `sorted_choices` lists from `first` on.
 ROW_BAND = record("matrix first rows")
-# What the growing layers, or the sliding ones, attend to in a step.
+# What the growing layers, or the sliding ones, attend to in a step. `splits` tasks divide each head's segments.
 TABLES = record(
-    "row_count rotations rotary_bytes rows chunks spans span_count final_spans final_span_count span_rows score_stride "
-    "queries pin_queries plain_queries fresh heads kv_heads head_dim kv_kind row_bytes"
+    "row_count rotations rotary_bytes rows chunks spans span_count final_spans final_span_count span_rows "
+    "queries plain_queries fresh heads kv_heads head_dim kv_kind row_bytes books "
+    "partials_offset partial_bytes splits shared_partials shared_stride finished_counts"
 )
 # One session's part of a step, and one token of it: see `Chunk`. An array that is absent has the address 0.
 CHUNK = record(

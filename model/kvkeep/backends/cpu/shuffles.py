@@ -9,7 +9,7 @@ from llvmlite import ir
 from kvkeep.backends.cpu.dots import as_bytes, joined, split
 from kvkeep.backends.cpu.memory import I8, call
 from kvkeep.backends.cpu.target import is_arm
-from kvkeep.backends.cpu.vectors import like
+from kvkeep.backends.cpu.vectors import emit_shuffle, like
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,12 @@ class Shuffle:
 
     def look_up(self, b: Any, table: Sequence[int], indexes: Any) -> Any:
         """Replace each byte of the words `indexes`, which is below 16, with its entry in `table`."""
+        return self.look_up_in(b, ir.VectorType(I8, 16)(list(table)), indexes)
+
+    def look_up_in(self, b: Any, table: Any, indexes: Any) -> Any:
+        """Do the same with a table that is a vector."""
         # Wider registers are shuffled in parts of 16 bytes, so each part needs the table.
-        tables = ir.VectorType(I8, 4 * self.lanes)(list(table) * (self.lanes // 4))
+        tables = emit_shuffle(b, table, table, list(range(16)) * (self.lanes // 4))
         parts = [call(b, self.instruction, tables.type, tables, part) for part in split(b, indexes, self.lanes)]
         return b.bitcast(joined(b, parts), indexes.type)
 
@@ -30,9 +34,9 @@ class Shuffle:
 class PlainShuffle(Shuffle):
     """Emits look-ups for any CPU. Each bit of an index rules out half of the remaining entries."""
 
-    def look_up(self, b: Any, table: Sequence[int], indexes: Any) -> Any:
+    def look_up_in(self, b: Any, table: Any, indexes: Any) -> Any:
         each = as_bytes(b, indexes)
-        entries = [like(each, value) for value in table]
+        entries = [emit_shuffle(b, table, table, [entry] * each.type.count) for entry in range(16)]
         for bit in (1, 2, 4, 8):
             is_set = b.icmp_unsigned("!=", b.and_(each, like(each, bit)), like(each, 0))
             entries = [b.select(is_set, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]

@@ -10,6 +10,6 @@ from pathlib import Path
 from kvkeep.backends.cpu.target import L1_BYTES, READS_ONE_STREAM
 
 FOLDER = Path(__file__).parent
-FILES = [*sorted(FOLDER.glob("*.py")), FOLDER.parent / "formats.py", FOLDER.parent / "layers.py"]
+FILES = [*sorted(FOLDER.glob("*.py")), *(FOLDER.parent / f"{name}.py" for name in ("codebook", "formats", "layers"))]
 HOST = f"{L1_BYTES} {READS_ONE_STREAM}".encode()
 SOURCES_HASH = hashlib.sha256(HOST + b"".join(path.read_bytes() for path in FILES)).hexdigest()

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 
 from kvkeep.backends.cpu import records
-from kvkeep.backends.cpu.attention import attend_task, span_count
+from kvkeep.backends.cpu.attention import attend_task, attention_tasks
 from kvkeep.backends.cpu.elementwise import gate_task, normalise_task
 from kvkeep.backends.cpu.entries import prepare_task
 from kvkeep.backends.cpu.experts import choose_task, combine_task, sort_task
@@ -36,8 +36,10 @@ IDLE_YIELDS = 3000  # before a helper sleeps: 1 to 2 ms, longer than the Python 
 def task_count(op: Any, step: Any) -> int:
     if op.code == LINEAR:
         return op.panels * band_count(op, step)
+    if op.code == records.PREPARE:
+        return token_count(op, step) * tables_at(op.tables, 0).kv_heads
     if op.code == records.ATTEND:
-        return span_count(op, tables_at(op.tables, 0)) * tables_at(op.tables, 0).kv_heads
+        return attention_tasks(op, tables_at(op.tables, 0))
     if op.code == records.CONVOLVE:
         return step.chunk_count * convolution_tasks(op)
     if op.code == records.DELTA_RULE:
@@ -51,7 +53,8 @@ def task_count(op: Any, step: Any) -> int:
 def run_task(op: Any, step: Any, task: int, scratch: int) -> None:
     """Run one task of any operation but a product."""
     if op.code == records.PREPARE:
-        prepare_task(op, tables_at(op.tables, 0), token_at(op, step, task))
+        kv_head, token = divmod(task, token_count(op, step))
+        prepare_task(op, tables_at(op.tables, 0), token_at(op, step, token), kv_head, scratch)
     elif op.code == records.ATTEND:
         attend_task(op, tables_at(op.tables, 0), task, scratch)
     elif op.code == records.NORMALISE:

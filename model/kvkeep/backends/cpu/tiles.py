@@ -1,4 +1,4 @@
-"""The innermost loops: float matrix products that accumulate in registers, and the transposition of keys.
+"""The innermost loops: float matrix products that accumulate in registers.
 
 Each sum adds its terms in order, one fused multiply-add at a time, whatever the tile's shape. That is why a result does
 not depend on the batch.
@@ -17,12 +17,9 @@ from kvkeep.backends.cpu.vectors import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
-    INT8,
     ITEM_BYTES,
     emit_fma,
     emit_load,
-    emit_rotate,
-    emit_shuffle,
     emit_splat,
 )
 
@@ -103,43 +100,9 @@ class Tile:
                 self.add_term(term, [emit_load(b, kind, each, step * size, STRIP) for each in lines])
 
 
-def key_terms(tile: Tile, panel: Any, depth: Any) -> None:
-    b = tile.b
-    tile.clear(tile.sums)
-    with cgutils.for_range(b, depth) as term:
-        tile.add_term(term.index, tile.load(FLOAT32, b.add(panel, b.mul(term.index, I64(4 * PANEL)))))
-    tile.move(tile.sums, tile.outs)
-
-
 def weight_terms(kind: int, tile: Tile, panel: Any, strip_stride: Any, depth: Any) -> None:
     tile.clear(tile.sums)
     tile.add_weight_terms(kind, tile.strips(panel, strip_stride), depth)
-    tile.move(tile.sums, tile.outs)
-
-
-def listed(b: Any, addresses: Any, index: Any) -> Any:
-    """Load element `index` of an array of addresses."""
-    return b.load(pointer(b, addresses, I64, b.mul(index, I64(8))))
-
-
-def scaled(b: Any, kind: int, values: Any, row: Any, scale_offset: Any) -> Any:
-    """Dequantise int8 values by the scale at `scale_offset` in their row. Other kinds are returned unchanged."""
-    if kind != INT8:
-        return values
-    return b.fmul(values, emit_splat(b, b.load(pointer(b, row, F32, scale_offset), align=1), values.type.count))
-
-
-def value_terms(kind: int, tile: Tile, entries: Any, depth: Any, offset: Any, scale_offset: Any) -> None:
-    """Add a weighted sum of cached values to `out`.
-
-    `entries` is an array of addresses. Each row of the right matrix lies `offset` bytes after one of them.
-    """
-    b = tile.b
-    tile.move(tile.outs, tile.sums)
-    with cgutils.for_range(b, depth) as term:
-        entry = listed(b, entries, term.index)
-        values = tile.load(kind, b.add(entry, offset))
-        tile.add_term(term.index, [scaled(b, kind, part, entry, scale_offset) for part in values])
     tile.move(tile.sums, tile.outs)
 
 
@@ -158,35 +121,6 @@ def product(terms: Callable[..., None], extra: int) -> Any:
     return primitive(VOID, *[INT] * (5 + extra))(multiply_tile)
 
 
-def transposer(kind: int) -> Any:
-    """Make a built-in that applies RoPE to SQUARE channels of SQUARE keys, and stores them transposed.
-
-    Each key becomes a column of a float32 panel.
-    """
-
-    def transpose_keys(b: Any, panel: Any, entries: Any, rotations: Any, channel: Any, scale_offset: Any) -> None:
-        lines = []
-        for index in range(SQUARE):
-            entry, rotation = listed(b, entries, I64(index)), listed(b, rotations, I64(index))
-            key = scaled(
-                b, kind, emit_load(b, kind, entry, b.mul(channel, I64(ITEM_BYTES[kind])), SQUARE), entry, scale_offset
-            )
-            lines.append(emit_rotate(b, key, emit_load(b, FLOAT32, rotation, b.mul(channel, I64(4)), SQUARE)))
-        half = SQUARE // 2
-        zips = [[start + lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)] for start in (0, half)]
-        for _ in range(SQUARE.bit_length() - 1):
-            lines = [emit_shuffle(b, lines[i], lines[i + half], lanes) for i in range(half) for lanes in zips]
-        for index, line in enumerate(lines):
-            b.store(line, pointer(b, panel, line.type, b.mul(b.add(channel, I64(index)), I64(4 * PANEL))), align=4)
-
-    return primitive(VOID, *[INT] * 5)(transpose_keys)
-
-
 times_float32, times_float16, times_bfloat16 = (
     product(partial(weight_terms, kind), 3) for kind in (FLOAT32, FLOAT16, BFLOAT16)
 )
-times_keys = product(key_terms, 2)
-add_float32_values, add_float16_values, add_int8_values = (
-    product(partial(value_terms, kind), 4) for kind in (FLOAT32, FLOAT16, INT8)
-)
-transpose_float32, transpose_float16, transpose_int8 = (transposer(kind) for kind in (FLOAT32, FLOAT16, INT8))

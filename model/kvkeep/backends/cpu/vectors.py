@@ -95,10 +95,13 @@ def emit_load(b: Any, kind: int, address: Any, offset: Any = 0, width: int = LAN
 
 
 def emit_rotate(b: Any, values: Any, rotation: Any) -> Any:
-    """Apply RoPE: multiply `values` by `rotation` as complex numbers, each held in two adjacent lanes."""
-    lanes = range(values.type.count)
-    cosines = emit_shuffle(b, rotation, rotation, [lane & ~1 for lane in lanes])
-    sines = emit_shuffle(b, rotation, rotation, [lane | 1 for lane in lanes])
+    """Apply RoPE: multiply `values` by those at the address `rotation`, as complex numbers in two adjacent lanes."""
+    lanes, pairs = range(LANES), emit_load(b, FLOAT32, rotation)
+    cosines = emit_shuffle(b, pairs, pairs, [lane & ~1 for lane in lanes])
+    # x86 doubles lanes for free as it loads them. This barrier keeps LLVM from loading once, and shuffling twice.
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+    pairs = emit_load(b, FLOAT32, rotation)
+    sines = emit_shuffle(b, pairs, pairs, [lane | 1 for lane in lanes])
     crossed = b.fmul(emit_shuffle(b, values, values, [lane ^ 1 for lane in lanes]), sines)
     # LLVM fuses this alternating subtract and add into one instruction, on CPUs that have it.
     minus, plus = emit_fma(b, values, cosines, b.fneg(crossed)), emit_fma(b, values, cosines, crossed)
@@ -193,7 +196,7 @@ def rounded(b: Any, values: Any) -> Any:
     return emit_round(b, values)
 
 
-@primitive(VECTOR, VECTOR, VECTOR)
+@primitive(VECTOR, VECTOR, INT)
 def rotate(b: Any, values: Any, rotation: Any) -> Any:
     return emit_rotate(b, values, rotation)
 

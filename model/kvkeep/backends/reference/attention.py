@@ -1,5 +1,6 @@
 """Attention for a padded group of sessions, as a few batched operations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvkeep.backends.codec import KEY, VALUE
 from kvkeep.backends.layers import Attention
-from kvkeep.backends.precision import Precision
 from kvkeep.backends.reference.batch import Group
 from kvkeep.backends.reference.pool import Pool
 from kvkeep.backends.shape import Rotary
@@ -63,11 +64,12 @@ def attend(
     pool: Pool,
     group: Group,
     turning: Turning,
-    precision: Precision,
+    decode: Callable[..., Tensor],
 ) -> Tensor:
     """Return [sessions * tokens, heads * head_dim].
 
     queries: [rows, kv_heads, query heads of each, head_dim], scaled; fresh: [kv_heads, rows, 2, row].
+    `decode` is the codec's, for this layer's heads.
     """
     inputs, dtype = group.inputs, queries.dtype
     heads, (_, tokens) = slice(layer.layer * len(fresh), (layer.layer + 1) * len(fresh)), inputs["row"].shape
@@ -78,7 +80,7 @@ def attend(
     slots = (inputs["head_start"][heads, :, None] + inputs["order"]) * columns.is_held
     stored = pool.gather(inputs["pages"].expand(len(fresh), -1, -1), slots, columns.is_held)
     keys, values = torch.cat([stored, fresh[:, inputs["row"]]], 2).unbind(-2)
-    keys, queries = precision.decode(keys, dtype), queries[inputs["row"]].permute(2, 3, 0, 1, 4)
+    keys, queries = decode(keys, KEY, dtype=dtype), queries[inputs["row"]].permute(2, 3, 0, 1, 4)
     if layer.growth:
         gains = 1 + layer.growth * (columns.ranks // layer.growth_period).to(dtype).log1p()
         queries = queries * gains[:, None, ..., None]
@@ -86,8 +88,8 @@ def attend(
 
     has_tallies = "tally_weights" in inputs and layer.has_kv
     if tokens > 1 and not has_tallies and columns.pinned is None and layer.sinks is None and "biases" not in inputs:
-        narrow = torch.float16 if queries.is_cuda and precision.kv != torch.float32 else dtype
-        return _fused(turned_queries, turned_keys, precision.decode(values, narrow), columns.recent).to(dtype)
+        narrow = torch.float16 if queries.is_cuda and fresh.dtype != torch.float32 else dtype
+        return _fused(turned_queries, turned_keys, decode(values, VALUE, dtype=narrow), columns.recent).to(dtype)
     logits = torch.einsum("hgstd,hscd->hgstc", turned_queries, turned_keys).where(columns.recent, -torch.inf)
     if columns.pinned is not None:
         query_turns, key_turns = columns.pinned_turns
@@ -98,7 +100,7 @@ def attend(
     weights = softmax(logits, layer.sinks)
     if has_tallies:
         group.tallied.append(torch.einsum("hstc,stk->skhc", weights.mean(1), inputs["tally_weights"].to(dtype)))
-    return torch.einsum("hgstc,hscd->sthgd", weights, precision.decode(values, dtype)).flatten(2).flatten(0, 1)
+    return torch.einsum("hgstc,hscd->sthgd", weights, decode(values, VALUE, dtype=dtype)).flatten(2).flatten(0, 1)
 
 
 def _fused(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvkeep.backends.base import Backend, Chunk, Floats, LinearLayer, Slab
+from kvkeep.backends.codebook import Codebook
+from kvkeep.backends.codec import KEY, VALUE
 from kvkeep.backends.formats import INT8
 from kvkeep.backends.layers import (
     CLAMPED_SWIGLU_SLOPE,
@@ -51,13 +53,21 @@ class ReferenceBackend(Backend):
         self._dtype, self.tally_dtype = (torch.float32, np.float32) if cuda else (torch.float64, np.float64)
         self.capture = CudaCapture() if cuda else None
         self._rounds_inputs, self._has_narrow_products = not cuda, cuda
-        # The growing layers' K/V, and the sliding layers'.
-        self._pools = [Pool(precision, shape.attention_sizes(each).head_dim, device) for each in (False, True)]
+        self._make_pools()
         self._turning = cache(partial(Turning.of, device=device))
         if cuda:
             self.step_tokens = (1024, 256)
         if threads:
             torch.set_num_threads(threads)
+
+    def _make_pools(self) -> None:
+        """Make the pool of the growing layers' K/V, and that of the sliding layers'."""
+        head_dims = (self.shape.attention_sizes(is_sliding).head_dim for is_sliding in (False, True))
+        self._pools = [Pool(self.precision, head_dim, self.device) for head_dim in head_dims]
+
+    def use_codebooks(self, codebooks: Sequence[Codebook]) -> None:
+        super().use_codebooks(codebooks)
+        self._make_pools()
 
     def slab(self, slots: int, is_sliding: bool = False) -> Slab:
         return PoolSlab(self._pools[is_sliding], slots)
@@ -117,7 +127,8 @@ class ReferenceBackend(Backend):
         return apply
 
     def attention(self, attention: Attention) -> Callable[[Any, Any], Any]:
-        shape, pool = self.shape.attention_sizes(attention.is_sliding), self._pools[attention.is_sliding]
+        shape = self.shape.attention_sizes(attention.is_sliding)
+        cache_heads = attention.layer * shape.kv_heads + torch.arange(shape.kv_heads, device=self.device)
         query_norm, key_norm, value_norm = map(
             self._norm, (attention.query_norm, attention.key_norm, attention.value_norm)
         )
@@ -125,17 +136,18 @@ class ReferenceBackend(Backend):
 
         def apply(qkv: Tensor, batch: Batch) -> Tensor:
             heads, view = qkv.unflatten(1, (-1, shape.head_dim)), batch.views[layer.is_sliding]
+            pool, codec = self._pools[layer.is_sliding], self.codecs[layer.is_sliding]
             queries = query_norm(heads[:, : shape.heads]) * layer.scale
             if layer.has_kv:
                 keys, values = heads[:, shape.heads :].chunk(2, 1)
-                entries = torch.stack([key_norm(keys), value_norm(values)], 2)
-                view.fresh.append(self.precision.encode(entries).transpose(0, 1))
+                key_rows = codec.encode(key_norm(keys), KEY, cache_heads)
+                value_rows = codec.encode(value_norm(values), VALUE, cache_heads)
+                view.fresh.append(torch.stack([key_rows, value_rows], 2).transpose(0, 1))
                 if view.wants_queries:
                     view.queries.append(queries.transpose(0, 1))
             queries, fresh = queries.unflatten(1, (shape.kv_heads, -1)), view.fresh[layer.layer]
-            return view.unpadded(
-                [attend(layer, queries, fresh, pool, group, turning, self.precision) for group in view.groups]
-            )
+            decode = partial(codec.decode, heads=cache_heads[:, None, None])
+            return view.unpadded([attend(layer, queries, fresh, pool, group, turning, decode) for group in view.groups])
 
         return apply
 
