@@ -46,7 +46,7 @@ def microseconds(model: Model, prompt: list[int], sampling: Sampling) -> float:
         for seed in range(SEEDS):
             generation = Generation(TOKENS, replace(sampling, seed=seed), ignore_eos=True)
             Engine(model).run([plain_turn(model, Registry().parse("full"), prompt, generation)])
-    return statistics.fmean(seconds) * 1e6
+    return statistics.fmean(seconds[1:]) * 1e6  # the first call also pages in code
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ def likeliest(logits: Floats, count: int) -> list[int]:
     count, rows = min(count, len(logits)), len(logits) // BLOCK
     # The columns' largest logits are few, and the top `count` of those give a floor for the top `count` of all.
     peaks = logits[: rows * BLOCK].reshape(rows, BLOCK).max(0) if rows and count <= BLOCK else logits
-    candidates = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    candidates = at_least(np.ascontiguousarray(logits, np.float32), float(np.partition(peaks, -count)[-count]))
     return candidates[np.argsort(-logits[candidates], kind="stable")][:count].tolist()
 
 

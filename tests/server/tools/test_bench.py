@@ -85,6 +85,15 @@ def test_llama_cpp_gets_the_same_model(tmp_path):
     assert peer.logits(tokens) == pytest.approx(Own(model).logits(tokens), abs=0.05)
 
 
+def test_a_long_context_is_measured_beside_llama_cpp(tmp_path):
+    pytest.importorskip("llama_cpp", reason="the extra `bench` is not installed")
+    folder = checkpoint(hidden_size=64, intermediate_size=96, max_position_embeddings=560)
+    kvkeep("bench", "--model", folder, "--peer=llama.cpp", "--only=long", "--rounds=2", "--out", tmp_path)
+    rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    assert [row["measure"] for row in rows] == ["reading 496 tokens", "one stream, with all 496 kept"]
+    assert all(row["ratio"] > 0 and "llama.cpp F16, flash" in row["rivals"] for row in rows)
+
+
 def test_a_refused_request_is_an_error_and_not_a_speed():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         stream = Stream(listener.getsockname()[1], {"prompt": [1]})
