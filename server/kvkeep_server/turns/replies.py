@@ -114,10 +114,9 @@ class Replies:
                 else:
                     await self.by_id.save(resident, after, plan.change)
                 resident.session.take_back(stream.turn, after)
+                # A borrowed checkpoint has text of the lender's, which must go when the lender is deleted.
                 if chat and chat.lender and (kept := resident.session.checkpoint) and kept.log is not after.log:
-                    resident.session.checkpoint = (
-                        None  # it has text of the lender's, which must go when that is deleted
-                    )
+                    resident.session.checkpoint = None
                 if plan.found:
                     await resources.indexes.save(resident, plan.found.index)
                 await resources.snapshots.save_if_due(resident)
