@@ -18,6 +18,10 @@ from kvkeep.engine.read_order import ReadOrder
 from kvkeep.engine.state_checkpoints import StateCheckpoint
 from kvkeep.spans import common_start
 
+# Another request's cache is reused in whole blocks. The count of reused tokens would otherwise confirm a guess at that
+# request's text one token at a time.
+SHARED_BLOCK = 64
+
 
 class Loaded(NamedTuple):
     """The part of a snapshot that exists only while the snapshot is in memory."""
@@ -41,6 +45,8 @@ class Snapshot:
     # If the model has fixed state: that at `position`, and then the earlier checkpoints from the most useful on. Such a
     # snapshot can be cut back only to these positions. The values are None while it is only in the store.
     states: Mapping[int, StateCheckpoint | None] = field(default_factory=dict)
+    # Set if another request left it: the positions to which it may be cut back, besides multiples of SHARED_BLOCK.
+    shared_cuts: frozenset[int] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -56,14 +62,21 @@ class Snapshot:
             snapshot = replace(snapshot, states=dict(islice(snapshot.states.items(), len(snapshot.states) - 1)))
         return snapshot
 
+    def shared(self, cuts: Iterable[int] = ()) -> "Snapshot":
+        """Return the snapshot as other requests may use it: whole, in whole blocks, or up to one of `cuts`."""
+        return replace(self, shared_cuts=frozenset({self.position, *(self.shared_cuts or ()), *cuts}))
+
     def last_cut(self, same_tokens: int, limit: int) -> int:
         """Return the last position, at most `limit`, to which this snapshot can be cut back for another log.
 
         `same_tokens` is the length of the prefix that the two logs share.
         """
-        if not self.states:
-            return min(same_tokens, limit - 1)  # one token is read again, to get the state that predicts the next
-        return max((at for at in self.states if at <= min(same_tokens, limit)), default=0)
+        if self.states:  # these positions are few, and the other log has no say in them
+            return max((at for at in self.states if at <= min(same_tokens, limit)), default=0)
+        last = min(same_tokens, limit - 1)  # one token is read again, to get the state that predicts the next
+        if self.shared_cuts is None:
+            return last
+        return max([last - last % SHARED_BLOCK, *(at for at in self.shared_cuts if at <= last)])
 
 
 def bytes_of(snapshots: Iterable[Snapshot]) -> int:

@@ -44,6 +44,7 @@ class Turn:
         self.start: Start = best_start(self.log, 0, ())
         self.takes_cache = False  # see `Reader`
         self.relative: Turn | None = None  # a running turn, whose cache it copies if that is the better start
+        self.is_relative_shared = False  # that turn may be another user's: see `Snapshot.shared`
         self.granted_tokens = plan.generation.max_tokens
         self.is_background = False  # it runs only while no other turn does
         self.scorer = None if plan.observe_from is None else Scorer(plan.log.tokens, plan.generation.top_logprobs)
@@ -144,7 +145,9 @@ class Turn:
     def begin(self) -> None:
         """Set the turn up to read, as it enters the engine for the first time or resumes after a pause."""
         if not self.reader:
-            other = best_start(self.log, self.plan.latest_start, [self.relative.snapshot() if self.relative else None])
+            theirs = self.relative.snapshot() if self.relative else None
+            theirs = theirs.shared() if theirs and self.is_relative_shared else theirs
+            other = best_start(self.log, self.plan.latest_start, [theirs])
             if other.position > self.start.position:
                 self.start, self.takes_cache = other, False
             self.reader = Reader(self.model.backend, self.log, self.start, self.takes_cache)

@@ -2,11 +2,12 @@
 
 import time
 from collections import OrderedDict
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvkeep.cache.sizing import allocated_bytes, fixed_state_bytes
 from kvkeep.engine.log import Log
-from kvkeep.engine.snapshot import Snapshot, best_start
+from kvkeep.engine.snapshot import SHARED_BLOCK, Snapshot, best_start
 from kvkeep.engine.turn import Turn
 from kvkeep.recall.index import Index
 from kvkeep.spans import common_start
@@ -54,7 +55,7 @@ class Prefixes:
         """
         log, policy, end = turn.log, turn.plan.policy, turn.plan.read_end - 1
         alike = (min(common_start(each.log.tokens, log.tokens), each.position) for each in self.like(owner, log))
-        parting = max(alike, default=0)
+        parting = max(alike, default=0) // SHARED_BLOCK * SHARED_BLOCK
         wanted = {min(each, end) for each in (max(log.plain_end(), first), parting, end)}
         positions, last = set(), start
         for position in sorted(wanted):
@@ -78,10 +79,13 @@ class Prefixes:
         prefix = prefix.within(self.capacity - prefix.log.nbytes)
         if (size := prefix.nbytes + prefix.log.nbytes) > self.capacity or prefix.position < FEWEST_SAVED:
             return False
+        # It takes over the cuts of those that it replaces. If they were lost, that would confirm a guess at its text.
+        cuts = set[int]()
         for kept in self.like(source.owner, prefix.log):
-            if best_start(kept.log, kept.position + 1, [prefix]).position == kept.position:
+            if best_start(kept.log, kept.position + 1, [replace(prefix, shared_cuts=None)]).position == kept.position:
+                cuts.update(kept.shared_cuts or ())
                 self.drop(kept)
-        self._keep(prefix, Use(source, size, time.time()))
+        self._keep(prefix.shared(cuts), Use(source, size, time.time()))
         return True
 
     def indexes(self, source: Key, of_others: bool) -> list[Index]:

@@ -94,6 +94,8 @@ class ChatsByHistory:
             lender = relative or find_lender(self._chats.of(target.owner), history, has_policy)
             if lender:
                 resident.session = lender.session.branch()
+                if not relative and (checkpoint := resident.session.checkpoint):  # it may be another user's
+                    resident.session.checkpoint = checkpoint.shared()
                 resident.may_store &= lender.may_store or not count_recent_in(lender, history)
             if relative:
                 request = with_stamps_moved(self._toolkit, resident.session.state, request)

@@ -106,7 +106,8 @@ class Replies:
         """Run the choice that the session keeps, store it, and only then give the session its next state."""
         resources, stream = self.resources, ReplyStream(plan, partial(_emit, job, 0))
         lenders = (chat.lender, chat.stored_lender) if chat else (None, None)
-        runner = Runner(resources, job, resident, plan, stream.turn, *lenders)
+        is_shared = bool(chat and chat.lender and not chat.is_proved)
+        runner = Runner(resources, job, resident, plan, stream.turn, *lenders, is_shared)
         async with runner.running(needs_its_start):
             if after := stream.state_after():
                 if chat:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvkeep.engine.snapshot import Start, best_start
+from kvkeep.engine.snapshot import Snapshot, Start, best_start
 from kvkeep.engine.turn import Turn
 from kvkeep.engine.writer import Token
 from kvkeep.session.live import LiveSession
@@ -38,6 +38,7 @@ class Runner:
     turn: Turn
     lender: LiveSession | None = None  # another session, whose caches the turn may copy
     stored_lender: Resident | None = None  # the lender as the store has it
+    is_lender_shared: bool = False  # the lender may be another user's: see `Snapshot.shared`
 
     @contextlib.asynccontextmanager
     async def running(self, needs_its_start: bool = False) -> AsyncIterator[None]:
@@ -70,8 +71,11 @@ class Runner:
 
     def _own_start(self) -> Start:
         """Return the best start among the session's snapshots and its lender's, in memory or in the store."""
-        lent = [each for lender in (self.lender, self.stored_lender) if lender for each in lender.snapshots]
+        lent = [self._lent(each) for lender in (self.lender, self.stored_lender) if lender for each in lender.snapshots]
         return best_start(self.turn.log, self.turn.plan.latest_start, [*self.resident.snapshots, *lent])
+
+    def _lent(self, snapshot: Snapshot | None) -> Snapshot | None:
+        return snapshot.shared() if snapshot and self.is_lender_shared else snapshot
 
     def _best_start(self) -> Start:
         """Return `_own_start`, or a start from a shared prefix if that saves enough tokens to be worth copying."""
@@ -112,10 +116,12 @@ class Runner:
         turn, session, memory = self.turn, self.resident.session, self.resources.memory
         if (chosen := (start := self._best_start()).snapshot) and not chosen.loaded:
             source, session.cache = self.stored_lender or self.resident, None
-            session.cache = await self.resources.snapshots.load(source, start.position, turn.room_for_states)
+            loaded = await self.resources.snapshots.load(source, start.position, turn.room_for_states)
+            session.cache = self._lent(loaded)
             chosen = self._best_start().snapshot
         session.lend_to(turn, [chosen])
         turn.relative = self.lender.running if self.lender else None
+        turn.is_relative_shared = self.is_lender_shared
         memory.prefixes.touch(chosen)
         # A chat's client may come back to a long branch that it leaves now.
         cache, used = session.cache, turn.start.position if turn.takes_cache else 0

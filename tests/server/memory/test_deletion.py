@@ -61,7 +61,7 @@ def test_a_chat_that_borrowed_a_checkpoint_keeps_only_its_own_text(model):
         reply = server.ok("/v1/chat/completions", messages=[system, *ASK], policy=policy, max_tokens=1)
         shared = cached(server, policy, [system, {"role": "user", "content": "Hi"}])
         server.delete(f"/sessions/{reply['session_id']}")
-        assert cached(server, policy, [system, *ASK]) == shared > 80
+        assert cached(server, policy, [system, *ASK]) == shared == 64
 
 
 def test_another_sessions_prefix_stays(model):

@@ -1,5 +1,6 @@
 """Tokens that the server has just read are not read again. The oracle is a server that reuses nothing."""
 
+import contextlib
 import threading
 from unittest import mock
 
@@ -39,7 +40,7 @@ def test_a_shared_system_prompt_is_read_once(sharing, plain, policy):
             for each in (app, alone):
                 each.send(f"{number} asks {turn}")
             assert app.logprobs == alone.logprobs
-            assert (app.cached >= app.cache["policy"]["first"] > 126) == bool(number or turn)
+            assert (app.cached >= app.cache["policy"]["first"] // 64 * 64 == 128) == bool(number or turn)
 
 
 @pytest.mark.slow
@@ -61,7 +62,49 @@ def test_a_repeated_or_longer_prompt_is_read_from_where_it_is_new_on_every_route
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_place_where_prompts_part_is_learned(sharing, policy):
     counts = [cached(sharing.generate(random_tokens(250) + [3 + each] * 90, policy=policy)) for each in range(3)]
-    assert counts[2] == 250 and counts[1] == {POLICIES[0]: 250, POLICIES[1]: 104}.get(policy, 0)
+    assert counts[2] == 192 and counts[1] == {POLICIES[0]: 192, POLICIES[1]: 104}.get(policy, 0)
+
+
+@pytest.mark.parametrize("policy", ["full", "h2o:budget=400"])
+@pytest.mark.parametrize("padding", [0, 70])
+def test_the_count_does_not_confirm_a_guess_at_the_next_token(policy, padding):
+    secret, counts = random_tokens(250), []
+    for guess in (secret[150:153], [secret[150] + 1, 5, 6]):
+        with serve(tiny_chat()) as server:
+            tries = [[*secret[:150], *guess, *[filler] * padding] for filler in (7, 8, 9)]
+            replies = [server.generate(prompt, policy=policy, max_tokens=1) for prompt in (secret, *tries)]
+            counts.append(list(map(cached, replies)))
+    assert counts[0] == counts[1] and max(counts[0]) >= 128
+
+
+def test_a_guess_that_was_sent_first_is_not_confirmed_either(sharing):
+    secret = random_tokens(250)
+    guesses = [secret[:151], [*secret[:150], secret[150] + 1]]
+    for prompt in (*guesses, secret):
+        sharing.generate(prompt, policy="full", max_tokens=1)
+    assert [cached(sharing.generate([*guess, 5, 6], policy="full", max_tokens=1)) for guess in guesses] == [151, 151]
+
+
+@pytest.mark.parametrize("place", ["memory", "store"])
+def test_another_chats_cache_is_used_in_blocks_and_a_chats_own_exactly(tmp_path, place):
+    options = {"store": str(tmp_path / "sessions.db"), "reuse_prefixes": False}
+    model, opening = tiny_chat(max_position_embeddings=2048), "Some notes. " * 90 + "My code is "
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(serve(model, **options))
+        owner = App(server, policy="full")
+        for question in (opening + "48213", "Go on."):
+            owner.send(question)
+        if place == "store":
+            stack.close()
+            server = owner.server = stack.enter_context(serve(model, **options))
+            server.get(f"/sessions/{owner.id}")
+        for guess in ("9", "49", "4829"):
+            other = App(server, policy="full")
+            other.send(opening + guess)
+            assert other.cached == 1088 and other.is_as_fresh()
+            server.delete(f"/sessions/{other.id}")
+        owner.messages = owner.messages[:-2]
+        assert owner.send("Go on!") == len(owner.encode("!<|im_end|>\n<|im_start|>assistant\n"))
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
