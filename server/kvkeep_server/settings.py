@@ -116,7 +116,9 @@ class Settings(LogSettings):
     max_running: int = Field(32, ge=1, description="Turns that run at once.")
     max_queue: int = Field(64, ge=1, description="Turns that may wait; further ones get a 429.")
     max_sessions: int = Field(100_000, ge=1, description="Sessions in the store.")
-    expire_seconds: float = Field(30 * 86400, ge=0, description="Idle sessions are deleted after this; 0: never.")
+    expire_seconds: float | None = Field(
+        None, ge=0, description="Idle sessions are deleted after this; 0: never. Default: only /v1 chats, in 30 days."
+    )
     drain_seconds: int = Field(30, ge=0, description="How long running turns may go on after SIGTERM.")
     read_seconds: float = Field(30, gt=0, description="How long a client may take over headers, or pause in a body.")
     stall_seconds: float = Field(60, gt=0, description="A step this long turns /health to 503.")

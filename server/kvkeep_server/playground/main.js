@@ -9,6 +9,7 @@ import { Pane } from "./pane.js";
 import { ignoreRepeatedPresses, onPress } from "./presses.js";
 import { settingsToSave, setUpSettings, turnSettings } from "./settings.js";
 import { loadState, saveState } from "./storage.js";
+import { claim, deleteUnclaimed } from "./tabs.js";
 import { RETRY_MS, Work } from "./work.js";
 
 const byId = (id) => document.getElementById(id);
@@ -125,6 +126,8 @@ function update() {
 
 function save() {
   // There are no panes until the server has answered, and the saved ones must outlast that wait.
+  const chats = panes.length ? panes.map(({ chat }) => chat) : (saved.panes ?? []).map(({ chat }) => new Chat(chat));
+  claim([...chats.filter(({ mayExist }) => mayExist), ...deletions.toJSON()]);
   const settings = settingsToSave();
   return saveState({ panes: panes.length ? panes : saved.panes, unsent: composer.unsent, settings, deletions });
 }
@@ -157,7 +160,7 @@ addEventListener("beforeunload", (event) => {
   if (!save() && composer.unsent) event.preventDefault();
 });
 
-const reachServer = () => Promise.all([connect(), deletions.tryAll()]);
+const reachServer = () => Promise.all([connect(), deletions.tryAll(), deleteUnclaimed()]);
 setUpSettings(saved.settings ?? {}, reachServer);
 update();
 reachServer();

@@ -16,6 +16,7 @@ from kvkeep_server.store.base import Key, StoreError
 
 GRACE_SECONDS = 0.05  # a client's next request can arrive before we see that it disconnected from its last one
 ERASE_SECONDS = 2
+CHAT_SECONDS = 30 * 86400  # for which an idle chat is kept, unless --expire-seconds is given
 logger = logging.getLogger("kvkeep")
 
 
@@ -153,7 +154,9 @@ class Directory:
 
     async def keep_tidy(self) -> None:
         """For as long as the server runs, delete idle sessions, and erase deleted ones from the store's files."""
-        idle_seconds, next_expiry = self._settings.expire_seconds, 0.0
+        given, next_expiry = self._settings.expire_seconds, 0.0
+        # A named session may be the only copy of its text, so it expires only if the operator asks for that.
+        idle_seconds, chats_only = (CHAT_SECONDS, True) if given is None else (given, False)
         while True:
             self._memory.prefixes.expire(idle_seconds)
             try:
@@ -162,7 +165,7 @@ class Directory:
                     for resident in list(self._memory.named.values()):
                         if not resident.version and not resident.busy and time.time() - resident.updated > idle_seconds:
                             self._clear(resident)
-                    while await self._expire(idle_seconds):
+                    while await self._expire(idle_seconds, chats_only):
                         pass
                 await self._archive.call(self._archive.store.erase_deleted)
                 await asyncio.to_thread(self._archive.quota.tidy)

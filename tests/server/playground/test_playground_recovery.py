@@ -397,3 +397,32 @@ def test_what_another_tab_has_added_is_kept_and_a_deleted_chat_loses_no_text(pag
     page.locator("#reset").click()
     send_again(page)
     assert questions(server, page.sessions()[1]) == ["Anyone there?"]
+
+
+def test_a_closed_tabs_chat_is_deleted_a_day_later_and_an_open_tabs_stays(browser, server):
+    def open_tab(hours_later=0):
+        tab = context.new_page()
+        tab.add_init_script(f"{{ const now = Date.now; Date.now = () => now() + {hours_later} * 3600000; }}")
+        tab.goto(str(server.base_url))
+        idle(tab)
+        return tab
+
+    def start_chat():
+        tab = open_tab()
+        set_reply_length(tab, 2)
+        say(tab, "Hello")
+        return tab, tab.evaluate("JSON.parse(sessionStorage['kvkeep-playground-1']).panes[0].chat.id")
+
+    def sweep(tab):
+        tab.evaluate("import(document.querySelector('script[src]').src.replace('main', 'tabs')).then(tabs => tabs.deleteUnclaimed())")
+        return [server.get(f"/sessions/{each}").status_code for each in (closed_id, open_id)]
+
+    with browser.new_context() as context:
+        (closed, closed_id), (reloaded, open_id) = start_chat(), start_chat()
+        closed.goto("about:blank")  # closing a tab would not wait for its last events
+        reloaded.reload()
+        idle(reloaded)
+        assert sweep(open_tab(hours_later=23)) == [200, 200]
+        later = open_tab(hours_later=25)
+        wait_until(lambda: server.get(f"/sessions/{closed_id}").status_code == 404)
+        assert sweep(later) == [404, 200] and later.evaluate("localStorage.length") == 1

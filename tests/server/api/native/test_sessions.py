@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from serving import Client, events, serve, wait_until
-from tiny import random_tokens, tiny
+from tiny import random_tokens, tiny, tiny_chat
 
 TOKENS = random_tokens(40)
 
@@ -100,6 +100,17 @@ def test_idle_sessions_expire(store):
         )
         assert client.get("/sessions/active").json()["cache"]["position"] > 9
         wait_until(lambda: client.metric("cache_allocated_bytes") == 0)
+
+
+def test_by_default_chats_and_responses_expire_and_named_sessions_stay(store, monkeypatch):
+    monkeypatch.setattr("kvkeep_server.sessions.directory.CHAT_SECONDS", 0.2)
+    with serve(tiny_chat(), store=store) as client:
+        client.generate("hello", session_id="named")
+        chat = client.ok("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+        response = client.ok("/v1/responses", input="Hello", max_output_tokens=1)
+        paths = f"/sessions/{chat['session_id']}", f"/v1/responses/{response['id']}"
+        wait_until(lambda: all(client.get(path).status_code == 404 for path in paths))
+        assert client.get("/sessions/named").status_code == 200
 
 
 def test_the_number_of_sessions_is_limited():
