@@ -206,6 +206,36 @@ class Tree:
         tree.unsaved = set(tree.exchanges)
         return tree
 
+    def additions_to(self, exchange: Exchange) -> set[str]:
+        """Return the ids of a response's exchange, and of the later ones that the /sessions routes have added to it."""
+        ids = {exchange.id}
+        for each in self.exchanges.values():
+            if each.parent in ids and not each.receipt:
+                ids.add(each.id)
+        return ids
+
+    def is_repeated(self, exchange: Exchange) -> bool:
+        """Whether a response that follows this exchange has all of its messages and tools."""
+        messages, setup = self.history(exchange).messages, self.setup(exchange)
+        children = (each for each in self.exchanges.values() if each.parent == exchange.id and each.receipt)
+        return any(self.setup(each) == setup and self.history(each).messages[: len(messages)] == messages for each in children)
+
+    def cut_out(self, top: Exchange, ids: set[str]) -> "Tree":
+        """Return a new tree without `ids`, which are `top` and some of its descendants. The rest keep their `own_part`.
+
+        The first orphan of `top`'s user takes its place, and becomes the parent of that user's other orphans.
+        """
+        tree, heir = self.without(ids), None
+        above = self.exchanges[top.parent] if top.parent else None
+        for orphan in (each for each in self.exchanges.values() if each.parent in ids and each.id not in ids):
+            parent, is_proved = above, False
+            if orphan.is_proved:
+                parent, is_proved, heir = heir or above, bool(heir) or top.is_proved, heir or orphan
+            if parent:
+                pieces = tuple(_take_apart(self.history(orphan), self.history(parent)))
+                tree.update(tree.exchanges[orphan.id], parent=parent.id, is_proved=is_proved, pieces=pieces)
+        return tree
+
 
 def _take_apart(history: History, parent: History) -> Iterator[Piece]:
     own, theirs = history.fingerprints, parent.fingerprints

@@ -16,7 +16,7 @@ from kvkeep_server.residents.resident import Holder, Resident
 from kvkeep_server.sessions import chat_ids
 from kvkeep_server.sessions.chats import Chats
 from kvkeep_server.sessions.directory import unknown_session
-from kvkeep_server.store.base import Key
+from kvkeep_server.store.base import Key, StoreError
 
 
 class SessionsById:
@@ -136,21 +136,34 @@ class SessionsById:
                 await self.directory.delete(each)
         if own == chat.tree.exchanges.keys():
             return await self.directory.delete(chat.key)
-        async with self.directory.hold(chat_key := chat.key) as chat:
+        async with self.directory.hold(chat.key) as chat:
             await self._keep_only(chat, chat.tree.without(own))
-            self._prefixes.drop_from(chat_key)
 
-    async def _keep_only(self, chat: Resident, tree: Tree) -> None:
-        newest, earlier = tree.newest, chat.tree.newest
-        if newest and earlier and newest.id != earlier.id:
-            state = await self._unread(tree, newest)
-            self._chats.resources.memory.drop(chat)
+    async def _keep_only(self, chat: Resident, tree: Tree, erases: bool = True) -> None:
+        """Give the chat a tree that has fewer exchanges. If this raises, the chat keeps them all.
+
+        With `erases`, their text is removed from the stored log, the caches and the index too.
+        """
+        resources, session, earlier = self._chats.resources, chat.session, chat.tree
+        assert chat.key and tree.newest and earlier.newest
+        if erases and (tree.newest.id != earlier.newest.id or session.state.trimmed):
+            state = await self._unread(tree, tree.newest)
+            resources.memory.drop(chat)
             chat.session = LiveSession(state)
+        state = chat.session.state
+        if erases:
+            self._prefixes.drop_from(chat.key)
+            await resources.indexes.fit(chat, state)
+            if session.checkpoint and session.checkpoint.log is not state.log:
+                session.checkpoint = None
         chat.tree = tree
-        if chat.key:
-            self._chats.resources.memory.prefixes.drop_from(chat.key)
-        if chat.version:
-            await self._archive.commit(chat, chat.session.state, Change(erased=True), drops_exchanges=True)
+        try:
+            if chat.version:
+                change = Change(state.log.size, len(state.transcript), erases)
+                await self._archive.commit(chat, state, change, drops_exchanges=True)
+        except StoreError:
+            chat.session, chat.tree = session, earlier
+            raise
 
     async def response(self, key: Key, param: str) -> StoredResponse:
         """Find a stored response. `param` names the request's field that has its id."""
@@ -164,13 +177,18 @@ class SessionsById:
         return chat.tree.reply(exchange)
 
     async def delete_response(self, key: Key) -> None:
-        """Make a response's id unusable. Its chat is deleted together with the last response in it."""
+        """Delete a response, and the text that no other has in its history. The last one takes its chat along."""
         chat, _ = await self._chats.find_response(key)
         async with self.directory.hold(chat.key) as chat:
-            if exchange := chat.tree.exchanges.get(key.session_id):
-                chat.tree.update(exchange, receipt=None)
-            if has_others := any(each.receipt for each in chat.tree.exchanges.values()):
-                await self._chats.commit_exchanges(chat) if chat.version else None
+            tree = chat.tree
+            if not (exchange := tree.exchanges.get(key.session_id)):
+                return  # another request has just deleted it
+            if has_others := any(each.receipt and each is not exchange for each in tree.exchanges.values()):
+                ids = tree.additions_to(exchange)
+                erases = len(ids) > 1 or not tree.is_repeated(exchange)
+                await self._keep_only(chat, tree.cut_out(exchange, ids), erases)
+            else:
+                tree.update(exchange, receipt=None)  # so that no request goes on from it
         if not has_others and chat.key:
             with contextlib.suppress(ApiError):  # another request has just deleted it
                 await self.directory.delete(chat.key)

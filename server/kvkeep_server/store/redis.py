@@ -112,7 +112,7 @@ class RedisStore:
         old = (replacing.life, replacing.revision) if replacing else ("", 0)
         if not self._run(scripts.APPEND, key, *fields, *old, int(commit.drops_exchanges), *chain(*commit.exchanges)):
             raise ConflictError
-        self._has_deleted |= replacing is not None
+        self._has_deleted |= replacing is not None or commit.drops_exchanges
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
         self._run(scripts.SAVE_PART, key, life, name, data)

@@ -102,6 +102,7 @@ class SqliteStore:
             db.executemany("INSERT OR REPLACE INTO exchanges VALUES (?, ?, ?, ?, ?)", rows)
         if replacing:
             self._forget(replacing.life)
+        self._has_deleted |= commit.drops_exchanges
 
     def save_part(self, key: Key, life: str, name: str, data: bytes) -> None:
         try:

@@ -1,7 +1,10 @@
-"""Once text is deleted, no later request is read faster for it."""
+"""Once text is deleted, the store lacks it, and no later request is read faster for it."""
+
+import json
 
 import pytest
 
+from kvkeep_server.store.base import Key
 from serving import serve
 
 TEXT = "My PIN is 4711, and this goes on for long enough to be worth keeping as a prefix. " * 3
@@ -70,3 +73,41 @@ def test_another_sessions_prefix_stays(model):
         server.ok("/generate", session_id="other", prompt="b" * 200, max_tokens=1)
         server.delete("/sessions/other")
         assert cached(server, "auto") > 64
+
+
+def stored_bytes(server):
+    store = server.service.archive.store
+    loaded = [store.load(Key("", id)) for id, _ in store.page("", "", 100, True)]
+    return b"".join(data for _, records, rows in loaded for data in [*records, *(row.data for row in rows)])
+
+
+@pytest.mark.parametrize("order", ["dcb", "bdc", "acb", "cad"])
+def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, order):
+    parents, made = {"a": None, "b": "a", "c": "b", "d": "a", "e": "a"}, {}
+    with serve(model, store=store) as server:
+        for name, parent in parents.items():
+            body = {"input": f"input-{name}", "instructions": f"rules-{name}" if name in "ad" else None}
+            made[name] = server.ok("/v1/responses", **body, previous_response_id=parent and made[parent]["id"], max_output_tokens=2)
+        items = {name: server.get(f"/v1/responses/{each['id']}/input_items").json() for name, each in made.items()}
+        for deleted in [*order, "e"]:
+            assert server.delete(f"/v1/responses/{made.pop(deleted)['id']}").status_code == 200
+            histories, stored = json.dumps([items[name] for name in made]), stored_bytes(server)
+            for name in parents:
+                assert (f"input-{name}".encode() in stored) == (f"input-{name}" in histories)
+                assert (f"rules-{name}".encode() in stored) == (name in made and name in "ad")
+            assert all(server.get(f"/v1/responses/{made[name]['id']}/input_items").json() == items[name] for name in made)
+    with serve(model, store=store) as server:
+        [(name, last)] = made.items()
+        assert server.get(f"/v1/responses/{last['id']}/input_items").json() == items[name]
+        server.ok("/v1/responses", input="more", previous_response_id=last["id"], max_output_tokens=1)
+
+
+def test_branches_are_still_deleted_together_once_their_first_response_is_gone(model):
+    with serve(model) as server:
+        first = server.ok("/v1/responses", input="first", max_output_tokens=1)
+        body = {"previous_response_id": first["id"], "max_output_tokens": 1}
+        branches = [server.ok("/v1/responses", input=text, **body) for text in ("one", "two", "three")]
+        server.delete(f"/v1/responses/{first['id']}")
+        assert server.ok("/v1/responses", **body | {"previous_response_id": branches[2]["id"]}, input="on")["usage"]["input_tokens_details"]["cached_tokens"] >= branches[2]["usage"]["input_tokens"]
+        assert server.delete(f"/sessions/{branches[1]['session_id']}").status_code == 200
+        assert stored_bytes(server) == b""

@@ -79,7 +79,7 @@ async def get_response(response_id: str, caller: PlainCaller, stream: bool = Fal
 
 @router.delete("/{response_id}")
 async def delete_response(response_id: str, caller: PlainCaller) -> dict[str, Any]:
-    """Make a response's id unusable. Its chat, with all the text, is deleted with the last response in it."""
+    """Delete a response, and all its text that no other response has in its history."""
     await asyncio.shield(caller.service.by_id.delete_response(Key(caller.owner, response_id)))
     return {"id": response_id, "object": "response", "deleted": True}
 
