@@ -8,6 +8,7 @@ from kvkeep.backends.shape import Shape
 from kvkeep.engine.log import Switch
 from kvkeep.engine.plan import pinned_beside, plan_turn
 from kvkeep.errors import InputError, UnknownPinError
+from kvkeep.session.moved_pins import moved_pins
 from kvkeep.session.plan import Plan
 from kvkeep.session.requests import Generate
 from kvkeep.session.rereading import skims_to_pin
@@ -32,6 +33,8 @@ def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, .
         if start >= splice.end:
             raise InputError("pin needs a prompt or messages; POST /sessions/{id}/pins pins earlier text", "pin")
         pins[start] = splice.end
+    if request.moves_pins:
+        pins |= moved_pins(state, splice, list(pins.items()))
     low, high = splice.trimmed_span
     return tuple(sorted((start, end) for start, end in pins.items() if start < end and not low <= start < high))
 

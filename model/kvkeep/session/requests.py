@@ -34,6 +34,7 @@ class Generate:
     continue_final_message: bool | None = None  # None: if it is the assistant's
     rebuild: bool = False
     pin: bool = False  # all of the prompt, or of the new messages
+    moves_pins: bool = True  # a pinned message that is rendered anew stays pinned. False if the pins may be another's.
     skim: int | None = None  # see `skims.py`
     keep_question: bool | None = None  # see `question.py`. None: if the turn could evict it.
     may_evict: bool = True  # False refuses a prompt that does not fit, and ends the reply when the cache is full

@@ -99,6 +99,7 @@ class ChatsByHistory:
                 resident.may_store &= lender.may_store or not count_recent_in(lender, history)
             if relative:
                 request = with_stamps_moved(self._toolkit, resident.session.state, request)
+            request = replace(request, moves_pins=bool(relative))
             is_continuation = any(each.role == "assistant" for each in history.messages[-3:]) and lender is not None
             ids = chat_ids.new_exchange(key), key.session_id
             lent = (lender.session, lender.as_stored()) if lender else (None, None)

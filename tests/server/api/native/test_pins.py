@@ -103,3 +103,32 @@ def test_the_library_pins_skims_rebuilds_and_rewinds_into_skimmed_text():
         short = runtime.session(policy="sink:window=32").generate(prompt[:4] + prompt[228:300], **options)
         assert session.generate(**options).logprobs == short.logprobs
         assert session.generate(rebuild=True, skim=40, max_tokens=0).cache.skimmed == 304 - 44
+
+
+EDITS = {
+    "system": lambda messages: [{"role": "system", "content": "Be very brief."}, *messages[1:]],
+    "earlier": lambda messages: [*messages[:3], user("Another question"), *messages[4:]],
+    "removed": lambda messages: [*messages[:3], *messages[7:]],
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(("policy", "name"), [("sink:window=128", None), ("auto", "named")])
+def test_a_pin_set_by_route_stays_with_its_message(server, policy, name, edit):
+    twin = [user("Keep me"), {"role": "assistant", "content": "Yes"}]
+    label = f"{edit} {name}"
+    history = [SYSTEM, *exchanges(2, label), *twin, *exchanges(2, "then"), *twin, *exchanges(9, "later")]
+    app = App(server, history, name and label.replace(" ", "-"), policy=policy)
+    for turn in range(3):
+        app.send(f"{label} {turn}")
+    starts = [each["start"] for each in server.get(f"/sessions/{app.id}/messages").json()["messages"]]
+    for span in ({"start": starts[11]}, {"start": starts[15] + 6, "end": starts[15] + 11}):
+        assert server.post(f"/sessions/{app.id}/pins", json=span).is_success
+    app.messages = EDITS[edit](app.messages)
+    app.send("Go on")
+    assert app.text_at(app.cache["pins"]) == "<|im_start|>user\nKeep me<|im_end|>\n|later"
+    at = app.messages.index(user("later 0")) - 2
+    assert [index for index, each in enumerate(states(server, app.id)) if each == (True, "kept")][-1] == at
+    app.messages[at + 4] = user("changed")
+    app.send("And on")
+    assert app.text_at(app.cache["pins"]) == "<|im_start|>user\nKeep me<|im_end|>\n"
