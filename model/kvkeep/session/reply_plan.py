@@ -92,7 +92,8 @@ class ReplyPlan(Plan):
             text = reply.content + tokenizer.decode(tokens[place.end : len(tokens) - len(turn.tokens)]) + made.content
             calls, reasoning = reply.calls + made.calls, reply.reasoning + made.reasoning
             reply = reply._replace(content=text, calls=calls, reasoning=reasoning)
-            transcript = transcript.extended([reply], [place._replace(end=len(tokens))])
+            is_clean = place.is_clean and not self._must_drop_stop(turn)
+            transcript = transcript.extended([reply], [place._replace(end=len(tokens), is_clean=is_clean)])
         elif place:
             transcript = transcript.extended([reply], [place]) if splice.started else transcript
             transcript = transcript.up_to(tokens, tokenizer)
@@ -108,6 +109,16 @@ class ReplyPlan(Plan):
         ending = {"finish_reason": turn.outcome, "aborted": turn.outcome == "aborted", "start": start}
         trimmed = range(state.trimmed.start, min(state.trimmed.stop, len(transcript) - 1)) or range(0)
         return replace(state, transcript=transcript, trimmed=trimmed, last_turn=LastTurn.model_validate(usage | ending))
+
+    def _must_drop_stop(self, turn: Turn) -> bool:
+        """Whether the next history must render this reply anew, to be rid of the stop string or token that ended it.
+
+        That is done only while the cache can be cut back. After that it would cost a re-read in every turn.
+        """
+        if not self.request.is_history or not turn.tokens or len(turn.log.tokens) > turn.log.plain_end():
+            return False
+        last = turn.tokens[-1]
+        return last.ending in ("stop string", "end token") and last.id not in self.toolkit.model.end_tokens
 
 
 def plan_reply(toolkit: Toolkit, state: State, request: Generate, snapshots: Sequence[Snapshot | None]) -> ReplyPlan:
