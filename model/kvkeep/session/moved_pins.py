@@ -1,7 +1,6 @@
 """Finds the new positions of pinned messages, when a turn renders a session's messages anew."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,18 +9,18 @@ from kvkeep.chat.history import fingerprints
 from kvkeep.chat.transcript import Place
 from kvkeep.session.splice import Splice
 from kvkeep.session.state import State
-from kvkeep.spans import Span, merged, without
+from kvkeep.spans import Span, merged
 
 NEIGHBOURS = 4  # on each side of a message. They tell it from other messages that have the same text.
 
 
-def moved_pins(state: State, splice: Splice, taken: Sequence[Span]) -> dict[int, int]:
+def moved_pins(state: State, splice: Splice, kept_pins_end: int) -> dict[int, int]:
     """Return the pins that the splice would lose although it still has their messages, as a start and an end each.
 
-    They leave out the spans that are `taken` by other pins.
+    None of them begins before `kept_pins_end`, where the pins in the splice's kept tokens end.
     """
     transcript, kept = state.transcript, splice.kept_tokens
-    lost = [(max(start, kept), end) for start, end in state.log.pins_before(state.position) if end > kept]
+    lost = [(start, end) for start, end in state.log.pins_before(state.position) if end > kept]
     if not lost or not splice.rendered or not splice.messages:
         return {}
     old_places, new_places = transcript.places, [*splice.places, splice.rendered.reply]
@@ -31,14 +30,16 @@ def moved_pins(state: State, splice: Splice, taken: Sequence[Span]) -> dict[int,
         first = max(splice.kept_messages, bisect_right(old_places, start, key=lambda place: place.start) - 1)
         spans = []
         for index in range(first, bisect_left(old_places, end, key=lambda place: place.start)):
-            at = None if transcript.messages[index].pin else _find(old, index - splice.kept_messages, new)
+            if transcript.messages[index].pin or max(start, old_places[index].start) < kept:
+                continue  # its own field pins it, or its pin has not moved
+            at = _find(old, index - splice.kept_messages, new)
             if at is not None and owners.setdefault(at, index) == index:
                 spans.append(_moved((start, end), old_places[index], new_places[at], new_places[at + 1].start))
         pins += merged(spans)
-    moved, blocked = dict[int, int](), merged(taken)
-    for span in sorted(pins):
-        reached = next(reversed(moved.values()), 0)
-        moved.update(without([(max(span[0], reached), span[1])] if reached < span[1] else [], blocked))
+    moved, reached = dict[int, int](), kept_pins_end
+    for start, end in sorted(pins):
+        if end > (start := max(start, reached)):
+            moved[start] = reached = end
     return moved
 
 

@@ -25,6 +25,8 @@ def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, .
     kept, places = splice.kept_tokens, [*splice.places, splice.rendered.reply] if splice.rendered else []
     first_new = next((place.start for place in places if place.start >= kept), kept)
     pins = {start: end for start, end in state.log.pins_before(min(first_new, state.position)) if start < kept}
+    if request.moves_pins:
+        pins |= moved_pins(state, splice, max(pins.values(), default=0))
     messages = [*splice.messages, *filter(None, [splice.started])]
     for index in (index for index, message in enumerate(messages) if message.pin and places[index].end > kept):
         pins[places[index].start] = places[index + 1].start if index + 1 < len(places) else places[index].end
@@ -33,8 +35,6 @@ def pins_after(state: State, request: Generate, splice: Splice) -> tuple[Span, .
         if start >= splice.end:
             raise InputError("pin needs a prompt or messages; POST /sessions/{id}/pins pins earlier text", "pin")
         pins[start] = splice.end
-    if request.moves_pins:
-        pins |= moved_pins(state, splice, list(pins.items()))
     low, high = splice.trimmed_span
     return tuple(sorted((start, end) for start, end in pins.items() if start < end and not low <= start < high))
 

@@ -218,7 +218,9 @@ class Tree:
         """Whether a response that follows this exchange has all of its messages and tools."""
         messages, setup = self.history(exchange).messages, self.setup(exchange)
         children = (each for each in self.exchanges.values() if each.parent == exchange.id and each.receipt)
-        return any(self.setup(each) == setup and self.history(each).messages[: len(messages)] == messages for each in children)
+        return any(
+            self.setup(each) == setup and self.history(each).messages[: len(messages)] == messages for each in children
+        )
 
     def cut_out(self, top: Exchange, ids: set[str]) -> "Tree":
         """Return a new tree without `ids`, which are `top` and some of its descendants. The rest keep their `own_part`.

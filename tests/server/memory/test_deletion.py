@@ -87,7 +87,9 @@ def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, 
     with serve(model, store=store) as server:
         for name, parent in parents.items():
             body = {"input": f"input-{name}", "instructions": f"rules-{name}" if name in "ad" else None}
-            made[name] = server.ok("/v1/responses", **body, previous_response_id=parent and made[parent]["id"], max_output_tokens=2)
+            made[name] = server.ok(
+                "/v1/responses", **body, previous_response_id=parent and made[parent]["id"], max_output_tokens=2
+            )
         items = {name: server.get(f"/v1/responses/{each['id']}/input_items").json() for name, each in made.items()}
         for deleted in [*order, "e"]:
             assert server.delete(f"/v1/responses/{made.pop(deleted)['id']}").status_code == 200
@@ -95,7 +97,9 @@ def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, 
             for name in parents:
                 assert (f"input-{name}".encode() in stored) == (f"input-{name}" in histories)
                 assert (f"rules-{name}".encode() in stored) == (name in made and name in "ad")
-            assert all(server.get(f"/v1/responses/{made[name]['id']}/input_items").json() == items[name] for name in made)
+            assert all(
+                server.get(f"/v1/responses/{made[name]['id']}/input_items").json() == items[name] for name in made
+            )
     with serve(model, store=store) as server:
         [(name, last)] = made.items()
         assert server.get(f"/v1/responses/{last['id']}/input_items").json() == items[name]
@@ -108,6 +112,11 @@ def test_branches_are_still_deleted_together_once_their_first_response_is_gone(m
         body = {"previous_response_id": first["id"], "max_output_tokens": 1}
         branches = [server.ok("/v1/responses", input=text, **body) for text in ("one", "two", "three")]
         server.delete(f"/v1/responses/{first['id']}")
-        assert server.ok("/v1/responses", **body | {"previous_response_id": branches[2]["id"]}, input="on")["usage"]["input_tokens_details"]["cached_tokens"] >= branches[2]["usage"]["input_tokens"]
+        assert (
+            server.ok("/v1/responses", **body | {"previous_response_id": branches[2]["id"]}, input="on")["usage"][
+                "input_tokens_details"
+            ]["cached_tokens"]
+            >= branches[2]["usage"]["input_tokens"]
+        )
         assert server.delete(f"/sessions/{branches[1]['session_id']}").status_code == 200
         assert stored_bytes(server) == b""

@@ -403,8 +403,8 @@ def test_a_closed_tabs_chat_is_deleted_a_day_later_and_an_open_tabs_stays(browse
     def open_tab(hours_later=0):
         tab = context.new_page()
         tab.add_init_script(f"{{ const now = Date.now; Date.now = () => now() + {hours_later} * 3600000; }}")
-        tab.goto(str(server.base_url))
-        idle(tab)
+        tab.goto(server.url)
+        expect(tab.locator(".pane")).to_have_count(1)
         return tab
 
     def start_chat():
@@ -414,14 +414,14 @@ def test_a_closed_tabs_chat_is_deleted_a_day_later_and_an_open_tabs_stays(browse
         return tab, tab.evaluate("JSON.parse(sessionStorage['kvkeep-playground-1']).panes[0].chat.id")
 
     def sweep(tab):
-        tab.evaluate("import(document.querySelector('script[src]').src.replace('main', 'tabs')).then(tabs => tabs.deleteUnclaimed())")
+        tab.evaluate("url => import(url).then((tabs) => tabs.deleteUnclaimed())", f"{server.url}/playground/tabs.js")
         return [server.get(f"/sessions/{each}").status_code for each in (closed_id, open_id)]
 
     with browser.new_context() as context:
         (closed, closed_id), (reloaded, open_id) = start_chat(), start_chat()
         closed.goto("about:blank")  # closing a tab would not wait for its last events
         reloaded.reload()
-        idle(reloaded)
+        expect(reloaded.locator(".pane")).to_have_count(1)
         assert sweep(open_tab(hours_later=23)) == [200, 200]
         later = open_tab(hours_later=25)
         wait_until(lambda: server.get(f"/sessions/{closed_id}").status_code == 404)
