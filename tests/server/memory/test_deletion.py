@@ -86,7 +86,7 @@ def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, 
     parents, made = {"a": None, "b": "a", "c": "b", "d": "a", "e": "a"}, {}
     with serve(model, store=store) as server:
         for name, parent in parents.items():
-            body = {"input": f"input-{name}", "instructions": f"rules-{name}" if name in "ad" else None}
+            body = {"input": f"input-{name}", "instructions": name * 40 if name in "ad" else None}
             made[name] = server.ok(
                 "/v1/responses", **body, previous_response_id=parent and made[parent]["id"], max_output_tokens=2
             )
@@ -96,7 +96,7 @@ def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, 
             histories, stored = json.dumps([items[name] for name in made]), stored_bytes(server)
             for name in parents:
                 assert (f"input-{name}".encode() in stored) == (f"input-{name}" in histories)
-                assert (f"rules-{name}".encode() in stored) == (name in made and name in "ad")
+                assert (name.encode() * 40 in stored) == (name in made and name in "ad")
             assert all(
                 server.get(f"/v1/responses/{made[name]['id']}/input_items").json() == items[name] for name in made
             )

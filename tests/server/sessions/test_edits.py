@@ -354,15 +354,13 @@ def test_an_edited_history_is_planned_once_and_its_policy_resolved_once(server):
 @pytest.mark.parametrize("name", [None, "stops"])
 @pytest.mark.parametrize("kind", ["string", "token"])
 def test_the_model_does_not_see_a_stop_that_the_client_never_got(server, kind, name):
-    app = App(server, name=name and f"{name}-{kind}", policy="auto", max_tokens=12, temperature=1)
+    app = App(server, name=name and f"{name}-{kind}", policy="auto", temperature=1)
+    stop = {"stop": ["abb"]} if kind == "string" else {"stop_token_ids": app.encode("b")}
+    stop |= {"logit_bias": dict.fromkeys(app.encode("ab"), 100), "min_tokens": 2, "max_tokens": 80}
     for turn in range(3):
-        question = f"{kind} {name} {turn}"
-        trial = App(server, app.messages, **app.fields)
-        text = server.ok("/generate", **trial.body(messages=[*app.messages, user(question)], seed=turn))["text"]
-        stop = {"stop": [text[6:9]]} if kind == "string" else {"stop_token_ids": app.encode(text[6])}
-        read = app.send(question, seed=turn, **stop)
-        assert len(app.text) <= 6 and text.startswith(app.text)
+        read = app.send(question := f"{kind} {name} {turn}", seed=turn, **stop)
+        assert app.reply["choices"][0]["finish_reason"] == "stop"
         assert app.text_at([(0, app.reply["usage"]["prompt_tokens"])]) == chatml(app.sent)
         assert not turn or read <= len(app.encode("<|im_end|>\n" + chatml([user(question)]))) + 1
-    app.send("Last")
+    app.send("Last", temperature=0)
     assert app.is_as_fresh()
