@@ -333,7 +333,8 @@ def test_text_that_a_client_has_removed_is_neither_held_nor_recalled(server, rem
 
 def test_an_edit_of_a_chat_that_has_evicted_nothing_reads_from_the_first_token_that_differs(server):
     app = App(server, [SYSTEM, *exchanges(5, "whole")], policy=None)
-    app.send("and now?")
+    for text in ("one", "two", "six"):  # three exchanges prove that the chat is this user's
+        app.send(text, max_tokens=1)
     app.messages[5] = user("whole edited")
     read = app.send("and now?")
     assert read == len(app.encode(chatml(app.sent).partition("edited")[2])) + len("edited")

@@ -118,6 +118,7 @@ def test_an_idle_chat_expires(model):
 
 def test_a_reply_whose_text_gives_other_tokens_is_continued_as_sampled(server):
     chat = Chat(server, "Halves.")
+    chat.say("zero")  # with two exchanges, an edit is known to be this user's
     chat.bias = {chat.tokenizer.encode("\u4f60")[0]: 100} | {chat.tokenizer.encode("a")[0]: 100}
     first = chat.say("one", temperature=50, seed=1, max_tokens=20)
     assert len(chat.tokenizer.encode(chat.messages[-1]["content"])) != 20
@@ -140,9 +141,9 @@ def test_chats_that_begin_alike_stay_apart(server):
             assert not turn or read(reply) <= framed(text) + 3
 
 
-def test_a_regenerated_first_reply_reads_only_the_last_token_again(server):
-    Chat(server, "Once.").say("hello")
-    assert read(Chat(server, "Once.").say("hello")) == 1
+def test_a_regenerated_first_reply_reuses_whole_blocks_since_it_could_be_another_users(server):
+    first, again = (Chat(server, "Once upon a time.").say("hello " * 5) for _ in range(2))
+    assert cached(again) == 64 < first["usage"]["prompt_tokens"] - 1
 
 
 def test_one_history_continued_by_many_at_once(server):

@@ -37,7 +37,7 @@ def test_streamed_choices_equal_whole_ones_and_a_chat_goes_on_from_any(sdk):
             texts[choice.index] += choice.delta.content or ""
     assert texts == [choice.message.content for choice in whole.choices] and chunk.usage.completion_tokens == 30
     later = sdk.chat.completions.create(messages=[*ASK, whole.choices[2].message, *ASK], **body)
-    assert later.usage.prompt_tokens_details.cached_tokens >= len(ASK[0]["content"])
+    assert later.usage.prompt_tokens_details.cached_tokens >= len(ASK[0]["content"]) // 64 * 64
 
 
 def test_a_prompt_past_the_context_has_openais_code(sdk, server):
