@@ -124,7 +124,7 @@ def test_a_reply_whose_text_gives_other_tokens_is_continued_as_sampled(server):
     assert len(chat.tokenizer.encode(chat.messages[-1]["content"])) != 20
     assert cached(chat.say("two")) == first["cache"]["position"] - 1
     chat.messages = chat.messages[:-2]
-    assert cached(chat.say("two, edited")) == first["cache"]["position"] + 2 + len("_user\ntwo")
+    assert cached(chat.say("two, edited")) == first["cache"]["position"] + 2  # from its checkpoint
 
 
 def test_a_reply_that_ended_by_itself_is_not_closed_twice(server):
