@@ -160,12 +160,15 @@ def test_the_text_model_is_read_from_a_checkpoint_that_also_sees_images(family, 
 def test_gemma_4s_first_config_keys_and_its_unused_kv_matrices(tmp_path):
     folder = make_checkpoint(tmp_path, "gemma4_moe", num_kv_shared_layers=2)
     expected, older = masked_logprobs(folder, TOKENS), {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    unedited = full_logprobs(folder)
     edit_config(folder, lambda config: config | older | {"per_layer_config": None})
     unused = {"k_proj.weight": torch.ones(32, 48), "v_proj.weight": torch.ones(32, 48), "k_norm.weight": torch.ones(16)}
     edit_tensors(
         folder, lambda tensors: tensors | {f"model.layers.4.self_attn.{name}": unused[name] for name in unused}
     )
-    assert_close(full_logprobs(folder), expected)
+    assert full_logprobs(folder).equal(unedited)
+    # This model magnifies rounding, so the oracle's float32 is compared with float64, and not with more float32.
+    assert_close(logprobs(load_model(folder, backend="reference", device="cpu"), TOKENS, "full"), expected)
 
 
 def test_gpt_oss_experts_in_mxfp4_run_at_that_width(tmp_path):
