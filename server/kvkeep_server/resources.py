@@ -2,6 +2,7 @@
 
 import contextlib
 
+from kvkeep.backends.host import trim_heap
 from kvkeep.engine.share_estimate import with_shares
 from kvkeep.engine.thread import EngineThread
 from kvkeep.errors import InputError
@@ -63,6 +64,7 @@ class Resources:
         toolkit.guides.prepare()
         with contextlib.suppress(InputError):  # the model has no chat template
             _ = toolkit.reads, toolkit.renderer
+        trim_heap()
         self.engine = EngineThread(model, settings.speculate == "auto")
         self.threads = threads = Threads(settings.max_running + settings.max_queue, max(1, settings.max_queue // 2))
         self.archive = Archive(store, quota, toolkit, threads)

@@ -27,7 +27,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, template: str = "") -> None:
         """Copy the tokenizer, and add an alias for each control token. `template` is the chat template's source."""
-        self._inner = tokenizers.Tokenizer.from_str(tokenizer.inner.to_str())
+        self._inner = _copy(tokenizer.inner)
         self._inner.encode_special_tokens = True
         added = self._inner.get_added_tokens_decoder()
         controls = {id: token.content for id, token in added.items() if _is_control(token, template)}
@@ -78,6 +78,15 @@ class Encoder:
             clean.append(token == len(offsets) or offsets[token][0] >= character)
             character += len(part)
         return [self._ids.get(id, id) for id in encoding.ids], starts, clean
+
+
+def _copy(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Return a copy that encodes alike, and shares the vocabulary and merges, which can take over 100 MB."""
+    copy = tokenizers.Tokenizer(tokenizer.model)
+    for step in ("normalizer", "pre_tokenizer", "post_processor"):
+        setattr(copy, step, getattr(tokenizer, step))
+    copy.add_tokens([token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())])
+    return copy
 
 
 def _is_control(token: tokenizers.AddedToken, template: str) -> bool:
