@@ -46,9 +46,13 @@ def test_a_text_is_scored_after_a_session_which_stays_as_it_was(client, policy, 
     tokens_read.clear()
     for _ in range(2):
         assert client.ok("/score", prompt=TEXT, session_id="scored")["logprobs"] == pytest.approx(expected, abs=1e-5)
+    assert sum(tokens_read) <= 2 * (len(TEXT) + 1)
+    tokens_read.clear()
     assert client.ok("/score", prompt=TEXT, session_id="scored", policy="full")["cache"]["policy"] == {"name": "full"}
     assert everything(client, "scored") == before
-    assert sum(tokens_read) <= 3 * (len(TEXT) + 1)
+    # After a scored policy the heads hold different tokens, so `full` reads the stream again.
+    read_again = len(PROMPT) + len(made) if policy == FADE else 0
+    assert read_again < sum(tokens_read) <= read_again + len(TEXT) + 1
     one, other = (client.generate("x", session_id=name) for name in ("scored", "twin"))
     assert (one["logprobs"], one["cache"]) == (other["logprobs"], other["cache"])
 
