@@ -4,7 +4,7 @@ COMPOSE = docker compose --file docker/compose.yaml $(if $(filter cuda,$(DEVICE)
 # TORCH=cpu takes torch's build without CUDA.
 INSTALL_TORCH = $(if $(TORCH),$(BIN)/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/$(TORCH) torch)
 # Torch's idle threads must sleep, or they take the cores from the other worker.
-PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: run test quick lint up down
 

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import openai
@@ -7,6 +8,12 @@ from kvkeep.engine.reader import Reader
 from paths import ROOT
 from serving import redis_server, serve
 from tiny import tiny, tiny_chat
+
+
+def pytest_collection_finish():
+    """Hide the imported modules from the garbage collector, as a real server does, so that its passes are quick."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

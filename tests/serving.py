@@ -53,7 +53,8 @@ def events(response):
 class Client(httpx.Client):
     def __init__(self, port, **options):
         self.url = f"http://127.0.0.1:{port}"
-        super().__init__(base_url=self.url, timeout=120, trust_env=False, **options)
+        # The server speaks plain HTTP, and loading the certificates would take longer than most tests.
+        super().__init__(base_url=self.url, timeout=120, trust_env=False, verify=False, **options)
 
     def ok(self, path, **body):
         response = self.post(path, json=body)

@@ -54,15 +54,16 @@ def test_no_id_ever_shows_or_deletes_another_users_text(model, seed, tmp_path):
         start = lambda: running.enter_context(serve(model, store=str(tmp_path / "s.db")))  # noqa: E731
         server = start()
         users = [User(server, mark, policy) for mark in marks]
+        texts = {}  # what each user's newest ids showed after the last step
         for step in range(60):
             own, action = choose.choice(users), choose.choice(actions)
-            others_ids = [id for each in users if each is not own for id in each.marked_ids[-3:]]
-            before = {id: shown(server, id) for id in others_ids}
+            before = {id: texts[id] for each in users if each is not own for id in each.marked_ids[-3:]}
             if action == "restart":
                 running.close()
                 server = start()
                 for each in users:
                     each.server = server
+                texts = {id: shown(server, id) for id in texts}  # a chat that was not stored is gone
                 continue
             if action == "anew":
                 own.messages = [SYSTEM]
@@ -80,9 +81,11 @@ def test_no_id_ever_shows_or_deletes_another_users_text(model, seed, tmp_path):
                     del own.messages[1:3]
                 said = [] if action == "regenerate" else ["Go on" if action == "stock" else f"secret {own.mark} {step}"]
                 own.send(*said, store=action != "unstore")
-            assert {id: shown(server, id) for id in others_ids} == before
+            newest_ids = dict.fromkeys(id for each in users for id in (*each.marked_ids[-3:], *each.ids[-2:]))
+            texts = {id: shown(server, id) for id in newest_ids}
+            assert {id: texts[id] for id in before} == before
             for each in users:
-                assert set(marks) & set("".join(shown(server, id) or "" for id in each.ids[-2:])) <= {each.mark}
+                assert set(marks) & set("".join(texts[id] or "" for id in each.ids[-2:])) <= {each.mark}
         for each in users:
             assert set(marks) & set("".join(shown(server, id) or "" for id in each.ids)) <= {each.mark}
 
