@@ -55,6 +55,7 @@ class Decoder:
         self.weight_bytes = sum(map(size_in_bytes, tables[is_held_once:]))
         self.weight_count = sum(math.prod(table.shape) for table in tables)
         self.block_products = 0  # the multiplications by weights that one token takes, before its logits
+        self.prompt_products = 0  # those up to the last K/V or state, which is all that most of a prompt's tokens need
         self.bytes_read = size_in_bytes(weights.head.weight)  # the weights that one token meets
         self._blocks = []
         for block in weights.blocks:
@@ -74,8 +75,16 @@ class Decoder:
         return x
 
     def _count(self, branch: Branch) -> None:
+        if isinstance(branch, Sum):
+            for part in branch.branches:
+                self._count(part)
+            return
         self.weight_bytes += sum(size_in_bytes(linear.weight) for linear in linears_of(branch))
         self.weight_count += sum(math.prod(linear.weight.shape) for linear in linears_of(branch))
+        if isinstance(branch, SelfAttention) and branch.attention.has_kv:
+            self.prompt_products = self.block_products + math.prod(branch.qkv.weight.shape)
+        elif isinstance(branch, DeltaNet | GatedConvolution):
+            self.prompt_products = self.block_products + math.prod(branch.projection.weight.shape)
         for linear in linears_of(branch, chosen_only=True):
             self.block_products += math.prod(linear.weight.shape)
             self.bytes_read += size_in_bytes(linear.weight)

@@ -264,3 +264,14 @@ def test_a_model_that_lacks_a_part_is_refused(family, missing, tmp_path):
     )
     with pytest.raises(ModelError, match=f"{missing}|lack their biases"):
         load_model(str(tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_a_prompts_products_end_at_the_last_layer_that_has_its_own_kv(family):
+    """The benchmark's share of the machine's limit would pass 100% if the layers that a prompt skips were counted."""
+    original = peer(checkpoint(family)).get_decoder()
+    last = original.config.num_hidden_layers - 1 - getattr(original.config, "num_kv_shared_layers", 0)
+    attention = original.layers[last].self_attn
+    earlier = [module for module in original.layers[:last].modules() if isinstance(module, torch.nn.Linear)]
+    linears = [*earlier, attention.q_proj, attention.k_proj, attention.v_proj]
+    assert tiny(family).decoder.prompt_products == sum(linear.weight.numel() for linear in linears)

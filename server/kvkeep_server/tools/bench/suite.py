@@ -145,7 +145,7 @@ class Suite:
         yield from self._against_peers("16 streams, in total", decoding, products=products)
 
     def prompt(self) -> Iterator[Row]:
-        tokens, products = self._tokens(512), self.narrow.decoder.block_products
+        tokens, products = self._tokens(512), self.narrow.decoder.prompt_products
         yield from self._against_peers(
             "reading a 512-token prompt", lambda each: each.reading(tokens), products=products
         )
