@@ -1,7 +1,7 @@
 """Drives the playground in a headless browser, and reads what it shows.
 
 The browser is Chromium. With TEST_BROWSER=firefox-esr, or another Firefox on PATH, it is that program.
-docs/playground.md names the release of Playwright that this needs.
+CONTRIBUTING.md names the release of Playwright that this needs.
 """
 
 import contextlib

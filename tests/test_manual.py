@@ -131,9 +131,10 @@ def test_the_readmes_examples_run(server):
     for target in re.findall(r"^make (\w+)", targets, re.M):
         subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
     commands = "".join(examples).replace("\\\n", "").replace("localhost:8000", server.url).splitlines()
-    first, second, chat = (
+    plain, first, second, chat = (
         subprocess.check_output(f"{command} --fail --noproxy '*'", shell=True, text=True) for command in commands
     )
+    assert json.loads(plain)["cache"]["policy"]["name"] == "auto"
     assert json.loads(first)["usage"]["completion_tokens"] == 60
     *_, last, done = second.strip().split("\n\n")
     assert json.loads(last.removeprefix("data: "))["cache"]["entries"] == 24 and done == "data: [DONE]"
@@ -144,6 +145,14 @@ def test_the_openai_example_goes_on_from_its_cache(server):
     code = blocks("chat.md", "python")[0].replace("http://127.0.0.1:8000", server.url)
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert int(printed.split()[-1]) > len("Answer briefly. What is a glacier?")
+
+
+def test_the_document_guide_recalls_from_a_text_that_is_longer_than_the_context(server, tmp_path):
+    filler = "".join(f"Nothing happened on day {day}. " for day in range(400))
+    (tmp_path / "document.txt").write_text(f"{filler}Mr. Bingley has taken Netherfield Park. {filler}")
+    code = blocks("documents.md", "python")[0].replace("http://127.0.0.1:8000", server.url)
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert re.search(r"\[\[\d+, \d+\]", printed)
 
 
 def test_the_agents_example_gives_a_typed_reply(server):

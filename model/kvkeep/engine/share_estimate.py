@@ -1,7 +1,7 @@
 """Estimates the shares of a model that has not been calibrated, so that `fade` works without calibration.
 
 The model reads a short text twice. The heads that look back to the first copy are the ones that need many entries.
-docs/fade.md compares the result with even and with calibrated shares.
+docs/benchmarks.md compares the result with even and with calibrated shares.
 """
 
 import contextlib
