@@ -14,8 +14,8 @@ from kvkeep_server.store.base import Key
 
 MOST_RESIDENTS = 8192  # the most sessions with K/V in memory; even a tiny cache needs a log and memory mappings
 # A busy server grows by about this much beside its caches: step buffers, threads, code and the heap's gaps.
-WORKING_BYTES = 56 << 20
-UNRESERVED_BYTES = 16 << 20  # of a small cap, caches get this much and half of the rest
+WORKING_BYTES = 72 << 20
+UNRESERVED_BYTES = 16 << 20  # of a small cap, caches get this much and a third of the rest
 
 
 class Memory:
@@ -35,7 +35,7 @@ class Memory:
     @property
     def shared_capacity(self) -> int:
         """The bytes that caches may take together. The rest of the cap is for working memory and the sessions' logs."""
-        most_reserved = max(0, self.capacity - UNRESERVED_BYTES) // 2
+        most_reserved = max(0, self.capacity - UNRESERVED_BYTES) * 2 // 3
         return self.capacity - min(WORKING_BYTES + self.logs.nbytes, most_reserved)
 
     def fits(self, size: int, beside: int) -> bool:

@@ -209,10 +209,10 @@ def test_no_turn_starts_on_a_cache_that_the_turn_before_it_is_having_saved(slow_
 
 
 def test_caches_leave_part_of_the_cap_for_working_memory_unless_one_needs_it_all(monkeypatch):
-    monkeypatch.setattr(memory, "UNRESERVED_BYTES", 0)  # so that half of this small cap is reserved
+    monkeypatch.setattr(memory, "UNRESERVED_BYTES", 0)  # so that two thirds of this small cap are reserved
     with serve(tiny(), cache_memory=480 * ENTRY_BYTES) as client, ThreadPoolExecutor(2) as pool:
         for at in range(30):
             client.generate("a" * 30, session_id=f"s{at}", **SMALL)
-        assert 200 * ENTRY_BYTES < client.metric("cache_allocated_bytes") <= 240 * ENTRY_BYTES
+        assert 120 * ENTRY_BYTES < client.metric("cache_allocated_bytes") <= 160 * ENTRY_BYTES
         growing = [pool.submit(client.generate, "a", max_tokens=450, **BIG) for _ in range(2)]
         assert growing[0].result()["cache"]["entries"] == growing[1].result()["cache"]["entries"] == 400
