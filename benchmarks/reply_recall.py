@@ -60,8 +60,10 @@ def main() -> None:
     tokens = model.tokenizer.encode(read_text(options.text))
     ratios, losses, recalls = [], {True: [], False: []}, [0, 0]
 
-    def run(session, request: Generate, recalls_in_reply: bool) -> Turn:
+    def run(session, request: Generate, recalls_in_reply: bool, dictated: list[int] | None = None) -> Turn:
         plan = plan_reply(toolkit, session.state, request, session.snapshots).with_recall(session.index).turn
+        if dictated:  # set after the planning, which makes the constraint from the request's own fields
+            plan = replace(plan, generation=replace(plan.generation, new_constraint=lambda: Dictation(dictated)))
         turn = Turn(model, plan if recalls_in_reply else replace(plan, new_reply_recall=None))
         turn.start = best_start(turn.log, turn.plan.latest_start, session.snapshots)
         Engine(model).run([turn])
@@ -80,10 +82,11 @@ def main() -> None:
             ratios.append(seconds(turns[True]) / seconds(turns[False]))
             recalls[0] += len(turns[True].reply_recalls)
         following = tokens[end : end + REPLY_TOKENS]
-        generation = Generation(REPLY_TOKENS, logprobs=True, new_constraint=lambda own=following: Dictation(own))
+        generation = Generation(REPLY_TOKENS, logprobs=True)
         request = Generate(NewMessages([Message("user", "Write what comes next in the text.")]), generation, [policy])
         for on, found in losses.items():
-            turn = run(session, request, on)
+            turn = run(session, request, on, following)
+            assert turn.log.tokens.tolist()[-REPLY_TOKENS:] == following
             found += [-token.logprob for token in turn.tokens]
             recalls[1] += len(turn.reply_recalls)
     print(f"free prose: {recalls[0]} recalls in {len(ratios)} replies")
