@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(PYTEST) $(ARGS)
 
 quick: .venv/.dev
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not long' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -79,6 +79,7 @@ def rounds(client, numbers):
         ]
 
 
+@pytest.mark.long
 def test_turns_reach_their_cache_and_outlive_a_replica(cluster):
     said = rounds(cluster, range(5))
     held = [replica.metric("sessions") for replica in cluster.replicas]

@@ -120,6 +120,7 @@ def test_the_avx2_kernels_give_the_same_bits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("triple", "features", "square"), [("x86_64", "+avx512f", 16), ("aarch64", "+neon", 4)])
+@pytest.mark.long
 def test_other_cpus_tiles_give_the_same_bits(triple, features, square, tmp_path):
     """Only their shapes: the instructions are this CPU's."""
     folders = [checkpoint(dtype=dtype, **WIDE) for dtype in (torch.float32, torch.float16, torch.bfloat16)]

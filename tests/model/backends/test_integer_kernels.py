@@ -123,6 +123,7 @@ def test_each_format_gives_the_right_product_and_the_same_bits_in_any_batch(form
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS[1:], ids=lambda form: form.name)
+@pytest.mark.long
 def test_every_cpus_instructions_give_the_same_bits(form):
     case = Case(form)
     expected = case.run(compile_product(form).address)

@@ -118,6 +118,7 @@ def inside(session):
     actions=st.lists(ACTIONS, min_size=2, max_size=7),
     family=st.sampled_from(["llama", "gpt2"] * 2 + ["qwen3_5", "gemma4"]),
 )
+@pytest.mark.long
 def test_aborts_rewinds_and_failed_steps_leave_the_cache_of_a_replay(actions, family):
     model = tiny_chat(family)
     toolkit = Toolkit(model, POLICIES, SPECS[0])

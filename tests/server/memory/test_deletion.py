@@ -86,7 +86,7 @@ def test_a_deleted_response_leaves_only_the_text_that_others_have(model, store, 
     parents, made = {"a": None, "b": "a", "c": "b", "d": "a", "e": "a"}, {}
     with serve(model, store=store) as server:
         for name, parent in parents.items():
-            body = {"input": f"input-{name}", "instructions": name * 40 if name in "ad" else None}
+            body = {"input": f"input-{name}", "instructions": name * 40 if name in "ad" else None, "temperature": 0}
             made[name] = server.ok(
                 "/v1/responses", **body, previous_response_id=parent and made[parent]["id"], max_output_tokens=2
             )

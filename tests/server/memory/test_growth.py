@@ -39,6 +39,7 @@ def test_a_short_turn_costs_the_same_whatever_its_max_tokens(sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", ["auto:budget=900", "full", "h2o:budget=900"])
 @pytest.mark.parametrize("named", [False, True])
+@pytest.mark.long
 def test_replies_that_outgrow_the_cap_together_wait_or_replay_and_give_the_same_tokens(policy, named, sizes):
     def replies(client):
         def reply(index):

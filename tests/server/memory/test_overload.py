@@ -28,6 +28,7 @@ def converse(client, sessions):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_200_sessions_through_a_cap_that_holds_20(monkeypatch):
     with serve(tiny()) as client:
         uncapped = converse(client, 200)

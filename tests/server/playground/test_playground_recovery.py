@@ -344,6 +344,7 @@ def test_a_connection_that_only_goes_silent_is_given_up(page, server):
     assert_both_have(page, server, "Hello")
 
 
+@pytest.mark.long
 def test_after_sigterm_while_a_message_is_read_and_sigkill_in_mid_reply_the_chat_goes_on(browser, folder, tmp_path):
     flags = "--store", tmp_path / "sessions.db", "--plugin", folder / "slow_playground.py", "--drain-seconds", 0
     port = free_port()

@@ -84,6 +84,7 @@ redis.Redis.execute_command = before_each(redis.Redis.execute_command)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_kill_at_any_step_of_the_migration_loses_nothing(store, tmp_path):
     with contextlib.closing(sqlite3.connect(shutil.copy(FOLDER / "sessions.db", tmp_path / "old.db"))) as old:
         sessions = old.execute(

@@ -50,6 +50,7 @@ def listed(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", [POLICY, "h2o:budget=64"])
+@pytest.mark.long
 def test_a_chat_goes_on_after_kill_9_and_reads_only_the_new_message(store, policy):
     with serve(tiny_chat()) as server:
         expected = Chat(policy=policy).talk(server, 21)
@@ -180,6 +181,7 @@ def test_a_chat_goes_on_while_the_store_fails_and_is_stored_whole_afterwards(sto
 @pytest.mark.parametrize(
     ("family", "policy"), [("llama", "sink:window=400"), ("llama", "h2o:budget=400"), ("gpt2", "sink:window=60")]
 )
+@pytest.mark.long
 def test_each_turns_snapshot_writes_little_and_restores_exactly(family, policy, tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot_format, "SHARD_BYTES", 20_000)
     model, location, written = tiny_chat(family), str(tmp_path / "s.db"), []

@@ -200,6 +200,7 @@ STEPS = st.lists(
 @given(
     steps=STEPS, policy=st.sampled_from([RECALLING, "sink:window=64", "h2o:budget=96,window=16"]), named=st.booleans()
 )
+@pytest.mark.long
 def test_random_edits_by_several_users_never_cross_and_read_whole_give_a_fresh_sessions_tokens(
     model, steps, policy, named
 ):

@@ -45,7 +45,7 @@ class User(App):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 12))])
 def test_no_id_ever_shows_or_deletes_another_users_text(model, seed, tmp_path):
     choose, marks = random.Random(seed), "#%&"
     policy, opening = choose.choice(["auto", "sink:window=48"]), choose.choice([["Hi"], ["Hi", "Go on"]])

@@ -53,6 +53,7 @@ def test_streams_are_timed_only_from_when_the_last_one_began():
     assert total_rate([first[:5], second]) == pytest.approx(4 / 1.5)
 
 
+@pytest.mark.long
 def test_the_command_measures_beside_transformers(tmp_path):
     folder = checkpoint(dtype=torch.bfloat16, max_position_embeddings=8192)
     measures = [f"--only={name}" for name in ("stream", "batch", "prompt", "http", "gaps", "memory", "quality")]

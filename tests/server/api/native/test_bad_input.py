@@ -132,6 +132,7 @@ def test_nesting(shared_client, depth, status):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_schemathesis_finds_no_server_error():
     with serve(tiny()) as client:
         client.generate("hello", session_id="0")
