@@ -234,12 +234,13 @@ class Tree:
             if orphan.is_proved:
                 parent, is_proved, heir = heir or above, bool(heir) or top.is_proved, heir or orphan
             if parent:
-                pieces = tuple(_take_apart(self.history(orphan), self.history(parent)))
+                pieces = tuple(_take_apart(self.history(orphan), self.history(parent), is_exact=True))
                 tree.update(tree.exchanges[orphan.id], parent=parent.id, is_proved=is_proved, pieces=pieces)
         return tree
 
 
-def _take_apart(history: History, parent: History) -> Iterator[Piece]:
+def _take_apart(history: History, parent: History, is_exact: bool = False) -> Iterator[Piece]:
+    """Yield the pieces of a history. With `is_exact`, a message is copied only if its spaces and thoughts match too."""
     own, theirs = history.fingerprints, parent.fingerprints
     first_places = dict(zip(theirs[::-1].tolist(), range(len(theirs) - 1, -1, -1), strict=True))
     at = following = 0
@@ -248,6 +249,8 @@ def _take_apart(history: History, parent: History) -> Iterator[Piece]:
         start = following if goes_on else first_places.get(int(own[at]))
         # The reply is always stored, since it has call ids and reasoning of its own.
         length = 0 if start is None else common_start(theirs[start : start + LONGEST_COPY], own[at:-1])
+        if start is not None and is_exact:
+            length = next((n for n in range(length) if history.messages[at + n] != parent.messages[start + n]), length)
         if start is not None and length:
             yield Copied(start, following := start + length)
         else:

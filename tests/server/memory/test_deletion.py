@@ -120,3 +120,15 @@ def test_branches_are_still_deleted_together_once_their_first_response_is_gone(m
         )
         assert server.delete(f"/sessions/{branches[1]['session_id']}").status_code == 200
         assert stored_bytes(server) == b""
+
+
+def test_a_deletion_does_not_swap_a_reply_for_one_that_differs_only_in_spaces(model):
+    with serve(model) as server:
+        made = []
+        for reply in ("yes", "yes ", "no"):
+            earlier = made[-1]["id"] if made else None
+            made.append(server.ok("/v1/responses", input="Well?", previous_response_id=earlier, guided_choice=[reply]))
+        path = f"/v1/responses/{made[2]['id']}/input_items"
+        before = server.get(path).json()
+        server.delete(f"/v1/responses/{made[1]['id']}").raise_for_status()
+        assert '"yes "' in json.dumps(before) and server.get(path).json() == before
